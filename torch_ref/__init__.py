@@ -1,0 +1,38 @@
+"""PyTorch references for the optimizers in ``optax_ext``.
+
+Each class keeps the name, arguments, defaults and state keys of the implementation that it
+replaces, so changing the import is the whole migration and old ``state_dict``s load.
+"""
+
+try:
+    import torch as _torch  # noqa: F401
+except ModuleNotFoundError as _error:
+    if _error.name != "torch":
+        raise
+    raise ModuleNotFoundError(
+        "torch_ref needs PyTorch: pip install 'optax-ext[torch]'", name="torch"
+    ) from None
+
+from torch_ref._adafactor_bv import AdafactorBigVision
+from torch_ref._adamw_scale import AdamWScale
+from torch_ref._config import get_optimizer, get_scheduler
+from torch_ref._lion import Lion, lion
+from torch_ref._prodigy import Prodigy
+from torch_ref._sam import SAM
+from torch_ref._sophia import Sophia, SophiaG, sophia
+from torch_ref._xadam import XAdam
+
+__all__ = [
+    "SAM",
+    "AdafactorBigVision",
+    "AdamWScale",
+    "Lion",
+    "Prodigy",
+    "Sophia",
+    "SophiaG",
+    "XAdam",
+    "get_optimizer",
+    "get_scheduler",
+    "lion",
+    "sophia",
+]

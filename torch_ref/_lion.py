@@ -1,0 +1,116 @@
+"""Lion, from Chen et al. 2023, "Symbolic Discovery of Optimization Algorithms"."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from torch_ref import _checks as check
+from torch_ref._optimizer import Closure, Reference, with_gradients
+from torch_ref._tensors import Scalar, average_, descend_, wide
+
+
+@torch.no_grad()
+def lion(
+    params: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    exp_avgs: Sequence[Tensor],
+    *,
+    beta1: float,
+    beta2: float,
+    lr: Scalar,
+    weight_decay: float,
+    maximize: bool = False,
+) -> None:
+    """Take one step of :class:`Lion`, changing ``params`` and ``exp_avgs`` in place.
+
+    >>> import torch, torch_ref
+    >>> p, g, m = torch.zeros(2), torch.tensor([3.0, -4.0]), torch.zeros(2)
+    >>> torch_ref.lion([p], [g], [m], beta1=0.9, beta2=0.99, lr=0.5, weight_decay=0.0)
+    >>> p.tolist()
+    [-0.5, 0.5]
+    """
+    check.step_options(beta1=beta1, beta2=beta2, lr=lr, weight_decay=weight_decay)
+    check.leaves(params, grads, exp_avgs=exp_avgs)
+    for param, grad, m in zip(params, grads, exp_avgs, strict=True):
+        _lion(param, grad, m, beta1, beta2, lr, weight_decay, maximize)
+
+
+def _lion(
+    param: Tensor,
+    grad: Tensor,
+    m: Tensor,
+    beta1: float,
+    beta2: float,
+    lr: Scalar,
+    weight_decay: float,
+    maximize: bool,
+) -> None:
+    g = -wide(grad) if maximize else wide(grad)
+    blend = beta1 * wide(m) + (1 - beta1) * g
+    u = torch.where(blend.isnan(), blend, blend.sign())  # torch.sign(nan) is 0.
+    descend_(param, u, lr, weight_decay)
+    average_(m, g, beta2)
+
+
+class Lion(Reference):
+    """Lion: every weight moves by the learning rate, along the sign of a blended momentum.
+
+    ::
+
+        θ ← θ − γ·(sign(β₁m + (1−β₁)g) + λθ)
+        m ← β₂m + (1−β₂)g
+
+    Args:
+        params: Parameters, or groups of them.
+        lr: γ. A third to a tenth of AdamW's rate is usual.
+        betas: (β₁, β₂).
+        weight_decay: λ.
+        maximize: Ascend the gradient.
+        foreach: Accepted, with no effect.
+
+    >>> import torch, torch_ref
+    >>> p = torch.zeros(2, requires_grad=True)
+    >>> optimizer = torch_ref.Lion([p], lr=0.5)
+    >>> p.grad = torch.tensor([3.0, -4.0])
+    >>> optimizer.step()
+    >>> p.tolist()
+    [-0.5, 0.5]
+    """
+
+    _slots = ("exp_avg",)
+    _rules: ClassVar = {
+        "lr": check.non_negative,
+        "betas": check.betas,
+        "weight_decay": check.non_negative,
+        "maximize": check.flag,
+        "foreach": check.optional(check.flag),
+    }
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Scalar = 1e-4,
+        betas: tuple[float, float] = (0.9, 0.99),
+        weight_decay: float = 0.0,
+        maximize: bool = False,
+        foreach: bool | None = None,
+    ) -> None:
+        defaults = dict(
+            lr=lr, betas=betas, weight_decay=weight_decay, maximize=maximize, foreach=foreach
+        )
+        super().__init__(params, defaults)
+
+    @torch.no_grad()
+    def step(self, closure: Closure | None = None) -> Any:
+        """Take one step, and return the closure's loss if there is a closure."""
+        loss = self._begin(closure)
+        for group in self.param_groups:
+            beta1, beta2 = group["betas"]
+            lr, weight_decay, maximize = group["lr"], group["weight_decay"], group["maximize"]
+            for param, grad in with_gradients([group]):
+                m = self._slot("exp_avg", param, group)
+                _lion(param, grad, m, beta1, beta2, lr, weight_decay, maximize)
+        return loss

@@ -1,0 +1,213 @@
+"""SAM, from Foret et al. 2020, "Sharpness-Aware Minimization for Efficiently Improving
+Generalization", and ASAM, from Kwon et al. 2021."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import ParamsT
+
+from torch_ref import _checks as check
+from torch_ref._optimizer import Closure, Group, check_gradients, check_last_group, with_gradients
+from torch_ref._replay import remember
+from torch_ref._tensors import total_norm, wide
+
+_RULES = {"rho": check.non_negative, "sam_rho": check.non_negative, "adaptive": check.flag}
+
+
+def _ascend(leaves: Sequence[tuple[Tensor, Tensor, float, bool]]) -> None:
+    """θ ← θ + ρ·w²·g / (‖w·g‖ + 1e-12), for leaves of (θ, g, ρ, adaptive)."""
+    scaled = [wide(g) * p.abs() if adaptive else wide(g) for p, g, _, adaptive in leaves]
+    norm = total_norm(scaled) + 1e-12
+    for (p, _, rho, adaptive), wg in zip(leaves, scaled, strict=True):
+        p.add_(rho / norm.to(p.device) * (wg * p.abs() if adaptive else wg))
+
+
+def _of_base(name: str) -> Any:
+    """An attribute that is the base optimizer's, so the two cannot drift apart."""
+    return property(
+        lambda self: getattr(self.base_optimizer, name),
+        lambda self, value: setattr(self.base_optimizer, name, value),
+    )
+
+
+class SAM(Optimizer):
+    """Sharpness-aware minimization: step with the gradient taken a little way uphill.
+
+    With w = |θ| if ``adaptive`` and 1 otherwise, the base optimizer steps from θ with the
+    gradient at ``θ + ρ·w²·g / (‖w·g‖ + 1e-12)``. Groups, state and ``state_dict`` are the base
+    optimizer's.
+
+    Args:
+        params: Parameters, or groups of them. A group may set ``rho`` and ``adaptive``. If the base
+            optimizer has a ``rho`` of its own, SAM's is called ``sam_rho`` in the groups.
+        base_optimizer: An optimizer class, or a function of the same arguments.
+        rho: ρ, the size of the perturbation.
+        adaptive: Use ASAM, which wants a ρ about ten times as large.
+        **base_kwargs: Passed to ``base_optimizer``.
+
+    >>> import torch, torch_ref
+    >>> p = torch.ones(1, requires_grad=True)
+    >>> optimizer = torch_ref.SAM([p], torch.optim.SGD, rho=0.5, lr=0.25)
+    >>> def closure():
+    ...     loss = p.square().sum() / 2
+    ...     loss.backward()
+    ...     return loss
+    >>> optimizer.step(closure).item(), p.item()
+    (0.5, 0.625)
+    """
+
+    base_optimizer: Optimizer
+    _origins: dict[Tensor, Tensor] | None  # The weights before `first_step`, until restored.
+
+    defaults = _of_base("defaults")
+    param_groups = _of_base("param_groups")
+    state = _of_base("state")
+    state_dict = _of_base("state_dict")
+    update_hessian = _of_base("update_hessian")
+    register_state_dict_pre_hook = _of_base("register_state_dict_pre_hook")
+    register_state_dict_post_hook = _of_base("register_state_dict_post_hook")
+    register_load_state_dict_pre_hook = _of_base("register_load_state_dict_pre_hook")
+    register_load_state_dict_post_hook = _of_base("register_load_state_dict_post_hook")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        base_optimizer: Callable[..., Optimizer],
+        rho: float = 0.05,
+        adaptive: bool = False,
+        **base_kwargs: Any,
+    ) -> None:
+        own = check.options(_RULES, {"rho": rho, "adaptive": adaptive})
+        if not callable(base_optimizer):
+            raise TypeError(
+                "base_optimizer must be an optimizer class such as torch.optim.AdamW, "
+                f"got a value of type {type(base_optimizer).__name__}"
+            )
+        base = base_optimizer(params, **base_kwargs)
+        if "rho" in base.defaults:
+            own["sam_rho"] = own.pop("rho")
+        base.defaults.update(own)
+        for group in base.param_groups:
+            check.dense_and_real("params", group["params"])
+            group.update(check.options(_RULES, own | group))
+        # `Optimizer.__init__` would make groups and state of its own. This sets up only the hooks.
+        self.__setstate__({"base_optimizer": base, "_origins": None})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"base_optimizer": self.base_optimizer, "_origins": self._origins}
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Add a group to the base optimizer."""
+        if isinstance(param_group, dict):  # PyTorch reports anything else.
+            param_group.update(check.options(_RULES, param_group))
+        self.base_optimizer.add_param_group(param_group)
+        check_last_group(self.param_groups)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a checkpoint of SAM or of its base optimizer alone."""
+        with self.register_load_state_dict_pre_hook(_adapt_checkpoint):
+            self.base_optimizer.load_state_dict(state_dict)
+
+    @torch.no_grad()
+    def first_step(self, zero_grad: bool = False) -> None:
+        """Move the weights uphill along their present gradients."""
+        if self._origins is not None:
+            raise RuntimeError("first_step was called twice: call second_step or restore between")
+        check_gradients(self.param_groups)
+        leaves = [
+            (param, grad, group.get("sam_rho", group["rho"]), group["adaptive"])
+            for group in self.param_groups
+            for param, grad in with_gradients([group])
+        ]
+        self._origins = {param: param.clone() for param, *_ in leaves}
+        _ascend(leaves)
+        if zero_grad:
+            self.zero_grad()
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        """Undo :meth:`first_step` without stepping, as a loop with a ``GradScaler`` needs to."""
+        for param, origin in (self._origins or {}).items():
+            param.copy_(origin)
+        self._origins = None
+        self._opt_called = True  # Else a scheduler warns that `step` was never called.
+
+    def second_step(self, zero_grad: bool = False, **step_kwargs: Any) -> None:
+        """Put the weights back, and call the base optimizer's ``step(**step_kwargs)``."""
+        if self._origins is None:
+            raise RuntimeError("second_step must follow first_step")
+        self.restore()
+        check_gradients(self.param_groups)
+        self.base_optimizer.step(**step_kwargs)
+        if zero_grad:
+            self.zero_grad()
+
+    @torch.no_grad()
+    def step(  # type: ignore[override]
+        self,
+        closure: Closure | None = None,
+        *,
+        model: torch.nn.Module | None = None,
+        **step_kwargs: Any,
+    ) -> Any:
+        """Take a whole step, and return the loss of the first pass that this call runs.
+
+        If there are no gradients yet, both passes run here, on the same random numbers, and the
+        gradients are cleared again at the end. Otherwise those gradients are the first pass.
+
+        Args:
+            closure: Computes the loss, calls ``backward`` and returns the loss.
+            model: A module whose buffers, such as BatchNorm's statistics, are left as the first
+                pass leaves them.
+            **step_kwargs: Passed to the base optimizer's ``step``.
+        """
+        if not callable(closure):
+            raise TypeError(
+                f"closure must be a function that runs a forward and backward pass, got {closure!r}"
+            )
+        run = torch.enable_grad()(closure)
+        if with_gradients(self.param_groups):
+            return self._second_pass(run, remember(model, ()), step_kwargs)
+
+        devices = {p.device for group in self.param_groups for p in group["params"]}
+        devices.add(torch.device("cpu"))
+        rewind = remember(model, devices)
+        try:
+            loss = run()
+            keep_first_pass = remember(model, devices)
+            rewind()
+            self._second_pass(run, keep_first_pass, step_kwargs)
+        finally:
+            self.zero_grad()  # The next call must not take these for its first pass.
+        return loss
+
+    def _second_pass(
+        self, run: Closure, keep_first_pass: Callable[[], None], step_kwargs: dict[str, Any]
+    ) -> Any:
+        try:
+            self.first_step(zero_grad=True)
+            loss = run()
+        except BaseException:
+            self.restore()
+            raise
+        finally:
+            keep_first_pass()
+        self.second_step(**step_kwargs)
+        return loss
+
+
+def _adapt_checkpoint(base: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:
+    """Drop the scratch copies that the original SAM saves, and keep options that are absent."""
+    state = {
+        index: entries
+        for index, entries in state_dict["state"].items()
+        if not (isinstance(entries, dict) and entries.keys() <= {"old_p", "e_w"})
+    }
+    groups = list(state_dict["param_groups"])
+    for index, current in enumerate(base.param_groups[: len(groups)]):
+        group = {key: current[key] for key in base.defaults if key in current} | groups[index]
+        groups[index] = group | check.options(_RULES, group)
+    return state_dict | {"state": state, "param_groups": groups}

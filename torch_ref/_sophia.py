@@ -1,0 +1,208 @@
+"""SophiaG, from Liu et al. 2023, "Sophia: A Scalable Stochastic Second-order Optimizer for
+Language Model Pre-training", and the variant called Sophia."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from torch_ref import _checks as check
+from torch_ref._distributed import gathered
+from torch_ref._optimizer import Closure, Group, Reference, check_gradients, with_gradients
+from torch_ref._tensors import Scalar, average_, debias, descend_, wide
+
+
+def _sophia_direction(m: Tensor, h: Tensor, n: Tensor, beta1: float, rho: float) -> Tensor:
+    return (m / debias(beta1, n) / h.abs().clamp(min=1e-8).sqrt()).clamp(-rho, rho)
+
+
+def _sophia_g_direction(m: Tensor, h: Tensor, rho: float, bs: Scalar) -> Tensor:
+    # This is sign(m)·min(|m|/…, 1), in a form that lets NaN through.
+    return (m / (rho * bs * h.clamp(min=0) + 1e-15)).clamp(-1, 1)
+
+
+def _accumulate(m: Tensor, n: Tensor, grad: Tensor, beta1: float, maximize: bool) -> None:
+    n += 1
+    average_(m, -wide(grad) if maximize else wide(grad), beta1)
+
+
+@torch.no_grad()
+def sophia(
+    params: Sequence[Tensor],
+    grads: Sequence[Tensor],
+    exp_avgs: Sequence[Tensor],
+    hessians: Sequence[Tensor],
+    state_steps: Sequence[Tensor],
+    *,
+    beta1: float,
+    beta2: float,
+    rho: float,
+    lr: Scalar,
+    weight_decay: float,
+    maximize: bool = False,
+) -> None:
+    """Take one step of :class:`Sophia`, changing ``params``, ``exp_avgs`` and ``state_steps``.
+
+    ``hessians`` is only read, so ``beta2`` has no effect.
+
+    >>> import torch, torch_ref
+    >>> p, m, n = torch.zeros(1), torch.zeros(1), torch.zeros(())
+    >>> g, h = torch.ones(1), torch.ones(1)
+    >>> options = dict(beta1=0.5, beta2=0.99, rho=0.25, lr=1.0, weight_decay=0.0)
+    >>> torch_ref.sophia([p], [g], [m], [h], [n], **options)
+    >>> p.item(), n.item()
+    (-0.25, 1.0)
+    """
+    check.step_options(beta1=beta1, beta2=beta2, rho=rho, lr=lr, weight_decay=weight_decay)
+    check.leaves(params, grads, exp_avgs=exp_avgs, hessians=hessians, state_steps=state_steps)
+    if not all(isinstance(n, Tensor) for n in state_steps):
+        raise TypeError(f"state_steps must be one-element tensors, got {state_steps!r}")
+    for param, grad, m, h, n in zip(params, grads, exp_avgs, hessians, state_steps, strict=True):
+        _accumulate(m, n, grad, beta1, maximize)
+        descend_(param, _sophia_direction(wide(m), wide(h), n, beta1, rho), lr, weight_decay)
+
+
+class _SophiaBase(Reference):
+    """All that the two variants share: they differ only in ``_direction``."""
+
+    _slots = ("exp_avg", "hessian")
+    _rules: ClassVar = {
+        "lr": check.non_negative,
+        "betas": check.betas,
+        "rho": check.non_negative,
+        "weight_decay": check.non_negative,
+        "maximize": check.flag,
+        "capturable": check.flag,
+        "bs": check.positive,
+        "skipped_estimates": check.integer(0),
+    }
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Scalar = 1e-4,
+        betas: tuple[float, float] = (0.965, 0.99),
+        rho: float = 0.04,
+        weight_decay: float = 0.1,
+        *,
+        maximize: bool = False,
+        capturable: bool = False,
+        bs: float = 5120,
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            betas=betas,
+            rho=rho,
+            weight_decay=weight_decay,
+            maximize=maximize,
+            capturable=capturable,
+            bs=bs,
+            skipped_estimates=0,
+        )
+        super().__init__(params, defaults)
+
+    @torch.no_grad()
+    def update_hessian(self) -> None:
+        """h ← β₂h + (1−β₂)·``p.grad``², for each parameter that has a gradient.
+
+        If any entry of that estimate is not finite, every h is left as it was and
+        ``skipped_estimates`` goes up by one in each group.
+        """
+        check_gradients(self.param_groups)
+        grads = (grad for _, grad in with_gradients(self.param_groups))
+        if not all(gathered(wide(grad).square().isfinite().all()) for grad in grads):
+            skipped = self.param_groups[0]["skipped_estimates"] + 1
+            for group in self.param_groups:
+                group["skipped_estimates"] = skipped
+            return
+        for group in self.param_groups:
+            for param, grad in with_gradients([group]):
+                _, h, _ = self._state_of(param, group)
+                average_(h, wide(grad).square(), group["betas"][1])
+
+    @torch.no_grad()
+    def step(self, closure: Closure | None = None, bs: Scalar | None = None) -> Any:
+        """Take one step, and return the closure's loss if there is a closure.
+
+        ``bs`` replaces the constructor's ``bs`` (5120 unless given) for this step.
+        """
+        if bs is not None and not isinstance(bs, Tensor):
+            check.positive("bs", bs)
+        loss = self._begin(closure)
+        for group in self.param_groups:
+            for param, grad in with_gradients([group]):
+                m, h, n = self._state_of(param, group)
+                _accumulate(m, n, grad, group["betas"][0], group["maximize"])
+                u = self._direction(m, h, n, group, group["bs"] if bs is None else bs)
+                descend_(param, u, group["lr"], group["weight_decay"])
+        return loss
+
+    def _state_of(self, param: Tensor, group: Group) -> tuple[Tensor, Tensor, Tensor]:
+        n = self._counter(param, group)
+        return self._slot("exp_avg", param, group), self._slot("hessian", param, group), n
+
+    def _direction(self, m: Tensor, h: Tensor, n: Tensor, group: Group, bs: Scalar) -> Tensor:
+        raise NotImplementedError
+
+
+class SophiaG(_SophiaBase):
+    """Sophia as published: momentum over a Hessian diagonal, clipped per coordinate.
+
+    ::
+
+        m ← β₁m + (1−β₁)g
+        θ ← θ − γ·(sign(m)·min(|m| / (ρ·bs·max(h, 0) + 1e-15), 1) + λθ)
+
+    h changes only in :meth:`update_hessian`. Call that every ten steps or so, after a backward
+    pass of the mean loss on labels sampled from the model.
+
+    Args:
+        params: Parameters, or groups of them.
+        lr: γ.
+        betas: (β₁, β₂). β₂ averages the Hessian estimates.
+        rho: ρ. A larger value clips fewer coordinates.
+        weight_decay: λ.
+        maximize: Ascend the gradient.
+        capturable: Keep the step count on the parameter's device, for CUDA graphs.
+        bs: The number of examples or tokens in the mean loss behind the Hessian estimate.
+
+    >>> import torch, torch_ref
+    >>> p = torch.zeros(1, requires_grad=True)
+    >>> optimizer = torch_ref.SophiaG([p], lr=1.0, betas=(0.5, 0.5), rho=1.0)
+    >>> p.grad = torch.ones(1)
+    >>> optimizer.update_hessian()
+    >>> optimizer.step(bs=4)
+    >>> p.item()
+    -0.25
+    """
+
+    def _direction(self, m: Tensor, h: Tensor, n: Tensor, group: Group, bs: Scalar) -> Tensor:
+        return _sophia_g_direction(m, h, group["rho"], bs)
+
+
+class Sophia(_SophiaBase):
+    """A variant of :class:`SophiaG` that divides by the Hessian's square root.
+
+    ::
+
+        m ← β₁m + (1−β₁)g
+        θ ← θ − γ·(clip(m/(1−β₁ⁿ) / √max(|h|, 1e-8), −ρ, ρ) + λθ)
+
+    The paper's results do not apply to it, and at its defaults nearly every coordinate is
+    clipped. Use it to continue a run that began with it, and :class:`SophiaG` otherwise.
+    The arguments are :class:`SophiaG`'s, but ρ is the clipping bound and ``bs`` has no effect.
+
+    >>> import torch, torch_ref
+    >>> p = torch.zeros(1, requires_grad=True)
+    >>> optimizer = torch_ref.Sophia([p], lr=1.0, rho=0.25)
+    >>> p.grad = torch.ones(1)
+    >>> optimizer.update_hessian()
+    >>> optimizer.step()
+    >>> p.item()
+    -0.25
+    """
+
+    def _direction(self, m: Tensor, h: Tensor, n: Tensor, group: Group, bs: Scalar) -> Tensor:
+        return _sophia_direction(m, h, n, group["betas"][0], group["rho"])

@@ -1,0 +1,242 @@
+"""The Adam variant that trained DeBERTa. It replaces ``DeBERTa.optims.XAdam``."""
+
+import math
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from torch_ref import _checks as check
+from torch_ref._distributed import sum_over_ranks, world_size
+from torch_ref._optimizer import Closure, Group, Reference, with_gradients
+from torch_ref._schedules import CYCLES, XADAM_SCHEDULES, xadam_factor
+from torch_ref._tensors import Scalar, average_, descend_, total_norm, wide
+
+
+def _opt_type(name: str, value: Any) -> str:
+    value = "adam" if value is None else value.lower() if isinstance(value, str) else value
+    return "adam" if check.one_of(("adam", "admax", "adamax"))(name, value) == "adam" else "admax"
+
+
+def _rectification(n: int, beta1: float, beta2: float, threshold: float) -> float:
+    """RAdam's factor c."""
+    rho_inf = 2 / (1 - beta2) - 1
+    filled = -math.expm1(n * math.log(beta2))  # 1 − β₂ⁿ. β₂⁻ⁿ itself would overflow.
+    rho = rho_inf - 2 * n * beta2**n / filled
+    if rho <= threshold:
+        return 0.0
+    variance = (rho - 4) * (rho - 2) * rho_inf / ((rho_inf - 4) * (rho_inf - 2) * rho)
+    return math.sqrt(filled) / (1 - beta1**n) * math.sqrt(variance)
+
+
+def _xadam(
+    param: Tensor, g: Tensor, m: Tensor, v: Tensor, n: int, lr: Scalar, group: Group
+) -> None:
+    average_(m, g, group["b1"])
+    if group["opt_type"] == "admax":
+        u = m / (v.copy_(torch.maximum(group["b2"] * v, g.abs())) + group["e"])
+    else:
+        u = m / (average_(v, g.square(), group["b2"]).sqrt() + group["e"])
+    if group["with_radam"]:
+        lr = lr * _rectification(n, group["b1"], group["b2"], group["radam_th"])
+    descend_(param, u, lr, group["weight_decay_rate"])
+
+
+def _schedule_factor(group: Group, t: int) -> float:
+    if group["t_total"] <= 0:
+        return 1.0
+    warmup = max(group["warmup"], 0.0)
+    return xadam_factor(group["schedule"], t, group["t_total"], warmup, group["lr_ends"])
+
+
+def _gradient_norm(groups: list[Group]) -> float:
+    return total_norm([grad for _, grad in with_gradients(groups)]).item()
+
+
+class XAdam(Reference):
+    """Adam without bias correction, with clipping, decoupled decay and a built-in schedule.
+
+    ::
+
+        g ← g / grad_scale;   g ← g / max(1, ‖g‖ / max_grad_norm)
+        m ← β₁m + (1−β₁)g
+        "adam":   v ← β₂v + (1−β₂)g²;   u = m / (√v + e)
+        "admax":  v ← max(β₂v, |g|);    u = m / (v + e)
+        θ ← θ − γ·lr_scale·c·(u + λθ)
+
+    ‖g‖ covers all groups, and c is 1 unless ``with_radam``. If a parameter has a tensor as its
+    ``out_data`` attribute, each step copies the new value there.
+
+    Args:
+        params: Parameters, or groups of them. A group may name the ``rank`` that owns it.
+        lr: The rate that the schedule multiplies to give γ.
+        warmup: The fraction of ``t_total`` spent warming up, or -1 for none.
+        t_total: The schedule's length in steps, or -1 for a constant rate.
+        schedule: ``warmup_constant``, ``warmup_cosine``, ``warmup_linear``,
+            ``warmup_linear_shift``, ``warmup_linear_cosine`` or ``warmup_cyclic_linear_cosine``.
+        b1: β₁.
+        b2: β₂.
+        e: Added to the denominator.
+        weight_decay_rate: λ.
+        lr_ends: The last factor of the four schedules with ``linear`` in their name.
+        max_grad_norm: The largest gradient norm, or -1 for no clipping.
+        with_radam: Make c RAdam's rectification, which is 0 for the first few steps.
+        radam_th: c is 0 until RAdam's ρ passes this.
+        opt_type: ``"adam"`` (or None), or ``"admax"`` (or ``"adamax"``).
+        rank: This process's rank. If it is not -1, a group with a ``rank`` is updated by that
+            rank alone, which alone holds its state, and is then broadcast.
+
+    >>> import torch, torch_ref
+    >>> p = torch.zeros(2, requires_grad=True)
+    >>> optimizer = torch_ref.XAdam([p], lr=0.1, warmup=0.5, t_total=4)
+    >>> p.grad = torch.ones(2)
+    >>> [optimizer.step() for _ in range(4)]
+    [0.0, 0.5, 0.5, 0.25]
+    """
+
+    _slots = ("next_m", "next_v")
+    _rules: ClassVar = {
+        "lr": check.non_negative,
+        "warmup": check.number("a number in [0, 1), or -1", lambda x: 0 <= x < 1 or x == -1),
+        "t_total": check.integer(-1),
+        "schedule": check.one_of(XADAM_SCHEDULES),
+        "b1": check.beta,
+        "b2": check.beta,
+        "e": check.non_negative,
+        "weight_decay_rate": check.non_negative,
+        "lr_ends": check.fraction,
+        "max_grad_norm": check.number("a number (-1 for none)", lambda x: not math.isnan(x)),
+        "with_radam": check.flag,
+        "radam_th": check.number("a finite number >= 4", lambda x: 4 <= x < math.inf),
+        "opt_type": _opt_type,
+        "rank": check.integer(-1),
+    }
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Scalar,
+        warmup: float = -1,
+        t_total: int = -1,
+        schedule: str = "warmup_linear",
+        b1: float = 0.9,
+        b2: float = 0.999,
+        e: float = 1e-8,
+        weight_decay_rate: float = 0.01,
+        lr_ends: float = 0.0,
+        max_grad_norm: float = 1.0,
+        with_radam: bool = False,
+        radam_th: float = 4,
+        opt_type: str | None = None,
+        rank: int = -1,
+    ) -> None:
+        defaults = dict(
+            lr=lr,
+            warmup=warmup,
+            t_total=t_total,
+            schedule=schedule,
+            b1=b1,
+            b2=b2,
+            e=e,
+            weight_decay_rate=weight_decay_rate,
+            lr_ends=lr_ends,
+            max_grad_norm=max_grad_norm,
+            with_radam=with_radam,
+            radam_th=radam_th,
+            opt_type=opt_type,
+            rank=-1,  # A group's owner, not this process.
+        )
+        self.rank: int = check.integer(-1)("rank", rank)
+        super().__init__(params, defaults)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"rank": self.rank}
+
+    @torch.no_grad()
+    def step(  # type: ignore[override]
+        self, grad_scale: Scalar = 1, lr_scale: Scalar = 1, *, closure: Closure | None = None
+    ) -> float:
+        """Take one step, and return the schedule's factor (the last group's, if they differ).
+
+        Args:
+            grad_scale: Divides the gradients, to undo loss scaling.
+            lr_scale: Multiplies the rate for this step.
+            closure: Computes the gradients.
+        """
+        if callable(grad_scale):
+            raise TypeError("grad_scale must be a number; pass a closure as step(closure=...)")
+        grad_scale = float(check.positive("grad_scale", grad_scale))
+        lr_scale = check.non_negative("lr_scale", lr_scale)
+        owned = self._owned_groups()
+        self._begin(closure)
+
+        t = self.state.get("global_step", 0)  # type: ignore[call-overload]
+        norm = self._norm(owned) / grad_scale
+        for group in self.param_groups:
+            factor = _schedule_factor(group, t)
+            if self._owner(group) not in (None, self.rank):
+                continue
+            limit = group["max_grad_norm"]
+            clip = max(norm / limit, 1.0) if limit > 0 else 1.0  # A NaN norm stays NaN.
+            for param, grad in with_gradients([group]):
+                state = self.state[param]
+                state["step"] = n = int(state.get("step", 0)) + 1
+                m, v = self._slot("next_m", param, group), self._slot("next_v", param, group)
+                g = wide(grad) / (grad_scale * clip)
+                _xadam(param, g, m, v, n, group["lr"] * factor * lr_scale, group)
+                if (out_data := getattr(param, "out_data", None)) is not None:
+                    out_data.copy_(param)
+        self.state["global_step"] = t + 1  # type: ignore[index]
+
+        for group in owned:
+            for param in group["params"]:
+                out_data = getattr(param, "out_data", None)
+                dist.broadcast(param if out_data is None else out_data, src=group["rank"])
+        return factor
+
+    def _owner(self, group: Group) -> int | None:
+        return group["rank"] if self.rank >= 0 and group["rank"] >= 0 else None
+
+    def _owned_groups(self) -> list[Group]:
+        """The groups that one rank updates for the others."""
+        owned = [group for group in self.param_groups if self._owner(group) is not None]
+        size = world_size()
+        for group in owned:
+            if group["rank"] >= size:
+                raise ValueError(
+                    f"a group's rank must be below the number of processes, {size}, "
+                    f"got {group['rank']}"
+                )
+        if owned and self.rank != (actual := dist.get_rank() if size > 1 else 0):
+            raise ValueError(f"rank must be this process's rank, {actual}, or -1, got {self.rank}")
+        return owned if size > 1 else []
+
+    def _norm(self, owned: list[Group]) -> float:
+        """‖g‖. An owned group's gradient counts as its owner has it: others may have none."""
+        if not any(group["max_grad_norm"] > 0 for group in self.param_groups):
+            return 0.0
+        if not owned:
+            return _gradient_norm(self.param_groups)
+        mine = _gradient_norm([group for group in owned if group["rank"] == self.rank])
+        common = _gradient_norm([group for group in self.param_groups if group["rank"] < 0])
+        return math.sqrt(sum_over_ranks(mine * mine)[0] + common * common)
+
+    def _checked(self, group: Group) -> Group:
+        options = super()._checked(group)
+        warmup, total, b2 = options["warmup"], options["t_total"], options["b2"]
+        if warmup > 0 and total <= 0:
+            raise ValueError(f"warmup={warmup} needs t_total > 0, got t_total={total}")
+        cyclic = options["schedule"] == "warmup_cyclic_linear_cosine"
+        if cyclic and total > 0 and total - int(total * max(warmup, 0)) < CYCLES:
+            raise ValueError(
+                f"t_total must leave the cyclic schedule {CYCLES} steps after warm-up, got {total}"
+            )
+        threshold = options["radam_th"]
+        if options["with_radam"] and 2 / (1 - b2) - 1 <= threshold:
+            raise ValueError(
+                f"b2 must be above {1 - 2 / (threshold + 1):g} for RAdam to pass "
+                f"radam_th={threshold:g} and start moving, got {b2}"
+            )
+        return options
