@@ -1,0 +1,41 @@
+"""Optax transformations that take the same steps as their PyTorch originals."""
+
+from optax_ext._adafactor_bv import adafactor_bv, scale_by_adafactor_bv
+from optax_ext._adamw_scale import adamw_scale
+from optax_ext._config import get_optimizer, get_schedule
+from optax_ext._diagnostics import diagnostics
+from optax_ext._hessian import gauss_newton_bartlett, hutchinson, update_hessian
+from optax_ext._lion import lion, scale_by_lion
+from optax_ext._masks import decay_mask
+from optax_ext._master_weights import master_weights
+from optax_ext._prodigy import prodigy
+from optax_ext._sam import sam, sam_value_and_grad
+from optax_ext._schedules import xadam_schedule
+from optax_ext._sophia import scale_by_sophia, scale_by_sophia_g, sophia, sophia_g
+from optax_ext._xadam import scale_by_xadam, xadam
+
+__all__ = [
+    "adafactor_bv",
+    "adamw_scale",
+    "decay_mask",
+    "diagnostics",
+    "gauss_newton_bartlett",
+    "get_optimizer",
+    "get_schedule",
+    "hutchinson",
+    "lion",
+    "master_weights",
+    "prodigy",
+    "sam",
+    "sam_value_and_grad",
+    "scale_by_adafactor_bv",
+    "scale_by_lion",
+    "scale_by_sophia",
+    "scale_by_sophia_g",
+    "scale_by_xadam",
+    "sophia",
+    "sophia_g",
+    "update_hessian",
+    "xadam",
+    "xadam_schedule",
+]

@@ -1,0 +1,227 @@
+"""Big Vision's Adafactor: Zhai et al. 2021, arXiv:2106.04560, as the package timm has it."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.typing import DTypeLike
+
+from optax_ext._leaves import (
+    Leaves,
+    PyTree,
+    counter,
+    placeholder,
+    read,
+    round_to,
+    state_like,
+    widen,
+    zeros,
+    zeros_like,
+)
+from optax_ext._masks import Mask
+from optax_ext._options import flag, float_dtype, integer, number
+from optax_ext._rule import LearningRate, Rule, Step, direction, optimizer
+from optax_ext._scalars import Scalar
+
+
+class AdafactorState(NamedTuple):
+    """A leaf has either v_row and v_col, or v. The unused ones are scalar placeholders."""
+
+    count: jax.Array
+    v_row: PyTree  # R: the largest axis has size 1.
+    v_col: PyTree  # C: the second largest axis has size 1.
+    v: PyTree
+    mu: PyTree | None
+
+
+def factored_axes(shape: tuple[int, ...], min_size: int) -> tuple[int, int] | None:
+    """The second largest and the largest axis, if a leaf of this shape is factored."""
+    order = sorted(range(len(shape)), key=lambda axis: (shape[axis], axis))
+    return (order[-2], order[-1]) if len(shape) > 1 and shape[order[-2]] >= min_size else None
+
+
+def _clip(u: jax.Array, threshold: Scalar, legacy: bool) -> jax.Array:
+    rms = jnp.sqrt(jnp.mean(jnp.square(u)))
+    if legacy:
+        return u / jnp.where(rms == 0, 1, jnp.minimum(1, rms * threshold))
+    return u / jnp.maximum(1, rms / threshold)
+
+
+def _momentum(m: jax.Array, u: jax.Array, gain: Scalar) -> jax.Array:
+    old, new = widen(m), widen(round_to(u, m.dtype))
+    return round_to(old + gain * (new - old), m.dtype)
+
+
+def _caution(u: jax.Array, g: jax.Array) -> jax.Array:
+    agreeing = jnp.mean((u * g > 0).astype(u.dtype))
+    return jnp.where(u * g <= 0, 0, u) / jnp.maximum(agreeing, 1e-3)  # `<=` lets NaN through.
+
+
+def _rule(
+    min_dim_size_to_factor: int | None,
+    decay_rate: Scalar,
+    decay_offset: Scalar,
+    beta2_cap: Scalar,
+    momentum: Scalar | None,
+    momentum_dtype: DTypeLike,
+    eps: Scalar | None,
+    clipping_threshold: Scalar | None,
+    caution: bool,
+    legacy: bool,
+    state_dtype: DTypeLike | None,
+    unscaled_wd: bool = False,
+) -> Rule:
+    min_size = 16 if min_dim_size_to_factor is None else min_dim_size_to_factor
+    min_size = integer("min_dim_size_to_factor", min_size, 1)
+    decay_rate = number("decay_rate", decay_rate, "(0, inf)")
+    decay_offset = number("decay_offset", decay_offset, "[0, inf)")
+    beta2_cap = number("beta2_cap", beta2_cap, "[0, 1]")
+    momentum = None if momentum is None else number("momentum", momentum, "[0, 1)")
+    eps = None if eps is None else number("eps", eps, "[0, inf)")
+    if clipping_threshold is not None:
+        clipping_threshold = number("clipping_threshold", clipping_threshold, "(0, inf)")
+    caution, legacy = flag("caution", caution), flag("legacy", legacy)
+    unscaled_wd = flag("unscaled_wd", unscaled_wd)
+    mu_dtype = float_dtype("momentum_dtype", momentum_dtype)
+    dtype = float_dtype("state_dtype", state_dtype)
+
+    def statistic(p: jax.Array, which: int) -> jax.Array:
+        axes = factored_axes(p.shape, min_size)
+        if axes is None:
+            return placeholder()
+        # Reduced from zeros like p, so that the other axes keep their sharding.
+        return jnp.max(zeros_like(p, dtype), axes[which], keepdims=True)
+
+    def unfactored(p: jax.Array) -> jax.Array:
+        return placeholder() if factored_axes(p.shape, min_size) else zeros_like(p, dtype)
+
+    def init(params: PyTree) -> AdafactorState:
+        return AdafactorState(
+            count=counter(),
+            v_row=state_like(lambda p: statistic(p, 1), params),
+            v_col=state_like(lambda p: statistic(p, 0), params),
+            v=state_like(unfactored, params),
+            mu=None if momentum is None else zeros(params, mu_dtype),
+        )
+
+    def update(step: Step, state: AdafactorState) -> tuple[Leaves, AdafactorState]:
+        age = step.n if legacy else jnp.maximum(step.n - decay_offset, 1)
+        gain = jnp.maximum(1 - beta2_cap, age**-decay_rate)
+        beta = 1 - gain
+        rows, cols, vs = (read(x, step.grads) for x in (state.v_row, state.v_col, state.v))
+        directions = []
+        for k, (g, g_dtype) in enumerate(zip(step.grads, step.grad_dtypes, strict=True)):
+            tiny = eps if eps is not None else 1e-7 if g_dtype == jnp.float16 else 1e-30
+            if axes := factored_axes(g.shape, min_size):
+                i, j = axes
+                # For speed, each mean squares g itself. Without the barrier XLA shares one g²
+                # between them, and writes it to memory.
+                by_row = jnp.mean(jnp.square(g), j, keepdims=True)
+                by_col = jnp.mean(jnp.square(lax.optimization_barrier(g)), i, keepdims=True)
+                rows[k] = beta * rows[k] + gain * (by_row + tiny)
+                cols[k] = beta * cols[k] + gain * (by_col + tiny)
+                mean = jnp.mean(rows[k], i - 1 if legacy and i > j else i, keepdims=True)
+                # Roots first: R / mean R underflows for a zero row beside huge ones.
+                u = g * (jnp.sqrt(mean) / jnp.sqrt(rows[k])) * lax.rsqrt(cols[k])
+            else:
+                vs[k] = beta * vs[k] + gain * (g * g + tiny)
+                u = g * lax.rsqrt(vs[k])
+            directions.append(
+                u if clipping_threshold is None else _clip(u, clipping_threshold, legacy)
+            )
+
+        mu = None
+        if momentum is not None:
+            pairs = zip(jax.tree.leaves(state.mu), directions, strict=True)
+            mu = [_momentum(jnp.asarray(m), u, 1 - momentum) for m, u in pairs]
+            directions = read(mu, step.grads)
+        if caution and mu is not None:
+            directions = [_caution(u, g) for u, g in zip(directions, step.grads, strict=True)]
+        if unscaled_wd:
+            updates = step.decayed(step.descend(directions), -1.0)
+        else:
+            updates = step.descend(step.decayed(directions))
+        return updates, state._replace(v_row=rows, v_col=cols, v=vs, mu=mu)
+
+    return Rule(init, update)
+
+
+def adafactor_bv(
+    learning_rate: LearningRate = 1.0,
+    *,
+    min_dim_size_to_factor: int | None = None,
+    decay_rate: Scalar = 0.8,
+    decay_offset: Scalar = 0,
+    beta2_cap: Scalar = 0.999,
+    momentum: Scalar | None = 0.9,
+    momentum_dtype: DTypeLike = "bfloat16",
+    eps: Scalar | None = None,
+    weight_decay: Scalar = 0.0,
+    weight_decay_mask: Mask = None,
+    clipping_threshold: Scalar | None = None,
+    unscaled_wd: bool = False,
+    caution: bool = False,
+    legacy: bool = False,
+    state_dtype: DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Big Vision's Adafactor (arXiv:2106.04560): a matrix keeps only row and column statistics.
+
+        β = min(beta2_cap, 1 − n^(−decay_rate));   q = g² + eps
+        R ← βR + (1−β)·(row means of q);   C ← βC + (1−β)·(column means of q)
+        m ← μm + (1−μ)·g / √(R / mean R) / √C
+        θ ← θ − γ·(m + λθ)
+
+    A leaf that is not factored keeps the whole average of q instead of R and C.
+
+    Args:
+        learning_rate: γ, a number or a schedule. It is an absolute rate, as in Adam.
+        min_dim_size_to_factor: Factor a leaf if two of its axes are this long. By default 16.
+        decay_rate: How fast β approaches its cap.
+        decay_offset: Subtracted from n in β.
+        beta2_cap: The largest β.
+        momentum: μ, or None to store no momentum.
+        momentum_dtype: The dtype of m, or its name.
+        eps: By default 1e-30, or 1e-7 for a float16 gradient.
+        weight_decay: λ.
+        weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
+        clipping_threshold: The largest root mean square of a leaf's direction.
+        unscaled_wd: Decay by λθ, not by γλθ.
+        caution: Drop the coordinates where m and g disagree in sign, and rescale the rest.
+            Without momentum it does nothing.
+        legacy: Repeat older timm releases, with their bugs in R's mean, clipping and decay_offset.
+        state_dtype: The dtype of the statistics. By default float32, or float64 for float64
+            parameters.
+
+    >>> state = adafactor_bv(1e-3).init(jnp.ones((32, 64)))
+    >>> state.v_row.shape, state.v_col.shape, state.mu.dtype.name
+    ((32, 1), (1, 64), 'bfloat16')
+    """
+    rule = _rule(
+        min_dim_size_to_factor, decay_rate, decay_offset, beta2_cap, momentum, momentum_dtype,
+        eps, clipping_threshold, caution, legacy, state_dtype, unscaled_wd,
+    )  # fmt: skip
+    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask)
+
+
+def scale_by_adafactor_bv(
+    *,
+    min_dim_size_to_factor: int | None = None,
+    decay_rate: Scalar = 0.8,
+    decay_offset: Scalar = 0,
+    beta2_cap: Scalar = 0.999,
+    momentum: Scalar | None = 0.9,
+    momentum_dtype: DTypeLike = "bfloat16",
+    eps: Scalar | None = None,
+    clipping_threshold: Scalar | None = None,
+    caution: bool = False,
+    legacy: bool = False,
+    state_dtype: DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """The direction of `adafactor_bv`, with no learning rate, sign or decay."""
+    rule = _rule(
+        min_dim_size_to_factor, decay_rate, decay_offset, beta2_cap, momentum, momentum_dtype,
+        eps, clipping_threshold, caution, legacy, state_dtype,
+    )  # fmt: skip
+    return direction(rule)

@@ -1,0 +1,49 @@
+"""The maths that the Adam family shares."""
+
+import jax
+import jax.numpy as jnp
+
+from optax_ext._leaves import Leaves, PyTree, ema, read
+from optax_ext._scalars import Scalar, bias_correction, log
+
+
+def second_moment(nu: PyTree, grads: Leaves, b2: Scalar) -> Leaves:
+    """v ← β₂v + (1−β₂)g²."""
+    return ema(nu, [g * g for g in grads], b2)
+
+
+def running_max(tree: PyTree, values: Leaves, decay: Scalar = 1.0) -> Leaves:
+    """max(decay·old, new), entry by entry."""
+    return [jnp.maximum(decay * v, x) for v, x in zip(read(tree, values), values, strict=True)]
+
+
+def normalized(mu: Leaves, nu: Leaves, eps: Scalar, scale: Scalar = 1.0) -> Leaves:
+    """scale·m / (√v + eps)."""
+    return [scale * m / (jnp.sqrt(v) + eps) for m, v in zip(mu, nu, strict=True)]
+
+
+def adam_directions(
+    mu: Leaves, nu: Leaves, n: jax.Array, b1: Scalar, b2: Scalar, eps: Scalar
+) -> Leaves:
+    """m̂ / (√v̂ + eps), with both bias corrections folded into two scalars."""
+    root = jnp.sqrt(bias_correction(b2, n))
+    return normalized(mu, nu, eps * root, root / bias_correction(b1, n))
+
+
+def rectification(b2: Scalar, n: jax.Array, threshold: Scalar) -> tuple[jax.Array, jax.Array]:
+    """RAdam's test ρ > threshold, and its factor for the variance, which is 0 while that fails."""
+    limit = 2 / (1 - b2) - 1
+    a = -log(b2)
+    # Early on, ρ∞ − 2n/expm1(na) is the difference of two near-equal numbers, too rough in float32
+    # to be compared with the threshold. There it is expanded in a.
+    early = n + _coth_less_pole(a / 2) - n * _coth_less_pole(n * a / 2)
+    rho = jnp.where(n * a < 0.1, early, limit - 2 * n / jnp.expm1(n * a))
+    ready = rho > threshold
+    ratio = (rho - 4) * (rho - 2) * limit / (rho * (limit - 4) * (limit - 2))
+    return ready, jnp.sqrt(jnp.where(ready, ratio, 0.0))
+
+
+def _coth_less_pole(x: Scalar) -> Scalar:
+    """coth x − 1/x, exact to float64 for x < 0.05."""
+    y = x * x
+    return x * (1 / 3 - y * (1 / 45 - y * (2 / 945 - y / 4725)))

@@ -1,0 +1,89 @@
+"""AdamWScale: PyTorch's AdamW, slowed down by the norm of the parameters."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import DTypeLike
+
+from optax_ext._adam import adam_directions, running_max, second_moment
+from optax_ext._leaves import Leaves, PyTree, counter, ema, scalar, zeros
+from optax_ext._masks import Mask
+from optax_ext._options import flag, float_dtype, number
+from optax_ext._rule import LearningRate, Rule, Step, optimizer
+from optax_ext._scalars import AxisName, Scalar, norm, weak
+
+
+class AdamWScaleState(NamedTuple):
+    count: jax.Array
+    mu: PyTree
+    nu: PyTree
+    nu_max: PyTree | None
+    factor: jax.Array  # What multiplied the learning rate in the last step.
+
+
+def adamw_scale(
+    learning_rate: LearningRate = 1e-3,
+    *,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    weight_decay: Scalar = 0.01,
+    weight_decay_mask: Mask = None,
+    amsgrad: bool = False,
+    maximize: bool = False,
+    scale_lr: bool = True,
+    compound: bool = False,
+    state_dtype: DTypeLike | None = None,
+    axis_name: AxisName = None,
+) -> optax.GradientTransformationExtraArgs:
+    """PyTorch's AdamW, with its learning rate multiplied by min(1, 1/‖θ‖).
+
+    The norm covers the whole tree, so `optax.partition` gives each group its own.
+
+    Args:
+        learning_rate: A number or a schedule.
+        b1: The decay of the first moment.
+        b2: The decay of the second moment.
+        eps: Added to the root.
+        weight_decay: Decoupled, and scaled like the step.
+        weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
+        amsgrad: Divide by the largest second moment so far.
+        maximize: Climb the gradient.
+        scale_lr: If False, this is plain AdamW.
+        compound: Multiply by the product of all factors so far, as the source does. That soon
+            stops training; it is here so that an old run can be repeated.
+        state_dtype: The dtype of the moments. By default float32, or float64 for float64
+            parameters.
+        axis_name: Under `shard_map`, the axes over which the parameters are sharded.
+
+    >>> tx, params = adamw_scale(), jnp.full(4, 2.0)
+    >>> float(tx.update(params, tx.init(params), params)[1].factor)
+    0.25
+    """
+    b1, b2 = number("b1", b1, "[0, 1)"), number("b2", b2, "[0, 1)")
+    eps, dtype = number("eps", eps, "[0, inf)"), float_dtype("state_dtype", state_dtype)
+    amsgrad, scale_lr = flag("amsgrad", amsgrad), flag("scale_lr", scale_lr)
+    compound = flag("compound", compound)
+
+    def init(params: PyTree) -> AdamWScaleState:
+        return AdamWScaleState(
+            count=counter(),
+            mu=zeros(params, dtype),
+            nu=zeros(params, dtype),
+            nu_max=zeros(params, dtype) if amsgrad else None,
+            factor=scalar(params, 1.0),
+        )
+
+    def update(step: Step, state: AdamWScaleState) -> tuple[Leaves, AdamWScaleState]:
+        mu, nu = ema(state.mu, step.grads, b1), second_moment(state.nu, step.grads, b2)
+        nu_max = running_max(state.nu_max, nu) if amsgrad else None
+        directions = adam_directions(mu, nu_max or nu, step.n, b1, b2, eps)
+        factor = 1 / jnp.maximum(1, norm(step.params, axis_name)) if scale_lr else weak(1.0)
+        if compound:
+            factor = factor * weak(state.factor)
+        state = state._replace(mu=mu, nu=nu, nu_max=nu_max, factor=factor)
+        return step.descend(step.decayed(directions), factor), state
+
+    return optimizer(Rule(init, update), learning_rate, weight_decay, weight_decay_mask, maximize)

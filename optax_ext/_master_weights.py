@@ -1,0 +1,77 @@
+"""Float32 copies of half-precision parameters."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_ext._leaves import (
+    PyTree,
+    float_leaves,
+    paired_leaves,
+    placeholder,
+    restore,
+    round_to,
+    state_like,
+    widen,
+    working_dtype,
+)
+from optax_ext._options import transformation
+
+
+class MasterWeightsState(NamedTuple):
+    master: PyTree  # A scalar placeholder for a parameter that is wide enough itself.
+    inner_state: Any
+
+
+def _is_half(p: jax.Array) -> bool:
+    return jnp.result_type(p) != working_dtype(p)
+
+
+def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """Run a transformation on float32 copies of bfloat16 or float16 parameters.
+
+    Steps too small for the parameters' dtype add up in the copies, and each update takes a
+    parameter to its copy's rounded value. So `tx` must be the whole optimizer, and a change made
+    to the parameters from outside is undone by the next step. Wider leaves are not copied.
+
+    Args:
+        tx: Any transformation. It sees float32 gradients and parameters.
+
+    >>> tx, params = master_weights(optax.sgd(1e-3)), jnp.ones((), jnp.bfloat16)
+    >>> state = tx.init(params)
+    >>> for _ in range(4):  # Each step alone would be rounded away.
+    ...     updates, state = tx.update(jnp.ones_like(params), state, params)
+    ...     params = optax.apply_updates(params, updates)
+    >>> float(params)
+    0.99609375
+    """
+    inner = transformation("tx", tx)
+
+    def init(params: PyTree) -> MasterWeightsState:
+        params = jax.tree.structure(params).unflatten(float_leaves("params", params))
+        master = state_like(lambda p: widen(p) if _is_half(p) else placeholder(), params)
+        return MasterWeightsState(master, inner.init(jax.tree.map(widen, params)))
+
+    def update(
+        grads: PyTree, state: MasterWeightsState, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, MasterWeightsState]:
+        gs, ps = paired_leaves(grads, params)
+        masters = jax.tree.leaves(state.master)
+        wide = jax.tree.structure(params).unflatten(
+            m if _is_half(p) else p for m, p in zip(masters, ps, strict=True)
+        )
+        if callable(grad_fn := extra.get("grad_fn")):  # The model still runs in half precision.
+            extra["grad_fn"] = lambda point: restore(grad_fn(restore(point, params)), wide)
+        steps, inner_state = inner.update(restore(gs, wide), state.inner_state, wide, **extra)
+
+        updates = jax.tree.leaves(restore(steps, wide))
+        for k, p in enumerate(ps):
+            if _is_half(p):
+                masters[k] = masters[k] + updates[k]
+                updates[k] = widen(round_to(masters[k], p.dtype)) - widen(p)
+        new_state = MasterWeightsState(restore(masters, state.master), inner_state)
+        return restore(updates, params), new_state
+
+    return optax.GradientTransformationExtraArgs(init, update)

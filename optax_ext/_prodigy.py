@@ -1,0 +1,211 @@
+"""Prodigy: Mishchenko and Defazio 2023, arXiv:2306.06101, as the package prodigyopt has it."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+from optax_ext._leaves import (
+    Leaves,
+    PyTree,
+    accumulate,
+    counter,
+    read,
+    scalar,
+    state_dtype_for,
+    state_like,
+    zeros,
+)
+from optax_ext._masks import Mask
+from optax_ext._options import flag, float_dtype, integer, number
+from optax_ext._rule import LearningRate, Rule, Step, optimizer
+from optax_ext._scalars import AxisName, Scalar, bias_correction, is_zero, total, weak
+
+
+class ProdigyState(NamedTuple):
+    count: jax.Array
+    k: jax.Array  # The steps that moved the parameters.
+    d: jax.Array
+    d_max: jax.Array
+    d_numerator: jax.Array
+    d_denom: jax.Array
+    d_hat: jax.Array
+    effective_rate: jax.Array  # Of the last step.
+    mu: PyTree | None
+    nu: PyTree
+    s: PyTree  # With slice_p > 1, s and p0 hold flat slices.
+    p0: PyTree
+
+
+def _slice(x: jax.Array, stride: int) -> jax.Array:
+    """Every stride-th entry of a leaf, in row-major order."""
+    if stride == 1:
+        return x
+    mesh = jax.typeof(x).sharding.mesh
+    if mesh.size <= 1 or x.ndim == 0:
+        return x.reshape(-1)[::stride]
+    # Flattening would gather a sharded leaf. By index, only the chosen entries travel.
+    index = jnp.unravel_index(lax.iota(int, -(-x.size // stride)) * stride, x.shape)
+    replicated = NamedSharding(mesh, PartitionSpec()) if mesh.explicit_axes else None
+    return x.at[index].get(mode="promise_in_bounds", out_sharding=replicated)
+
+
+def prodigy(
+    learning_rate: LearningRate = 1.0,
+    *,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    b3: Scalar | None = None,
+    eps: Scalar = 1e-8,
+    weight_decay: Scalar = 0.0,
+    weight_decay_mask: Mask = None,
+    decouple: bool = True,
+    use_bias_correction: bool = False,
+    safeguard_warmup: bool = False,
+    d0: Scalar = 1e-6,
+    d_coef: Scalar = 1.0,
+    growth_rate: Scalar = math.inf,
+    slice_p: int | None = None,
+    state_dtype: DTypeLike | None = None,
+    axis_name: AxisName = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Prodigy (arXiv:2306.06101): Adam that estimates its own step size d.
+
+        a = d·γ;   m ← β₁m + (1−β₁)·d·g;   v ← β₂v + (1−β₂)·d²·g²
+        s ← β₃s + (d/d0)·a·g;   r ← β₃r + (d/d0)·a·Σ g·(θ₀ − θ)
+        d ← max(d, d_coef·r / Σ|s|)
+        θ ← θ − a·(m / (√v + d·eps) + λθ)
+
+    A step with γ = 0, or with Σ|s| = 0, moves nothing.
+
+    Args:
+        learning_rate: γ, which multiplies d. Leave its peak at 1.
+        b1: β₁. At 0, m is not stored.
+        b2: β₂.
+        b3: β₃; by default √β₂.
+        eps: Added to the root, times d.
+        weight_decay: λ.
+        weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
+        decouple: If False, λθ is added to the gradient instead.
+        use_bias_correction: Multiply a by Adam's bias correction.
+        safeguard_warmup: Use d in place of a in s, so that a warm-up does not inflate d.
+        d0: The first d.
+        d_coef: Scales the estimate. This is the option to tune.
+        growth_rate: The most that d may be multiplied by in one step.
+        slice_p: Estimate d from every slice_p-th entry, and store only those of s and θ₀.
+            By default 1; 11 saves nearly half the state.
+        state_dtype: The dtype of m, v and s; θ₀ is never rounded. By default float32, or float64
+            for float64 parameters.
+        axis_name: Under `shard_map`, the axes over which the parameters are sharded.
+
+    >>> tx, params = prodigy(), jnp.array([1.0, -2.0])
+    >>> state = tx.init(params)
+    >>> for _ in range(10):  # The gradient of ½‖θ‖² is θ.
+    ...     updates, state = tx.update(params, state, params)
+    ...     params = optax.apply_updates(params, updates)
+    >>> bool(state.d > 1e-4)
+    True
+    """
+    b1, b2 = number("b1", b1, "[0, 1)"), number("b2", b2, "[0, 1)")
+    beta3 = b2**0.5 if b3 is None else number("b3", b3, "[0, 1)")
+    eps, d0 = number("eps", eps, "(0, inf)"), number("d0", d0, "(0, inf)")
+    d_coef = number("d_coef", d_coef, "(0, inf)")
+    growth_rate = number("growth_rate", growth_rate, "[1, inf]")
+    decouple = flag("decouple", decouple)
+    use_bias_correction = flag("use_bias_correction", use_bias_correction)
+    safeguard_warmup = flag("safeguard_warmup", safeguard_warmup)
+    stride = 1 if slice_p is None else integer("slice_p", slice_p, 1)
+    dtype = float_dtype("state_dtype", state_dtype)
+    if stride > 1 and axis_name is not None:
+        raise ValueError(
+            f"slice_p must be 1 with axis_name, got {stride}: a shard does not know where it lies "
+            "in its leaf. Use jit over a mesh instead of shard_map."
+        )
+
+    def start(p: jax.Array) -> jax.Array:
+        # Rounding θ₀ would look like distance travelled. The copy lets both be donated.
+        stored = state_dtype_for(p, dtype)
+        exact = stored == p.dtype or stored.itemsize > p.dtype.itemsize
+        return jnp.array(_slice(p, stride), stored if exact else p.dtype, copy=True)
+
+    def init(params: PyTree) -> ProdigyState:
+        p0 = state_like(start, params)
+        return ProdigyState(
+            count=counter(),
+            k=counter(),
+            d=scalar(params, d0),
+            d_max=scalar(params, d0),
+            d_numerator=scalar(params, 0.0),
+            d_denom=scalar(params, 0.0),
+            d_hat=scalar(params, d0),
+            effective_rate=scalar(params, 0.0),
+            mu=None if is_zero(b1) else zeros(params, dtype),
+            nu=zeros(params, dtype),
+            s=zeros(p0, dtype),
+            p0=p0,
+        )
+
+    def update(step: Step, state: ProdigyState) -> tuple[Leaves, ProdigyState]:
+        grads = step.grads if decouple else step.decayed(step.grads)
+        d = weak(state.d)
+        factor = d
+        if use_bias_correction:
+            n = weak(state.k) + 1
+            factor = d * jnp.sqrt(bias_correction(b2, n)) / bias_correction(b1, n)
+        a = factor * step.rate
+
+        # A step at γ = 0 changes nothing. Said in the coefficients, that costs nothing per leaf.
+        running = jnp.asarray(step.rate != 0)
+        keep1, keep2, keep3 = (jnp.where(running, b, 1.0) for b in (b1, b2, beta3))
+        gain1, gain2, gain3 = (
+            jnp.where(running, gain, 0.0)
+            for gain in ((1 - b1) * d, (1 - b2) * d * d, d / d0 * (d if safeguard_warmup else a))
+        )
+        mu = None if state.mu is None else accumulate(state.mu, keep1, gain1, grads)
+        nu = accumulate(state.nu, keep2, gain2, [g * g for g in grads])
+        sliced = [_slice(g, stride) for g in grads]
+        s = accumulate(state.s, keep3, gain3, sliced)
+
+        progress = (
+            jnp.sum(g * (p0 - _slice(p, stride)))
+            for g, p0, p in zip(sliced, read(state.p0, sliced), step.params, strict=True)
+        )
+        numerator = beta3 * weak(state.d_numerator) + d / d0 * a * total(progress, axis_name)
+        denominator = total((jnp.sum(jnp.abs(x)) for x in s), axis_name)
+        moving = running & (denominator != 0)
+        d_hat = d_coef * numerator / jnp.where(moving, denominator, 1.0)
+        first = state.d == jnp.asarray(d0, state.d.dtype)
+        d_max = jnp.maximum(weak(state.d_max), d_hat)
+        new_d = jnp.minimum(d_max, jnp.where(first, jnp.maximum(d, d_hat), d) * growth_rate)
+        advanced = dict(
+            d=new_d, d_max=d_max, d_numerator=numerator, d_denom=denominator, d_hat=d_hat
+        )
+        scalars = {k: jnp.where(moving, x, weak(getattr(state, k))) for k, x in advanced.items()}
+        new_d, factor = scalars["d"], jnp.where(moving, factor, 0.0)
+
+        if mu is None:
+            tops = [new_d * g for g in grads]
+        elif isinstance(b1, float) and b1 > 0:
+            tops = mu
+        else:  # A traced b1 may be zero. Then m is the old d times g, and the step wants the new.
+            renew = jnp.where(b1 > 0, 1.0, new_d / d)
+            tops = [renew * m for m in mu]
+        floor = new_d * eps
+        directions = [m / (jnp.sqrt(v) + floor) for m, v in zip(tops, nu, strict=True)]
+        return step.descend(step.decayed(directions) if decouple else directions, factor), (
+            state._replace(
+                k=jnp.where(moving, optax.safe_increment(state.k), state.k),
+                effective_rate=factor * step.rate,
+                mu=mu,
+                nu=nu,
+                s=s,
+                **scalars,
+            )
+        )
+
+    return optimizer(Rule(init, update), learning_rate, weight_decay, weight_decay_mask)

@@ -1,0 +1,109 @@
+"""What every optimizer shares, so that its own file holds only its maths.
+
+A `Rule` works on flat lists of leaves that are already checked and at least float32. `optimizer`
+and `direction` turn it into an Optax transformation: they count the steps, and put updates and
+state back into their trees and dtypes.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+
+from optax_ext._leaves import Leaves, PyTree, float_leaves, paired_leaves, read, restore, widen
+from optax_ext._masks import Mask, selected
+from optax_ext._options import flag, number
+from optax_ext._scalars import Scalar, is_zero, weak
+
+LearningRate = Scalar | Callable[[Any], Any]
+
+
+class Step(NamedTuple):
+    """All that a rule is told about one step."""
+
+    grads: Leaves
+    params: Leaves
+    n: jax.Array  # The step number, from 1, as a float.
+    rate: Scalar
+    decays: list[Scalar]  # The weight decay of each leaf.
+    grad_dtypes: list[np.dtype]  # As the gradients arrived.
+    extra: Mapping[str, Any]  # The extra arguments of `update`.
+
+    def decayed(self, leaves: Leaves, factor: Scalar = 1.0) -> Leaves:
+        """leaves + factor·λθ."""
+        return [
+            x if is_zero(decay) else x + (factor * decay) * p
+            for x, p, decay in zip(leaves, self.params, self.decays, strict=True)
+        ]
+
+    def descend(self, directions: Leaves, factor: Scalar = 1.0) -> Leaves:
+        """The updates −γ·factor·u."""
+        scale = -self.rate * factor
+        return [scale * u for u in directions]
+
+
+class Rule(NamedTuple):
+    """An optimizer's maths. The state is a NamedTuple with a field `count`, advanced for it.
+
+    `update` may return a list of leaves, of any dtype, in place of each tree in the state.
+    """
+
+    init: Callable[[PyTree], Any]
+    update: Callable[[Step, Any], tuple[Leaves, Any]]
+
+
+def optimizer(
+    rule: Rule,
+    learning_rate: LearningRate,
+    weight_decay: Scalar,
+    weight_decay_mask: Mask,
+    maximize: bool = False,
+) -> optax.GradientTransformationExtraArgs:
+    """The full optimizer of a rule. Its state is the rule's, whatever the options."""
+    if not callable(learning_rate):
+        learning_rate = number("learning_rate", learning_rate, "[0, inf)")
+    weight_decay = number("weight_decay", weight_decay, "[0, inf)")
+    return _transformation(
+        rule, learning_rate, weight_decay, weight_decay_mask, flag("maximize", maximize)
+    )
+
+
+def direction(rule: Rule) -> optax.GradientTransformationExtraArgs:
+    """The `scale_by_` form of a rule: a rate of −1 cancels the sign, and nothing decays."""
+    tx = _transformation(rule, -1.0, 0.0, None, False)
+
+    def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
+        return tx.update(grads, state, grads if params is None else params, **extra)
+
+    return optax.GradientTransformationExtraArgs(tx.init, update)
+
+
+def _transformation(
+    rule: Rule, learning_rate: LearningRate, weight_decay: Scalar, mask: Mask, maximize: bool
+) -> optax.GradientTransformationExtraArgs:
+    def init(params: PyTree) -> Any:
+        leaves = float_leaves("params", params)
+        selected("weight_decay_mask", mask, params)
+        return rule.init(jax.tree.structure(params).unflatten(leaves))
+
+    def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
+        gs, ps = paired_leaves(grads, params)
+        wide = [widen(p) for p in ps]
+        count = optax.safe_increment(state.count)
+        step = Step(
+            grads=[-g if maximize else g for g in read(gs, wide)],
+            params=wide,
+            n=weak(count),
+            rate=weak(learning_rate(state.count)) if callable(learning_rate) else learning_rate,
+            decays=[
+                weight_decay if on else 0.0 for on in selected("weight_decay_mask", mask, params)
+            ],
+            grad_dtypes=[g.dtype for g in gs],
+            extra=extra,
+        )
+        updates, new_state = rule.update(step, state)
+        return restore(updates, params), restore(new_state._replace(count=count), state)
+
+    return optax.GradientTransformationExtraArgs(init, update)

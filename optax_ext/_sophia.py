@@ -1,0 +1,181 @@
+"""Sophia: Liu et al. 2023, arXiv:2305.14342.
+
+The steps only read the Hessian diagonal; `_hessian.py` writes it.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import DTypeLike
+
+from optax_ext._leaves import Leaves, PyTree, counter, ema, read, scalar, zeros
+from optax_ext._masks import Mask
+from optax_ext._options import float_dtype, number
+from optax_ext._rule import LearningRate, Rule, Step, direction, optimizer
+from optax_ext._scalars import Scalar, bias_correction
+
+
+class SophiaState(NamedTuple):
+    count: jax.Array
+    mu: PyTree
+    hessian: PyTree
+    b2: jax.Array  # For `update_hessian`.
+    threshold: jax.Array  # For `diagnostics`: the last step's argument of `ratio`.
+    refreshed_at: jax.Array  # The count at the last accepted estimate, or -1.
+    skipped: jax.Array  # How many estimates were not finite.
+
+    @staticmethod
+    def ratio(m: jax.Array, h: jax.Array, threshold: Scalar) -> jax.Array:
+        """The direction before it is clipped to [−1, 1]."""
+        return m * (1 / threshold) * jax.lax.rsqrt(jnp.maximum(jnp.abs(h), 1e-8))
+
+
+class SophiaGState(SophiaState):
+    __slots__ = ()
+
+    @staticmethod
+    def ratio(m: jax.Array, h: jax.Array, threshold: Scalar) -> jax.Array:
+        return m / (threshold * jnp.maximum(h, 0) + 1e-15)
+
+
+def _rule(
+    kind: type[SophiaState],
+    threshold_at: Callable[[jax.Array], Scalar],
+    size: Scalar,
+    b1: Scalar,
+    b2: Scalar,
+    state_dtype: DTypeLike | None,
+) -> Rule:
+    """Both variants step by size·clip(ratio, −1, 1)."""
+    b2, dtype = number("b2", b2, "[0, 1)"), float_dtype("state_dtype", state_dtype)
+
+    def init(params: PyTree) -> SophiaState:
+        return kind(
+            count=counter(),
+            mu=zeros(params, dtype),
+            hessian=zeros(params, dtype),
+            b2=scalar(params, b2),
+            threshold=scalar(params, 1.0),
+            refreshed_at=counter() - 1,
+            skipped=counter(),
+        )
+
+    def update(step: Step, state: SophiaState) -> tuple[Leaves, SophiaState]:
+        mu, threshold = ema(state.mu, step.grads, b1), threshold_at(step.n)
+        directions = [
+            size * jnp.clip(kind.ratio(m, h, threshold), -1, 1)
+            for m, h in zip(mu, read(state.hessian, mu), strict=True)
+        ]
+        state = state._replace(mu=mu, b2=jnp.asarray(b2), threshold=jnp.asarray(threshold))
+        return step.descend(step.decayed(directions)), state
+
+    return Rule(init, update)
+
+
+def _sophia(b1: Scalar, b2: Scalar, rho: Scalar, state_dtype: DTypeLike | None) -> Rule:
+    b1, rho = number("b1", b1, "[0, 1)"), number("rho", rho, "[0, inf)")
+    # At rho = 0 the step is zero whatever the ratio, which must only not be 0/0.
+    positive = jnp.where(rho > 0, rho, 1.0)
+    return _rule(SophiaState, lambda n: positive * bias_correction(b1, n), rho, b1, b2, state_dtype)
+
+
+def _sophia_g(
+    b1: Scalar, b2: Scalar, rho: Scalar, batch_size: Scalar, state_dtype: DTypeLike | None
+) -> Rule:
+    threshold = number("rho", rho, "[0, inf)") * number("batch_size", batch_size, "(0, inf)")
+    b1 = number("b1", b1, "[0, 1)")
+    return _rule(SophiaGState, lambda _: threshold, 1.0, b1, b2, state_dtype)
+
+
+def sophia_g(
+    learning_rate: LearningRate = 1e-4,
+    *,
+    b1: Scalar = 0.965,
+    b2: Scalar = 0.99,
+    rho: Scalar = 0.04,
+    batch_size: Scalar = 5120,
+    weight_decay: Scalar = 0.1,
+    weight_decay_mask: Mask = None,
+    maximize: bool = False,
+    state_dtype: DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Sophia as in its paper (arXiv:2305.14342): momentum over curvature, clipped.
+
+        m ← β₁m + (1−β₁)g
+        θ ← θ − γ·(clip(m / (ρ·batch_size·max(h, 0) + 1e-15), −1, 1) + λθ)
+
+    Call `update_hessian` every few steps. Until then h is zero, and this is sign descent.
+
+    Args:
+        learning_rate: γ, a number or a schedule.
+        b1: β₁, the decay of the momentum.
+        b2: The decay of h in `update_hessian`.
+        rho: ρ. The larger it is, the fewer coordinates are clipped.
+        batch_size: The number of examples or tokens behind a `gauss_newton_bartlett` estimate;
+            1 for `hutchinson`.
+        weight_decay: λ.
+        weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
+        maximize: Climb the gradient.
+        state_dtype: The dtype of m and h. By default float32, or float64 for float64 parameters.
+
+    >>> tx, params = sophia_g(0.5, weight_decay=0.0), jnp.ones(2)
+    >>> tx.update(jnp.array([3.0, -0.1]), tx.init(params), params)[0].tolist()
+    [-0.5, 0.5]
+    """
+    rule = _sophia_g(b1, b2, rho, batch_size, state_dtype)
+    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, maximize)
+
+
+def sophia(
+    learning_rate: LearningRate = 1e-4,
+    *,
+    b1: Scalar = 0.965,
+    b2: Scalar = 0.99,
+    rho: Scalar = 0.04,
+    batch_size: Scalar = 5120,
+    weight_decay: Scalar = 0.1,
+    weight_decay_mask: Mask = None,
+    maximize: bool = False,
+    state_dtype: DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """A variant of Sophia, for runs that began with it. For new work use `sophia_g`.
+
+        m ← β₁m + (1−β₁)g
+        θ ← θ − γ·(clip(m / (1−β₁ⁿ) / √max(|h|, 1e-8), −ρ, ρ) + λθ)
+
+    The paper's results do not apply to it, and at its defaults nearly every coordinate is
+    clipped. The arguments are those of `sophia_g`; `batch_size` has no effect.
+
+    >>> tx, params = sophia(1.0, rho=0.25, weight_decay=0.0), jnp.ones(2)
+    >>> tx.update(jnp.array([3.0, -0.1]), tx.init(params), params)[0].tolist()
+    [-0.25, 0.25]
+    """
+    number("batch_size", batch_size, "(0, inf)")
+    rule = _sophia(b1, b2, rho, state_dtype)
+    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, maximize)
+
+
+def scale_by_sophia_g(
+    *,
+    b1: Scalar = 0.965,
+    b2: Scalar = 0.99,
+    rho: Scalar = 0.04,
+    batch_size: Scalar = 5120,
+    state_dtype: DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """The direction of `sophia_g`, with no learning rate, sign or decay."""
+    return direction(_sophia_g(b1, b2, rho, batch_size, state_dtype))
+
+
+def scale_by_sophia(
+    *,
+    b1: Scalar = 0.965,
+    b2: Scalar = 0.99,
+    rho: Scalar = 0.04,
+    state_dtype: DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """The direction of `sophia`, with no learning rate, sign or decay."""
+    return direction(_sophia(b1, b2, rho, state_dtype))
