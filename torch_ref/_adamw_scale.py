@@ -18,7 +18,9 @@ def _adamw(param: Tensor, grad: Tensor, state: dict[str, Tensor], lr: Scalar, gr
     m = average_(state["exp_avg"], g, beta1)
     v = average_(state["exp_avg_sq"], g.square(), beta2)
     if group["amsgrad"]:
-        v = state["max_exp_avg_sq"].clamp_(min=v)
+        largest = state["max_exp_avg_sq"]
+        # Autograd, if it is recording, needs the operands as they are now.
+        v = largest.copy_(torch.maximum(largest.clone(), v.clone()))
     u = (m / debias(beta1, n)) / ((v / debias(beta2, n)).sqrt() + group["eps"])
     descend_(param, u, lr, group["weight_decay"])
 
