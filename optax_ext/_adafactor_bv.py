@@ -91,8 +91,7 @@ def _rule(
         axes = factored_axes(p.shape, min_size)
         if axes is None:
             return placeholder()
-        # Reduced from zeros like p, so that the other axes keep their sharding.
-        return jnp.max(zeros_like(p, dtype), axes[which], keepdims=True)
+        return zeros_like(jnp.sum(p, axes[which], keepdims=True), dtype)  # Sharded as in update.
 
     def unfactored(p: jax.Array) -> jax.Array:
         return placeholder() if factored_axes(p.shape, min_size) else zeros_like(p, dtype)

@@ -26,7 +26,7 @@ def float_leaves(name: str, tree: PyTree) -> Leaves:
                 f"{name}{jax.tree_util.keystr(path)} is {found}; only dense, real, floating-point "
                 "leaves are allowed. Convert it, or leave it out with optax.partition."
             )
-        leaves.append(x if isinstance(x, jax.ShapeDtypeStruct) else jnp.asarray(x))
+        leaves.append(jnp.asarray(x))
     return leaves
 
 
