@@ -120,7 +120,7 @@ class AdafactorBigVision(Reference):
         "lr": check.non_negative,
         "min_dim_size_to_factor": check.integer(1),
         "decay_rate": check.positive,
-        "decay_offset": check.integer(0),
+        "decay_offset": check.non_negative,
         "beta2_cap": check.fraction,
         "momentum": check.optional(check.beta),
         "momentum_dtype": _momentum_dtype,

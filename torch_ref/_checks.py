@@ -46,10 +46,12 @@ def optional(rule: Rule) -> Rule:
 
 
 def one_of(choices: Collection[str]) -> Rule:
+    """A name, in any letter case."""
+
     def rule(name: str, value: Any) -> str:
-        if not isinstance(value, str) or value not in choices:
+        if not isinstance(value, str) or value.lower() not in choices:
             raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
-        return value
+        return value.lower()
 
     return rule
 

@@ -30,7 +30,7 @@ _OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
     "adafactor_bv": AdafactorBigVision,
     "xadam": XAdam,
 }
-_SCHEDULERS = ("cosine", "linear", "polynomial", "constant", "none")
+_SCHEDULERS = ("cosine", "linear", "polynomial", "constant", "none")  # "none" is read as None.
 _NUMBERS = {
     "learning_rate": check.non_negative,
     "beta1": check.beta,
@@ -48,7 +48,7 @@ _SPELLINGS = (
     ("weight_decay", "weight_decay_rate"),
     ("batch_size", "bs"),
 )
-_WORDS = {"true": True, "false": False}
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
 
 
 def get_optimizer(model: torch.nn.Module, config: Any) -> Optimizer:
@@ -63,7 +63,7 @@ def get_optimizer(model: torch.nn.Module, config: Any) -> Optimizer:
             strings. ``optimizer`` is one of adamw, adamw_scale, lion, sophia, sophia_g, sam_adamw,
             prodigy, adafactor_bv and xadam. ``learning_rate`` (times 0.3 for lion), ``beta1``,
             ``beta2``, ``eps`` and ``weight_decay`` default to the optimizer's own values.
-            ``optimizer_kwargs`` overrides them and sets any other option.
+            ``optimizer_kwargs`` overrides the last four and sets any other option.
 
     >>> import torch, torch_ref
     >>> config = {"optimizer": "AdamW", "learning_rate": "1e-3", "weight_decay": 0.1}
@@ -118,7 +118,7 @@ def get_scheduler(optimizer: Optimizer, config: Any) -> LRScheduler:
     name = check.one_of(_SCHEDULERS)("lr_scheduler", values.get("lr_scheduler", "constant"))
     warmup = check.integer(0)("warmup_steps", values.get("warmup_steps", 0))
     decay_steps = 0
-    if name not in ("constant", "none"):
+    if name != "constant":
         if "total_steps" not in values:
             raise ValueError(f"total_steps is required by lr_scheduler {name!r}")
         total = check.integer(0)("total_steps", values["total_steps"])
@@ -155,8 +155,10 @@ def _optimizer_options(name: str, values: dict[str, Any]) -> dict[str, Any]:
         pairs.remove(("betas", extra["betas"]))
         pairs += zip(("b1", "b2"), check.betas("betas", extra["betas"]), strict=True)
     overrides = _unique("optimizer_kwargs", [(spelling(key), value) for key, value in pairs])
-    for key in overrides:
-        check.one_of(known)(f"each key of optimizer_kwargs for {name}", key)
+    for key in overrides:  # The rate has one spelling, which the scheduler reads too.
+        check.one_of([other for other in known if other != "lr"])(
+            f"each key of optimizer_kwargs for {name}", key
+        )
     options |= overrides
 
     if "betas" in signature:
@@ -176,7 +178,8 @@ def _read(config: Any, keys: Collection[str]) -> dict[str, Any]:
     else:
         pairs = [(key, getattr(config, key)) for key in dir(config) if key.lower() in keys]
         pairs += [(key, getattr(config, key, None)) for key in keys]  # `dir` misses `__getattr__`.
-    return _unique("config", [(k.lower(), _parse(v)) for k, v in pairs if v is not None])
+    parsed = [(key.lower(), _parse(value)) for key, value in pairs]
+    return _unique("config", [(key, value) for key, value in parsed if value is not None])
 
 
 def _table(name: str, values: dict[str, Any]) -> dict[str, Any]:
@@ -198,7 +201,7 @@ def _unique(name: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _parse(value: Any) -> Any:
-    """Read a string as a number, a flag or a lower-case name."""
+    """Read a string as a number, a flag, None or a lower-case name."""
     if isinstance(value, list | tuple):
         return [_parse(entry) for entry in value]
     if not isinstance(value, str):

@@ -68,7 +68,7 @@ class WarmupLR(LRScheduler):
     def _rate(self, base: float | Tensor, t: int) -> float | Tensor:
         if t < self.warmup_steps:
             return base * (1e-8 + (1 - 1e-8) * t / self.warmup_steps)
-        if self.name in ("constant", "none"):
+        if self.name == "constant":
             return base
         done = (t - self.warmup_steps) / self.decay_steps
         if self.name == "cosine":

@@ -16,8 +16,8 @@ from torch_ref._tensors import Scalar, average_, descend_, total_norm, wide
 
 
 def _opt_type(name: str, value: Any) -> str:
-    value = "adam" if value is None else value.lower() if isinstance(value, str) else value
-    return "adam" if check.one_of(("adam", "admax", "adamax"))(name, value) == "adam" else "admax"
+    kind = check.optional(check.one_of(("adam", "admax", "adamax")))(name, value)
+    return "adam" if kind in (None, "adam") else "admax"
 
 
 def _rectification(n: int, beta1: float, beta2: float, threshold: float) -> float:

@@ -53,7 +53,12 @@ def test_each_name_builds_its_class_with_two_groups(name):
         (dict(optimizer="xadam", learning_rate=1, eps=0.1, beta1=0.5), dict(e=0.1, b1=0.5)),
         (dict(optimizer="sophia_g", optimizer_kwargs={"Batch_Size": "64"}), dict(bs=64, rho=0.04)),
         (
-            dict(optimizer="xadam", eps=1, optimizer_kwargs=dict(lr=1, eps=0, betas=["0.5", 0.6])),
+            dict(
+                optimizer="xadam",
+                learning_rate=1,
+                eps=1,
+                optimizer_kwargs=dict(eps=0, betas=["0.5", 0.6]),
+            ),
             dict(e=0, b1=0.5, b2=0.6),
         ),
         (

@@ -1,0 +1,55 @@
+"""AdamWScale."""
+
+import optax_ext
+from parity_tests._pair import Case, Pair
+from parity_tests.pairs._common import (
+    ADAM_LIKE,
+    FEW_LEAVES,
+    FLOAT32_STATE,
+    NEGATIVE,
+    NOT_A_FLAG,
+    matrices,
+    optax_factory,
+    refused,
+    torch_factory,
+)
+
+PAIRS = {
+    "adamw_scale": Pair(
+        torch_factory("AdamWScale"),
+        optax_factory(optax_ext.adamw_scale),
+        settings={"named": True},
+        cases=[
+            Case("defaults"),
+            Case(
+                "AMSGrad and a warm-up from zero, with a norm that crosses 1",
+                dict(
+                    learning_rate=0.03,
+                    b1=0.8,
+                    b2=0.95,
+                    eps=1e-6,
+                    weight_decay=0.1,
+                    amsgrad=True,
+                    ramp_steps=10,
+                ),
+                settings={"leaves": {"zero": (6, 4), "tiny": ()}},
+            ),
+            # A mask makes two groups in PyTorch, each with its own norm, so this one is unscaled.
+            Case(
+                "unscaled ascent with masked decay",
+                dict(scale_lr=False, maximize=True, weight_decay_mask=matrices),
+                settings=FEW_LEAVES,
+            ),
+            Case("compounding", dict(learning_rate=0.1, compound=True), settings=FEW_LEAVES),
+            Case("float32 state", dict(state_dtype="float32"), settings=FLOAT32_STATE),
+        ],
+        bad_inputs=refused(
+            **ADAM_LIKE,
+            eps=NEGATIVE,
+            amsgrad=NOT_A_FLAG,
+            maximize=NOT_A_FLAG,
+            scale_lr=NOT_A_FLAG,
+            compound=NOT_A_FLAG,
+        ),
+    )
+}

@@ -1,0 +1,132 @@
+"""The config factory. A case's options are the config."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+import optax_ext
+import torch_ref
+from parity_tests._pair import Case, Pair
+from parity_tests.pairs._common import hessian_every, refused
+
+# One leaf decays. Of the others, one is exempt for its axes and two for their names.
+_LEAVES = {"kernel": (6, 4), "gain": (5,), "bias_table": (2, 3), "LayerNorm": (3, 2)}
+_COMMON = dict(learning_rate=3e-3, beta1=0.8, beta2=0.95, eps=1e-6, weight_decay=0.1)
+_SPAN = dict(warmup_steps=10, total_steps=150)
+_COSINE = dict(_SPAN, optimizer="adamw", lr_scheduler="cosine")
+
+
+def _make_torch(params: Mapping[str, Any], **config: Any) -> Any:
+    optimizer = torch_ref.get_optimizer(torch.nn.ParameterDict(params), config)
+    return optimizer, torch_ref.get_scheduler(optimizer, config)
+
+
+PAIRS = {
+    "config": Pair(
+        _make_torch,
+        lambda **config: optax_ext.get_optimizer(config),
+        settings={"named": True, "leaves": _LEAVES},
+        cases=[
+            Case(
+                "adamw, cosine", dict(_COMMON, **_COSINE, lr_scheduler_kwargs={"eta_min": "1e-4"})
+            ),
+            Case(
+                "adamw_scale, linear",
+                dict(_COMMON, **_SPAN, optimizer="adamw_scale", lr_scheduler="linear"),
+            ),
+            Case(
+                "lion, as YAML reads it",
+                dict(
+                    Optimizer="Lion",
+                    LEARNING_RATE="3e-3",
+                    weight_decay="0.1",
+                    beta1=None,
+                    lr_scheduler="Cosine",
+                    total_steps="1e3",
+                    lr_scheduler_kwargs={"Eta_Min": 1e-4},
+                    dataset="unrelated",
+                ),
+            ),
+            Case(
+                "sophia, at its defaults",
+                dict(optimizer="sophia", lr_scheduler="none"),
+                settings=hessian_every(10),
+            ),
+            Case(
+                "sophia_g, constant after a warm-up",
+                dict(
+                    _COMMON, optimizer="sophia_g", warmup_steps=10, optimizer_kwargs={"bs": "512"}
+                ),
+                settings=hessian_every(10),
+            ),
+            Case(
+                "sam_adamw, polynomial",
+                dict(
+                    _COMMON,
+                    **_SPAN,
+                    optimizer="sam_adamw",
+                    lr_scheduler="polynomial",
+                    lr_scheduler_kwargs={"power": 2},
+                    optimizer_kwargs={"rho": 0.5, "adaptive": "true", "betas": ["0.7", 0.9]},
+                ),
+                settings={"closure": True},
+            ),
+            Case(
+                "prodigy, polynomial",
+                dict(
+                    _SPAN,
+                    optimizer="prodigy",
+                    weight_decay=0.1,
+                    lr_scheduler="polynomial",
+                    optimizer_kwargs={"beta3": 0.9, "slice_p": "2"},
+                ),
+            ),
+            Case(
+                "adafactor_bv, which has no betas",
+                dict(
+                    _COMMON,
+                    optimizer="adafactor_bv",
+                    optimizer_kwargs={"momentum": None, "min_dim_size_to_factor": 3},
+                ),
+            ),
+            Case(
+                "xadam, with PyTorch's spellings",
+                dict(
+                    _COMMON,
+                    optimizer="xadam",
+                    optimizer_kwargs={"e": 1e-3, "weight_decay_rate": 0.3, "opt_type": "AdMax"},
+                ),
+            ),
+        ],
+        bad_inputs=[
+            *refused(
+                _COSINE,
+                optimizer=["adam", None],
+                lr_scheduler=["cosin"],
+                learning_rate=[-0.1, math.nan, "fast"],
+                beta1=[-0.1, 1.5, math.nan],
+                beta2=[-0.1, 1.5, math.nan],
+                eps=[-0.1],
+                weight_decay=[-0.1],
+                warmup_steps=[-1, 0.5],
+                total_steps=[10],
+                optimizer_kwargs=["amsgrad"],
+            ),
+            Case("total_steps", dict(_COSINE, total_steps=None)),
+            Case("learning_rate.*xadam", dict(optimizer="xadam")),
+            Case(
+                "optimizer_kwargs.*amsgrad.*got.*nesterov",
+                dict(_COSINE, optimizer_kwargs={"nesterov": True}),
+            ),
+            Case("optimizer_kwargs.*got.*lr", dict(_COSINE, optimizer_kwargs={"lr": 0.1})),
+            Case(
+                "lr_scheduler_kwargs.*eta_min.*got.*gamma",
+                dict(_COSINE, lr_scheduler_kwargs={"gamma": 0.1}),
+            ),
+            Case("eta_min must be .*-1", dict(_COSINE, lr_scheduler_kwargs={"eta_min": -1})),
+            Case("optimizer.*adamw.*lion", dict(_COSINE, OPTIMIZER="lion")),
+        ],
+    )
+}
