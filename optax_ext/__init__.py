@@ -1,5 +1,6 @@
 """Optax transformations that take the same steps as their PyTorch originals."""
 
+from optax_ext import torch_optim
 from optax_ext._adafactor_bv import adafactor_bv, scale_by_adafactor_bv
 from optax_ext._adamw_scale import adamw_scale
 from optax_ext._config import get_optimizer, get_schedule
@@ -35,6 +36,7 @@ __all__ = [
     "scale_by_xadam",
     "sophia",
     "sophia_g",
+    "torch_optim",
     "update_hessian",
     "xadam",
     "xadam_schedule",

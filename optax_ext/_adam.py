@@ -1,5 +1,7 @@
 """The maths that the Adam family shares."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -22,12 +24,15 @@ def normalized(mu: Leaves, nu: Leaves, eps: Scalar, scale: Scalar = 1.0) -> Leav
     return [scale * m / (jnp.sqrt(v) + eps) for m, v in zip(mu, nu, strict=True)]
 
 
-def adam_directions(
-    mu: Leaves, nu: Leaves, n: jax.Array, b1: Scalar, b2: Scalar, eps: Scalar
-) -> Leaves:
-    """m̂ / (√v̂ + eps), with both bias corrections folded into two scalars."""
-    root = jnp.sqrt(bias_correction(b2, n))
-    return normalized(mu, nu, eps * root, root / bias_correction(b1, n))
+def adam_step(
+    state: Any, grads: Leaves, n: jax.Array, b1: Scalar, b2: Scalar, eps: Scalar
+) -> tuple[Leaves, Any]:
+    """m̂ / (√v̂ + eps), and the state with its new mu and nu, and nu_max if it has one."""
+    mu, nu = ema(state.mu, grads, b1), second_moment(state.nu, grads, b2)
+    nu_max = None if state.nu_max is None else running_max(state.nu_max, nu)
+    root = jnp.sqrt(bias_correction(b2, n))  # Both bias corrections are folded into two scalars.
+    directions = normalized(mu, nu_max or nu, eps * root, root / bias_correction(b1, n))
+    return directions, state._replace(mu=mu, nu=nu, nu_max=nu_max)
 
 
 def rectification(b2: Scalar, n: jax.Array, threshold: Scalar) -> tuple[jax.Array, jax.Array]:

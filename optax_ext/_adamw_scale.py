@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from optax_ext._adam import adam_directions, running_max, second_moment
-from optax_ext._leaves import Leaves, PyTree, counter, ema, scalar, zeros
+from optax_ext._adam import adam_step
+from optax_ext._leaves import Leaves, PyTree, counter, scalar, zeros
 from optax_ext._masks import Mask
 from optax_ext._options import flag, float_dtype, number
 from optax_ext._rule import LearningRate, Rule, Step, optimizer
@@ -77,13 +77,10 @@ def adamw_scale(
         )
 
     def update(step: Step, state: AdamWScaleState) -> tuple[Leaves, AdamWScaleState]:
-        mu, nu = ema(state.mu, step.grads, b1), second_moment(state.nu, step.grads, b2)
-        nu_max = running_max(state.nu_max, nu) if amsgrad else None
-        directions = adam_directions(mu, nu_max or nu, step.n, b1, b2, eps)
+        directions, state = adam_step(state, step.grads, step.n, b1, b2, eps)
         factor = 1 / jnp.maximum(1, norm(step.params, axis_name)) if scale_lr else weak(1.0)
         if compound:
             factor = factor * weak(state.factor)
-        state = state._replace(mu=mu, nu=nu, nu_max=nu_max, factor=factor)
-        return step.descend(step.decayed(directions), factor), state
+        return step.descend(step.decayed(directions), factor), state._replace(factor=factor)
 
     return optimizer(Rule(init, update), learning_rate, weight_decay, weight_decay_mask, maximize)

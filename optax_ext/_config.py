@@ -1,13 +1,10 @@
 """An optimizer and its schedule from a training config."""
 
-import functools
 import inspect
-import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from optax_ext._adafactor_bv import adafactor_bv
@@ -21,8 +18,14 @@ from optax_ext._prodigy import prodigy
 from optax_ext._sam import sam
 from optax_ext._sophia import sophia, sophia_g
 from optax_ext._xadam import xadam
-
-adamw = functools.partial(adamw_scale, scale_lr=False)
+from optax_ext.torch_optim import (
+    adamw,
+    constant_lr,
+    cosine_annealing_lr,
+    linear_lr,
+    polynomial_lr,
+    sequential_lr,
+)
 
 _FACTORIES: dict[str, Callable[..., optax.GradientTransformationExtraArgs]] = {
     "adamw": adamw,
@@ -61,7 +64,7 @@ def get_optimizer(config: Any) -> optax.GradientTransformationExtraArgs:
             case does not matter, and numbers may be strings.
 
     >>> tx = get_optimizer({"optimizer": "Lion", "learning_rate": "1e-3"})
-    >>> type(tx.init(jnp.ones(2))).__name__
+    >>> type(tx.init([1.0, 2.0])).__name__
     'LionState'
     """
     values = _read(config)
@@ -111,21 +114,18 @@ def get_schedule(config: Any) -> optax.Schedule:
     )
     eta = number("eta_min", kwargs.get("eta_min", 0.0), "[0, inf)")
     power = number("power", kwargs.get("power", 1.0), "[0, inf)")
-    span = 1
-    if name not in ("constant", "none"):
+    if name in ("constant", "none"):
+        after = constant_lr(base, factor=1.0)
+    else:
         span = integer("total_steps", values.get("total_steps"), warmup + 1) - warmup
-
-    def schedule(count: Any) -> jax.Array:
-        t = jnp.asarray(count).astype(float)
-        left = jnp.clip(span - (t - warmup), 0, span) / span
         after = {
-            "cosine": eta + (base - eta) * (1 + jnp.cos(math.pi * (t - warmup) / span)) / 2,
-            "linear": base * (0.1 + 0.9 * left),
-            "polynomial": base * left**power,
-        }.get(name, base)
-        return jnp.where(t < warmup, base * (1e-8 + (1 - 1e-8) * t / max(warmup, 1)), after)
-
-    return schedule
+            "cosine": cosine_annealing_lr(base, span, eta_min=eta),
+            "linear": linear_lr(base, start_factor=1.0, end_factor=0.1, total_iters=span),
+            "polynomial": polynomial_lr(base, total_iters=span, power=power),
+        }[name]
+    if not warmup:
+        return after
+    return sequential_lr([linear_lr(base, start_factor=1e-8, total_iters=warmup), after], [warmup])
 
 
 def _read(config: Any) -> dict[str, Any]:

@@ -1,0 +1,114 @@
+"""The twin of `torch.optim.Adafactor`."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.typing import DTypeLike
+
+from optax_ext._leaves import Leaves, PyTree, counter, placeholder, read, state_like, zeros_like
+from optax_ext._masks import Mask
+from optax_ext._options import float_dtype, number
+from optax_ext._rule import LearningRate, Rule, Step, optimizer
+from optax_ext._scalars import Scalar, weak
+
+
+class AdafactorState(NamedTuple):
+    """A leaf of two or more axes has v_row and v_col, another has v. The rest are placeholders."""
+
+    count: jax.Array
+    v_row: PyTree  # R: the last axis has size 1.
+    v_col: PyTree  # C: the last axis but one has size 1.
+    v: PyTree
+
+
+def _mean_square(x: jax.Array, axis: int | None = None) -> jax.Array:
+    return jnp.mean(jnp.square(x), axis, keepdims=axis is not None)
+
+
+def _direction(g: jax.Array, by_row: jax.Array, by_col: Scalar, largest: Scalar) -> jax.Array:
+    return g * jnp.minimum(by_row * by_col, largest)
+
+
+def adafactor(
+    learning_rate: LearningRate = 1e-2,
+    *,
+    beta2_decay: Scalar = -0.8,
+    eps1: Scalar | None = None,
+    eps2: Scalar = 1e-3,
+    d: Scalar = 1.0,
+    weight_decay: Scalar = 0.0,
+    weight_decay_mask: Mask = None,
+    maximize: bool = False,
+    state_dtype: DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`torch.optim.Adafactor`, which factors the last two axes of every leaf that has two.
+
+        β = 1 − n^beta2_decay
+        R ← βR + (1−β)·(row means of g²);   C ← βC + (1−β)·(column means of g²)
+        v = RC / max(mean R, ε₁),   or for a vector   v ← βv + (1−β)g²
+        u = g / max(√v, ε₁)
+        θ ← θ − min(γ, 1/√n)·max(ε₂, rms θ)·u / max(1, rms(u)/d) − γλθ
+
+    The result depends on the order of a leaf's axes, so keep PyTorch's for leaves with more than
+    two. The statistics cover a whole leaf: under `shard_map`, leaves must not be sharded.
+
+    Args:
+        learning_rate: γ, a number or a schedule. It caps a step relative to the size of θ.
+        beta2_decay: How fast β approaches 1.
+        eps1: ε₁, the first of PyTorch's `eps`. By default the machine epsilon of the leaf's dtype.
+        eps2: ε₂, the second.
+        d: The largest root mean square of a leaf's direction.
+        weight_decay: λ.
+        weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
+        maximize: Climb the gradient.
+        state_dtype: The dtype of the statistics. By default float32, or float64 for float64
+            parameters.
+
+    >>> state = adafactor().init(jnp.ones((5, 3, 2)))
+    >>> state.v_row.shape, state.v_col.shape
+    ((5, 3, 1), (5, 1, 2))
+    """
+    beta2_decay = number("beta2_decay", beta2_decay, "(-inf, 0]")
+    eps1 = None if eps1 is None else number("eps1", eps1, "[0, inf)")
+    eps2, d = number("eps2", eps2, "[0, inf)"), number("d", d, "[1, inf]")
+    dtype = float_dtype("state_dtype", state_dtype)
+
+    def statistic(p: jax.Array, axis: int) -> jax.Array:
+        # Reduced from zeros like p, so that the other axes keep their sharding.
+        return jnp.max(zeros_like(p, dtype), axis, keepdims=True) if p.ndim > 1 else placeholder()
+
+    def init(params: PyTree) -> AdafactorState:
+        return AdafactorState(
+            count=counter(),
+            v_row=state_like(lambda p: statistic(p, -1), params),
+            v_col=state_like(lambda p: statistic(p, -2), params),
+            v=state_like(lambda p: placeholder() if p.ndim > 1 else zeros_like(p, dtype), params),
+        )
+
+    def update(step: Step, state: AdafactorState) -> tuple[Leaves, AdafactorState]:
+        gain = step.n**beta2_decay
+        beta, rate = 1 - gain, jnp.minimum(step.rate, lax.rsqrt(step.n))
+        rows, cols, vs = (read(x, step.grads) for x in (state.v_row, state.v_col, state.v))
+        updates = []
+        for k, (g, p) in enumerate(zip(step.grads, step.params, strict=True)):
+            floor = weak(float(jnp.finfo(step.grad_dtypes[k]).eps) if eps1 is None else eps1)
+            # For speed, the barriers keep XLA from sharing g² or u between two uses, for which it
+            # would write them to memory.
+            if g.ndim > 1:
+                rows[k] = beta * rows[k] + gain * _mean_square(g, -1)
+                cols[k] = beta * cols[k] + gain * _mean_square(lax.optimization_barrier(g), -2)
+                mean = jnp.maximum(jnp.mean(rows[k], -2, keepdims=True), floor)
+                factors = jnp.sqrt(mean) * lax.rsqrt(rows[k]), lax.rsqrt(cols[k])
+            else:
+                vs[k] = beta * vs[k] + gain * g * g
+                factors = lax.rsqrt(vs[k]), weak(1.0)
+            u = _direction(g, *factors, 1 / floor)
+            again = _direction(g, *lax.optimization_barrier((*factors, 1 / floor)))
+            size = jnp.fmax(eps2, jnp.sqrt(_mean_square(p)))
+            updates.append(-rate * size / jnp.fmax(1, jnp.sqrt(_mean_square(again)) / d) * u)
+        return step.decayed(updates, -step.rate), state._replace(v_row=rows, v_col=cols, v=vs)
+
+    return optimizer(Rule(init, update), learning_rate, weight_decay, weight_decay_mask, maximize)

@@ -1,0 +1,192 @@
+"""The twins of RMSprop, Adagrad and Adadelta, which divide by a root with no bias correction."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import DTypeLike
+
+from optax_ext._adam import normalized, second_moment
+from optax_ext._leaves import Leaves, PyTree, accumulate, counter, ema, read, zeros
+from optax_ext._masks import Mask
+from optax_ext._options import flag, float_dtype, number
+from optax_ext._rule import LearningRate, Rule, Step, optimizer
+from optax_ext._scalars import Scalar
+from optax_ext.torch_optim._momentum import Momentum, heavy_ball, scheduled
+
+
+class RMSpropState(NamedTuple):
+    count: jax.Array
+    nu: PyTree
+    grad_avg: PyTree | None
+    mu: PyTree | None
+
+
+class AdagradState(NamedTuple):
+    count: jax.Array
+    nu: PyTree
+
+
+class AdadeltaState(NamedTuple):
+    count: jax.Array
+    nu: PyTree
+    acc_delta: PyTree
+
+
+def rmsprop(
+    learning_rate: LearningRate = 1e-2,
+    *,
+    alpha: Scalar = 0.99,
+    eps: Scalar = 1e-8,
+    weight_decay: Scalar = 0.0,
+    weight_decay_mask: Mask = None,
+    momentum: Momentum | None = None,
+    centered: bool = False,
+    maximize: bool = False,
+    state_dtype: DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`torch.optim.RMSprop`.
+
+        g ← g + λθ
+        v ← αv + (1−α)g²;   a ← αa + (1−α)g if centered, else 0
+        m ← μm + g / (√(v − a²) + eps);   θ ← θ − γm
+
+    Args:
+        learning_rate: γ, a number or a schedule.
+        alpha: α.
+        eps: Added to the root.
+        weight_decay: λ.
+        weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
+        momentum: μ, a number or a schedule. None takes the same steps as 0, and stores no m.
+        centered: Divide by the standard deviation of g.
+        maximize: Climb the gradient.
+        state_dtype: The dtype of v, a and m. By default float32, or float64 for float64 parameters.
+
+    >>> tx, params = rmsprop(0.5, alpha=0.75), jnp.ones(1)
+    >>> tx.update(jnp.array([4.0]), tx.init(params), params)[0].tolist()
+    [-1.0]
+    """
+    alpha, eps = number("alpha", alpha, "[0, 1]"), number("eps", eps, "[0, inf)")
+    momentum_at = scheduled("momentum", 0.0 if momentum is None else momentum, "[0, inf)")
+    centered, dtype = flag("centered", centered), float_dtype("state_dtype", state_dtype)
+
+    def init(params: PyTree) -> RMSpropState:
+        return RMSpropState(
+            count=counter(),
+            nu=zeros(params, dtype),
+            grad_avg=zeros(params, dtype) if centered else None,
+            mu=None if momentum is None else zeros(params, dtype),
+        )
+
+    def update(step: Step, state: RMSpropState) -> tuple[Leaves, RMSpropState]:
+        grads = step.decayed(step.grads)
+        nu = spread = second_moment(state.nu, grads, alpha)
+        grad_avg = mu = None
+        if centered:
+            grad_avg = ema(state.grad_avg, grads, alpha)
+            spread = [v - a * a for v, a in zip(nu, grad_avg, strict=True)]
+        directions = normalized(grads, spread, eps)
+        if momentum is not None:
+            directions, mu = heavy_ball(state.mu, directions, momentum_at(state.count))
+        return step.descend(directions), state._replace(nu=nu, grad_avg=grad_avg, mu=mu)
+
+    return optimizer(Rule(init, update), learning_rate, weight_decay, weight_decay_mask, maximize)
+
+
+def adagrad(
+    learning_rate: LearningRate = 1e-2,
+    *,
+    lr_decay: Scalar = 0.0,
+    weight_decay: Scalar = 0.0,
+    weight_decay_mask: Mask = None,
+    initial_accumulator_value: Scalar = 0.0,
+    eps: Scalar = 1e-10,
+    maximize: bool = False,
+    state_dtype: DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`torch.optim.Adagrad`.
+
+        g ← g + λθ;   v ← v + g²
+        θ ← θ − γ/(1 + (n−1)η) · g / (√v + eps)
+
+    Args:
+        learning_rate: γ, a number or a schedule.
+        lr_decay: η.
+        weight_decay: λ.
+        weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
+        initial_accumulator_value: Where v starts.
+        eps: Added to the root.
+        maximize: Climb the gradient.
+        state_dtype: The dtype of v. By default float32, or float64 for float64 parameters.
+
+    >>> tx, params = adagrad(initial_accumulator_value=1.0), jnp.ones(1)
+    >>> tx.update(jnp.array([3.0]), tx.init(params), params)[1].nu.tolist()
+    [10.0]
+    """
+    lr_decay, eps = number("lr_decay", lr_decay, "[0, inf)"), number("eps", eps, "[0, inf)")
+    start = number("initial_accumulator_value", initial_accumulator_value, "[0, inf)")
+    dtype = float_dtype("state_dtype", state_dtype)
+
+    def init(params: PyTree) -> AdagradState:
+        return AdagradState(counter(), jax.tree.map(lambda v: v + start, zeros(params, dtype)))
+
+    def update(step: Step, state: AdagradState) -> tuple[Leaves, AdagradState]:
+        grads = step.decayed(step.grads)
+        nu = accumulate(state.nu, 1.0, 1.0, [g * g for g in grads])
+        factor = 1 / (1 + (step.n - 1) * lr_decay)
+        return step.descend(normalized(grads, nu, eps), factor), state._replace(nu=nu)
+
+    return optimizer(Rule(init, update), learning_rate, weight_decay, weight_decay_mask, maximize)
+
+
+def adadelta(
+    learning_rate: LearningRate = 1.0,
+    *,
+    rho: Scalar = 0.9,
+    eps: Scalar = 1e-6,
+    weight_decay: Scalar = 0.0,
+    weight_decay_mask: Mask = None,
+    maximize: bool = False,
+    state_dtype: DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`torch.optim.Adadelta`.
+
+        g ← g + λθ;   v ← ρv + (1−ρ)g²
+        Δ = g·√((a + eps) / (v + eps));   a ← ρa + (1−ρ)Δ²;   θ ← θ − γΔ
+
+    Args:
+        learning_rate: γ, a number or a schedule.
+        rho: ρ.
+        eps: Added under both roots.
+        weight_decay: λ.
+        weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
+        maximize: Climb the gradient.
+        state_dtype: The dtype of v and a. By default float32, or float64 for float64 parameters.
+
+    >>> tx, params = adadelta(rho=0.75), jnp.ones(1)
+    >>> tx.update(jnp.array([4.0]), tx.init(params), params)[1].nu.tolist()
+    [4.0]
+    """
+    rho, eps = number("rho", rho, "[0, 1]"), number("eps", eps, "[0, inf)")
+    dtype = float_dtype("state_dtype", state_dtype)
+
+    def init(params: PyTree) -> AdadeltaState:
+        return AdadeltaState(counter(), zeros(params, dtype), zeros(params, dtype))
+
+    def update(step: Step, state: AdadeltaState) -> tuple[Leaves, AdadeltaState]:
+        grads = step.decayed(step.grads)
+        nu = second_moment(state.nu, grads, rho)
+        deltas, averages = [], []
+        for g, v, a in zip(grads, nu, read(state.acc_delta, grads), strict=True):
+            ratio = (a + eps) / (v + eps)
+            a = rho * a + (1 - rho) * (ratio * g * g)
+            if isinstance(rho, float) and rho > 0:
+                # For speed, the same ratio from the new a: XLA would copy a donated buffer whose
+                # old value is still needed. All terms are positive, so no digits are lost.
+                ratio = (a + rho * eps) / (rho * v + rho * eps + (1 - rho) * g * g)
+            deltas.append(g * jnp.sqrt(ratio))
+            averages.append(a)
+        return step.descend(deltas), state._replace(nu=nu, acc_delta=averages)
+
+    return optimizer(Rule(init, update), learning_rate, weight_decay, weight_decay_mask, maximize)

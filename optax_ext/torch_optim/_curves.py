@@ -1,0 +1,46 @@
+"""What the schedules are drawn with. Steps stay integers until every boundary is decided."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from optax_ext._options import integer
+from optax_ext._scalars import Scalar, log
+
+LAST_STEP = 2**31 - 1  # Where Optax's counters stop.
+
+
+def steps(name: str, value: Any, least: int = 1) -> int:
+    """An option that is a number of steps."""
+    count = integer(name, value, least)
+    if count > LAST_STEP:
+        raise ValueError(f"{name} must be at most {LAST_STEP}, got {value}")
+    return count
+
+
+def real(x: ArrayLike) -> jax.Array:
+    """x in the widest float that JAX has switched on."""
+    return jnp.asarray(x).astype(float)
+
+
+def powers(base: Scalar, exponent: ArrayLike) -> jax.Array:
+    """baseᵏ. Written plainly, float32's rounding of the base would be multiplied by k."""
+    k = real(exponent)
+    return jnp.exp(k * jnp.where(k == 0, 0.0, log(base)))
+
+
+def between(
+    start: Scalar, end: Scalar, done: ArrayLike, left: ArrayLike, *, cosine: bool = False
+) -> jax.Array:
+    """A point on a line, or on half a cosine, by its distances in steps from the two ends.
+
+    Each end gets a weight of its own, so both are met exactly and a small rate keeps its digits.
+    """
+    done, left = real(done), real(left)
+    weights = [x / (done + left) for x in (left, done)]
+    if cosine:
+        weights = [jnp.sin(math.pi / 2 * w) ** 2 for w in weights]
+    return start * weights[0] + end * weights[1]

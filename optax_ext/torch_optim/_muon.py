@@ -1,0 +1,134 @@
+"""The twin of `torch.optim.Muon`."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.typing import DTypeLike
+
+from optax_ext._leaves import Leaves, PyTree, counter, ema, round_to, widen, zeros
+from optax_ext._masks import Mask
+from optax_ext._options import choice, flag, float_dtype, integer, number
+from optax_ext._rule import LearningRate, Rule, Step, optimizer
+from optax_ext._scalars import Scalar
+from optax_ext.torch_optim._momentum import Momentum, scheduled
+
+_ADJUSTMENTS = {
+    "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
+    "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
+}
+
+
+class MuonState(NamedTuple):
+    count: jax.Array
+    mu: PyTree
+
+
+def _narrow(x: jax.Array) -> jax.Array:
+    """x in bfloat16, by way of float32 as in PyTorch."""
+    return round_to(x.astype(jnp.float32), jnp.bfloat16)
+
+
+def _orthogonalize(
+    matrix: jax.Array, coefficients: list[Scalar], steps: int | jax.Array, eps: Scalar
+) -> jax.Array:
+    """The Newton–Schulz iteration, rounded to bfloat16 wherever PyTorch stores a result."""
+    a, b, c = coefficients
+    tall = matrix.shape[0] > matrix.shape[1]
+    x = widen(_narrow(matrix.T if tall else matrix))
+    x = _narrow(x / widen(_narrow(jnp.maximum(jnp.sqrt(jnp.sum(x * x)), eps))))
+
+    # A mesh with explicit axes must be told where a product over a sharded axis goes.
+    like_x = jax.typeof(x).sharding
+    whole = like_x.update(spec=jax.P())
+    if not any(like_x.spec):
+        like_x = whole = None
+
+    def product(left: jax.Array, right: jax.Array, sharding: object) -> jax.Array:
+        wide = jax.eval_shape(widen, left).dtype
+        return jnp.matmul(left, right, preferred_element_type=wide, out_sharding=sharding)
+
+    def iterate(_: jax.Array, x: jax.Array) -> jax.Array:
+        gram = _narrow(product(x, x.T, whole))
+        polynomial = _narrow(b * widen(gram) + c * product(gram, gram, whole))
+        return _narrow(a * widen(x) + product(polynomial, x, like_x))
+
+    x = lax.fori_loop(0, steps, iterate, x)
+    return (x.T if tall else x).astype(matrix.dtype)
+
+
+def muon(
+    learning_rate: LearningRate = 1e-3,
+    *,
+    weight_decay: Scalar = 0.1,
+    weight_decay_mask: Mask = None,
+    momentum: Momentum = 0.95,
+    nesterov: bool = True,
+    ns_coefficients: Sequence[Scalar] = (3.4445, -4.775, 2.0315),
+    eps: Scalar = 1e-7,
+    ns_steps: int = 5,
+    adjust_lr_fn: str | None = None,
+    state_dtype: DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`torch.optim.Muon`, for matrices only. Give the other leaves to `optax.partition`.
+
+        m ← μm + (1−μ)g;   X = μm + (1−μ)g if nesterov else m;   X ← X / max(‖X‖, eps)
+        ns_steps times:   X ← aX + (bXXᵀ + c(XXᵀ)²)X
+        θ ← θ − γ·(sX + λθ)
+
+    As in PyTorch, X is bfloat16 whatever the dtype of the parameters, and the rows of a matrix
+    are its outputs. A Flax kernel is the transpose, which changes s unless it is square. Under
+    `shard_map`, leaves must not be sharded.
+
+    Args:
+        learning_rate: γ, a number or a schedule.
+        weight_decay: λ.
+        weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
+        momentum: μ, a number or a schedule.
+        nesterov: Look ahead.
+        ns_coefficients: a, b and c.
+        eps: The least that X is divided by.
+        ns_steps: The number of iterations, below 100.
+        adjust_lr_fn: "original", the default, for s = √max(1, rows/columns), or
+            "match_rms_adamw" for s = 0.2·√max(rows, columns).
+        state_dtype: The dtype of m. By default float32, or float64 for float64 parameters.
+
+    >>> def labels(params):
+    ...     return jax.tree.map(lambda p: "matrix" if p.ndim == 2 else "other", params)
+    >>> tx = optax.partition({"matrix": muon(0.02), "other": optax.adam(3e-4)}, labels)
+    >>> state = tx.init({"weight": jnp.ones((4, 3)), "bias": jnp.ones(4)})
+    """
+    momentum_at, nesterov = scheduled("momentum", momentum, "[0, 1]"), flag("nesterov", nesterov)
+    if not isinstance(ns_coefficients, tuple | list) or len(ns_coefficients) != 3:
+        raise ValueError(f"ns_coefficients must be three numbers, got {ns_coefficients!r}")
+    coefficients = [number("ns_coefficients", x, "(-inf, inf)") for x in ns_coefficients]
+    if not isinstance(ns_steps, jax.core.Tracer):
+        ns_steps = integer("ns_steps", ns_steps, 0)
+        number("ns_steps", ns_steps, "[0, 100)")
+    name = "original" if adjust_lr_fn is None else adjust_lr_fn
+    adjustment = _ADJUSTMENTS[choice("adjust_lr_fn", name, _ADJUSTMENTS)]
+    eps, dtype = number("eps", eps, "[0, inf)"), float_dtype("state_dtype", state_dtype)
+
+    def init(params: PyTree) -> MuonState:
+        for path, p in jax.tree.leaves_with_path(params):
+            if p.ndim != 2:
+                raise ValueError(
+                    f"params{jax.tree_util.keystr(path)} has shape {p.shape}; muon takes only "
+                    "matrices. Give it another optimizer with optax.partition."
+                )
+        return MuonState(counter(), zeros(params, dtype))
+
+    def update(step: Step, state: MuonState) -> tuple[Leaves, MuonState]:
+        decay = momentum_at(state.count)
+        mu = ema(state.mu, step.grads, decay)
+        directions = [
+            adjustment(*m.shape) * _orthogonalize(m, coefficients, ns_steps, eps)
+            for m in (ema(mu, step.grads, decay) if nesterov else mu)
+        ]
+        return step.descend(step.decayed(directions)), state._replace(mu=mu)
+
+    return optimizer(Rule(init, update), learning_rate, weight_decay, weight_decay_mask)

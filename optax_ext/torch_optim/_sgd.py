@@ -1,0 +1,80 @@
+"""The twin of `torch.optim.SGD`."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import DTypeLike
+
+from optax_ext._leaves import Leaves, PyTree, accumulate, counter, zeros
+from optax_ext._masks import Mask
+from optax_ext._options import flag, float_dtype, number
+from optax_ext._rule import LearningRate, Rule, Step, optimizer
+from optax_ext._scalars import Scalar, is_zero
+from optax_ext.torch_optim._momentum import Momentum, heavy_ball, scheduled
+
+
+class SGDState(NamedTuple):
+    count: jax.Array
+    mu: PyTree | None
+    started: jax.Array  # Whether PyTorch would have made its momentum buffer by now.
+
+
+def sgd(
+    learning_rate: LearningRate = 1e-3,
+    *,
+    momentum: Momentum | None = None,
+    dampening: Scalar = 0.0,
+    weight_decay: Scalar = 0.0,
+    weight_decay_mask: Mask = None,
+    nesterov: bool = False,
+    maximize: bool = False,
+    state_dtype: DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`torch.optim.SGD`.
+
+        g ← g + λθ
+        m ← μm + (1−τ)g,   but m ← g on the first step
+        θ ← θ − γ·(g + μm if nesterov else m)
+
+    Args:
+        learning_rate: γ, a number or a schedule.
+        momentum: μ, a number or a schedule. None takes the same steps as 0, and stores no m.
+        dampening: τ.
+        weight_decay: λ.
+        weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
+        nesterov: Look ahead. It needs momentum and no dampening.
+        maximize: Climb the gradient.
+        state_dtype: The dtype of m. By default float32, or float64 for float64 parameters.
+
+    >>> tx, params = sgd(0.5, momentum=0.9, dampening=0.9), jnp.ones(1)
+    >>> tx.update(jnp.array([4.0]), tx.init(params), params)[0].tolist()
+    [-2.0]
+    """
+    momentum_at = scheduled("momentum", 0.0 if momentum is None else momentum, "[0, inf)")
+    dampening, nesterov = number("dampening", dampening, "[0, 1]"), flag("nesterov", nesterov)
+    dtype = float_dtype("state_dtype", state_dtype)
+    faults = (momentum is None, not callable(momentum) and momentum == 0, dampening != 0)
+    if nesterov and any(not isinstance(fault, jax.core.Tracer) and fault for fault in faults):
+        raise ValueError(
+            f"nesterov needs momentum above 0 and dampening of 0, got momentum={momentum} and "
+            f"dampening={dampening}"
+        )
+
+    def init(params: PyTree) -> SGDState:
+        mu = None if momentum is None else zeros(params, dtype)
+        return SGDState(counter(), mu, started=jnp.array(False))
+
+    def update(step: Step, state: SGDState) -> tuple[Leaves, SGDState]:
+        grads = step.decayed(step.grads)
+        if momentum is None:
+            return step.descend(grads), state
+        decay = momentum_at(state.count)
+        gain = 1.0 if is_zero(dampening) else jnp.where(state.started, 1 - dampening, 1.0)
+        directions, mu = heavy_ball(state.mu, grads, decay, gain)
+        if nesterov:
+            directions = accumulate(mu, decay, 1.0, grads)
+        return step.descend(directions), state._replace(mu=mu, started=state.started | (decay != 0))
+
+    return optimizer(Rule(init, update), learning_rate, weight_decay, weight_decay_mask, maximize)
