@@ -96,7 +96,7 @@ class TorchRunner:
         self._set_gradient(gradient)
         if recipe.torch_hook:
             recipe.torch_hook(step, self.optimizer)
-        self.rate = float(self.optimizer.param_groups[0].get("lr") or 0)
+        self.rate = max(float(group.get("lr") or 0) for group in self.optimizer.param_groups)
         closure = [lambda: self._set_gradient(gradient_at(self.values()))] if recipe.closure else []
         self.optimizer.step(*closure, **recipe.step_args)
         if self.scheduler is not None:

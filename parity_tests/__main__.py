@@ -1,0 +1,78 @@
+"""The `optax-parity` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from parity_tests._compare import DEFAULT_STEPS, DTYPES
+from parity_tests._extras import require
+from parity_tests._report import printable
+from parity_tests._targets import find_pairs
+
+_SETTINGS = ("steps", "dtype", "tolerance", "seed", "device")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message} (see {self.prog} --help)")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, got {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="optax-parity",
+        description="Check that optimizers take the same steps in PyTorch and in Optax.",
+        epilog="Exits 0 for a match, 1 for a mismatch, and 2 if it could not run.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("list", help="list the built-in pairs")
+    check = commands.add_parser("check", help="compare pairs step by step", epilog=parser.epilog)
+    add = check.add_argument
+    add("names", nargs="*", metavar="NAME", help="a built-in pair (default: all), or module:pair")
+    add("--config", action="append", default=[], metavar="FILE", help="a YAML, JSON or TOML config")
+    add("--steps", type=_positive, help=f"steps per case (default: {DEFAULT_STEPS})")
+    add("--dtype", type=str.lower, choices=DTYPES, help="default: float64")
+    add("--tolerance", type=float, help="default: 1e-9 in float64, otherwise measured")
+    add("--seed", type=int, help="of the problem (default: 0)")
+    add("--device", help="a PyTorch device (default: cpu)")
+    add("--json", type=Path, metavar="FILE", help="save every report")
+    add("--plot", type=Path, metavar="FILE", help="save a plot of error against step")
+    return parser
+
+
+def _run(args: argparse.Namespace) -> bool:
+    pairs = find_pairs(getattr(args, "names", []), getattr(args, "config", []))
+    require("rich")
+    from parity_tests import _commands
+
+    if args.command == "list":
+        _commands.list_pairs(pairs)
+        return True
+    settings = {key: value for key in _SETTINGS if (value := getattr(args, key)) is not None}
+    return _commands.check(pairs, settings, args.json, args.plot)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command. Return 0 for a match, 1 for a mismatch, and 2 if it could not run."""
+    try:
+        return 0 if _run(_parser().parse_args(argv)) else 1
+    except KeyboardInterrupt:
+        cause = "interrupted"
+    except (ValueError, ImportError, OSError) as error:
+        cause = str(error)
+    except Exception as error:  # Python's own exit code would read as a mismatch.
+        cause = f"{type(error).__name__}: {error}"
+    line = printable(" ".join(cause.split()))
+    print(f"optax-parity: {line[:800]}{'...' * (len(line) > 800)}", file=sys.stderr)
+    return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

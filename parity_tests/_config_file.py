@@ -1,0 +1,130 @@
+"""Read a training config from YAML, JSON or TOML, without running or expanding anything."""
+
+import codecs
+import json
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from parity_tests._extras import require
+
+MAX_BYTES = 1_000_000
+MAX_DEPTH = 32
+_KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+# tomllib takes quadratic time over a key with thousands of dots.
+_DEEP_TOML_KEY = re.compile(rf"(?:^|[\[{{,])[ \t]*+(?:{_KEY_PART}\.[ \t]*+){{{MAX_DEPTH}}}", re.M)
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return data.decode("utf-32")
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return data.decode("utf-16")
+    # Every value that matters is ASCII, so a legacy encoding can only spoil a comment or a title.
+    return data.decode("utf-8-sig", errors="replace")
+
+
+def _check_depth(value: Any, depth: int = 0) -> None:
+    if isinstance(value, dict | list):
+        if depth == MAX_DEPTH:
+            raise RecursionError
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(item, depth + 1)
+
+
+def _check_yaml(events: Any) -> None:
+    """Refuse deep nesting, and aliases that expand past the size limit, before building either."""
+    import yaml
+
+    total = 0
+    sizes: dict[str | None, int] = {}
+    opened: list[tuple[str | None, int]] = []
+    for event in events:
+        if isinstance(event, yaml.AliasEvent):
+            total += sizes.get(event.anchor, 1)
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = len(event.value) + 1
+            total += sizes[event.anchor]
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, total))
+            total += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = total - before
+        if len(opened) > MAX_DEPTH:
+            raise RecursionError
+        if total > 2 * MAX_BYTES:
+            raise ValueError("its aliases expand past the limit of 1 MB")
+
+
+def _yaml(text: str) -> Any:
+    require("yaml")
+    import yaml
+
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+    try:
+        _check_yaml(yaml.parse(text, loader))
+        documents = [doc for doc in yaml.load_all(text, loader) if doc is not None]
+    except yaml.MarkedYAMLError as error:
+        where = f" (at line {error.problem_mark.line + 1})" if error.problem_mark else ""
+        raise ValueError(f"{error.problem}{where}") from None
+    except (yaml.YAMLError, LookupError, AttributeError) as error:  # The last two: a wrong tag.
+        raise ValueError(f"not valid YAML: {error}") from None
+    if len(documents) > 1:
+        raise ValueError(f"it holds {len(documents)} YAML documents, and must hold one")
+    return documents[0] if documents else None
+
+
+def _toml(text: str) -> Any:
+    if _DEEP_TOML_KEY.search(text):
+        raise RecursionError
+    return tomllib.loads(text)
+
+
+_PARSERS: dict[str, Any] = {".yaml": _yaml, ".yml": _yaml, ".json": json.loads, ".toml": _toml}
+
+
+def _read(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ValueError("it is larger than the limit of 1 MB")
+    if path.suffix.lower() not in _PARSERS:
+        raise ValueError(f"its name must end in one of {', '.join(_PARSERS)}")
+    text = re.sub(r"\r+\n?", "\n", _decode(data))
+    config = _PARSERS[path.suffix.lower()](text) if text.strip() else None
+    _check_depth(config)
+    if not isinstance(config, dict):
+        found = "nothing" if config is None else f"a {type(config).__name__}"
+        raise ValueError(f"it must hold keys and their values, and holds {found}")
+    return config
+
+
+def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Read a YAML, JSON or TOML file as a dict, ready for either side's `get_optimizer`.
+
+    A byte-order mark and any line endings are accepted. YAML may build plain data only.
+
+    Raises:
+        ValueError: With one line that names the file and the cause. A file is refused if it is
+            over 1 MB or nested more than 32 deep.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "train.yaml")
+        ...     _ = path.write_text("optimizer: lion")
+        ...     read_config(path)
+        {'optimizer': 'lion'}
+    """
+    try:
+        return _read(Path(path))
+    except RecursionError:
+        cause = f"it is nested more than {MAX_DEPTH} deep"
+    except OSError as error:
+        cause = error.strerror or str(error)
+    except ValueError as error:
+        cause = " ".join(str(error).split())
+    raise ValueError(f"cannot read {os.fspath(path)}: {cause}")

@@ -1,0 +1,69 @@
+"""Causes that turn a step: the order of the axes, and the memory of past gradients."""
+
+import numpy as np
+
+from parity_tests._diagnose._probes import EARLY_STEPS, LARGE, Probes
+
+_CLEAR = 0.05  # A difference that not even bfloat16 arithmetic inside an optimizer explains.
+
+
+def layout(probes: Probes) -> list[str]:
+    """Test whether transposing the leaves changes one side's steps, or makes the sides agree."""
+    plain = probes("random")
+    has_axes = np.array([len(shape) > 1 for shape in probes.layout.shapes.values()])
+    gaps = probes.leaf_gaps(*plain)
+    differs = gaps > _CLEAR
+    if not differs.any() or (gaps[~has_axes] > probes.tolerance).any():
+        return []
+    try:
+        turned = probes.transposed()
+    except (TypeError, ValueError, RuntimeError):  # A side is tied to these shapes.
+        return []
+    if (probes.leaf_gaps(plain.torch, turned.optax)[differs] < gaps[differs] / 5).all():
+        return [
+            f"Layout: the sides agree on {probes.names(differs)} once one of them gets the leaf "
+            "transposed. They take its axes in opposite orders."
+        ]
+    changes = [probes.leaf_gaps(a, b) for a, b in zip(plain, turned, strict=True)]
+    for side, own, other in (("PyTorch", *changes), ("Optax", *changes[::-1])):
+        if (chosen := differs & (own > _CLEAR) & (other <= probes.tolerance)).any():
+            return [
+                f"Layout: transposing {probes.names(chosen)} changes {side}'s step and not the "
+                f"other side's. Look for a fixed or wrong axis in {side}."
+            ]
+    return []
+
+
+def _is_average(probes: Probes, steps: np.ndarray) -> bool:
+    """Whether steps on gradients of steady size are a weighted sum of them, or the sign of one."""
+    steps = steps[:EARLY_STEPS]
+    unit = probes("steady", LARGE).torch[:EARLY_STEPS].sum(0) / np.sign(
+        probes.gradient("steady", 0)
+    )
+    used = unit != 0
+    if not used.any():
+        return False
+    signs = np.array([np.sign(probes.gradient("signs", t))[used] for t in range(EARLY_STEPS)])
+    scaled = steps[:, used] / unit[used]
+    fitted = (signs.T @ np.linalg.lstsq(signs.T, scaled.T)[0]).T
+    is_linear = np.linalg.norm(fitted - scaled) <= 10 * probes.tolerance * np.linalg.norm(scaled)
+    return bool(is_linear or np.allclose(np.abs(scaled), np.abs(scaled[:, :1]), atol=0))
+
+
+def history(probes: Probes) -> list[str]:
+    """Test whether the sides differ only in what they remember, and in which average."""
+    if not probes.are_parallel(probes("steady", LARGE)):
+        return []
+    signs = probes("signs", LARGE)
+    if probes.are_parallel(signs):
+        return [
+            "Second moment: the sides step the same way until a gradient's size changes. They "
+            "track its size differently: compare b2, and any running maximum as in AMSGrad."
+        ]
+    skips = (signs.torch.any(1) != signs.optax.any(1)).any()
+    if not skips and all(_is_average(probes, steps) for steps in signs):
+        return [
+            "Momentum: the sides step the same way on a steady gradient, but give past gradients "
+            "different weights. Compare b1 or the momentum, its schedule, dampening and Nesterov."
+        ]
+    return []
