@@ -15,6 +15,7 @@ from optax_ext._leaves import (
     placeholder,
     read,
     round_to,
+    rounded,
     state_like,
     widen,
     zeros,
@@ -50,7 +51,8 @@ def _clip(u: jax.Array, threshold: Scalar, legacy: bool) -> jax.Array:
 
 
 def _momentum(m: jax.Array, u: jax.Array, gain: Scalar) -> jax.Array:
-    old, new = widen(m), widen(round_to(u, m.dtype))
+    old = widen(m)
+    new = rounded(u, m.dtype).astype(old.dtype)
     return round_to(old + gain * (new - old), m.dtype)
 
 

@@ -61,12 +61,18 @@ def widen(x: jax.Array) -> jax.Array:
     return x.astype(working_dtype(x))
 
 
-def round_to(x: jax.Array, dtype: DTypeLike) -> jax.Array:
-    """A cast that survives compilation: on a GPU, XLA may drop a cast down and up again."""
+def rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """x rounded to a narrower dtype, in its own. On a GPU, XLA may drop a cast down and up."""
     have, want = jnp.finfo(x.dtype), jnp.finfo(dtype)
     if want.nmant < have.nmant:
         x = lax.reduce_precision(x, have.nexp, want.nmant)
-    return x.astype(dtype)
+    # The cast is left only what `reduce_precision` would get wrong: the ends of the range.
+    return x.astype(dtype).astype(x.dtype) if want.nexp < have.nexp else x
+
+
+def round_to(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """A cast whose rounding survives compilation."""
+    return rounded(x, dtype).astype(dtype)
 
 
 def read(tree: PyTree, like: Leaves) -> Leaves:

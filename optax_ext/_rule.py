@@ -29,6 +29,7 @@ class Step(NamedTuple):
     rate: Scalar
     decays: list[Scalar]  # The weight decay of each leaf.
     grad_dtypes: list[np.dtype]  # As the gradients arrived.
+    param_dtypes: list[np.dtype]
     extra: Mapping[str, Any]  # The extra arguments of `update`.
 
     def decayed(self, leaves: Leaves, factor: Scalar = 1.0) -> Leaves:
@@ -101,6 +102,7 @@ def _transformation(
                 weight_decay if on else 0.0 for on in selected("weight_decay_mask", mask, params)
             ],
             grad_dtypes=[g.dtype for g in gs],
+            param_dtypes=[p.dtype for p in ps],
             extra=extra,
         )
         updates, new_state = rule.update(step, state)

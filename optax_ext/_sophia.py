@@ -77,9 +77,12 @@ def _rule(
 
 def _sophia(b1: Scalar, b2: Scalar, rho: Scalar, state_dtype: DTypeLike | None) -> Rule:
     b1, rho = number("b1", b1, "[0, 1)"), number("rho", rho, "[0, inf)")
-    # At rho = 0 the step is zero whatever the ratio, which must only not be 0/0.
-    positive = jnp.where(rho > 0, rho, 1.0)
-    return _rule(SophiaState, lambda n: positive * bias_correction(b1, n), rho, b1, b2, state_dtype)
+
+    def threshold_at(n: jax.Array) -> Scalar:
+        # At rho = 0 the step is zero whatever the ratio, which must only not be 0/0.
+        return jnp.where(rho > 0, rho, 1.0) * bias_correction(b1, n)
+
+    return _rule(SophiaState, threshold_at, rho, b1, b2, state_dtype)
 
 
 def _sophia_g(
