@@ -6,6 +6,7 @@ from optax_ext._adamw_scale import adamw_scale
 from optax_ext._config import get_optimizer, get_schedule
 from optax_ext._diagnostics import diagnostics
 from optax_ext._hessian import gauss_newton_bartlett, hutchinson, update_hessian
+from optax_ext._layout import in_layout
 from optax_ext._lion import lion, scale_by_lion
 from optax_ext._masks import decay_mask
 from optax_ext._master_weights import master_weights
@@ -24,6 +25,7 @@ __all__ = [
     "get_optimizer",
     "get_schedule",
     "hutchinson",
+    "in_layout",
     "lion",
     "master_weights",
     "prodigy",

@@ -1,0 +1,92 @@
+"""One leaf's trip between a tensor and a JAX array. It goes through NumPy, and keeps every bit."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from jax.sharding import AbstractMesh, NamedSharding, Sharding
+from torch import Tensor
+
+DTYPES: dict[torch.dtype, np.dtype] = {
+    torch.float16: np.dtype(np.float16),
+    torch.bfloat16: np.dtype(jnp.bfloat16),
+    torch.float32: np.dtype(np.float32),
+    torch.float64: np.dtype(np.float64),
+}
+
+
+def tensor_fault(tensor: Any) -> str | None:
+    """Why this is not a tensor that can be read and written here, if it is not."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter):
+        return f"is a {type(tensor).__name__}; load the run into plain tensors in one process"
+    if tensor.is_meta:
+        return "is on the meta device, and has no values"
+    if tensor.layout != torch.strided or tensor.dtype not in DTYPES:
+        found = tensor.dtype if tensor.layout == torch.strided else tensor.layout
+        return f"is {found}; only dense float16, bfloat16, float32 and float64 can be moved"
+    return None
+
+
+def array_fault(array: Any) -> str | None:
+    """Why the values of this leaf cannot be read, if they cannot."""
+    if not isinstance(array, jax.Array | np.ndarray | np.generic):
+        return f"is a {type(array).__name__}, not an array"
+    if isinstance(array, jax.Array) and array.is_deleted():
+        return "has been deleted or donated"
+    if isinstance(array, jax.Array) and not (
+        array.is_fully_addressable or array.is_fully_replicated
+    ):
+        return "is spread over several processes; gather it first"
+    return None
+
+
+def loses_bits(leaf: Any, dtype: torch.dtype) -> bool:
+    """Whether a cast to this dtype would change a value of a tensor or an array."""
+    if leaf.dtype is dtype or (not isinstance(leaf, Tensor) and leaf.dtype == DTYPES[dtype]):
+        return False
+    values = as_numpy(leaf) if isinstance(leaf, Tensor) else fetch(leaf)
+    with np.errstate(over="ignore", invalid="ignore"):
+        return values.astype(DTYPES[dtype]).astype(values.dtype).tobytes() != values.tobytes()
+
+
+def fetch(array: Any) -> np.ndarray:
+    """An array's values. JAX would keep the host's copy for as long as the array lives."""
+    if not isinstance(array, jax.Array) or not array.is_fully_addressable:
+        return np.asarray(array)
+    return np.asarray(jax.device_put(array, may_alias=False))
+
+
+def as_numpy(tensor: Tensor) -> np.ndarray:
+    """The tensor's values. They may still be in its memory."""
+    tensor = tensor.detach().cpu()
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(jnp.bfloat16)
+    return tensor.numpy()
+
+
+def new_tensor(values: np.ndarray, dtype: torch.dtype) -> Tensor:
+    """A tensor on the host with its own copy of the values."""
+    tensor = torch.empty(values.shape, dtype=dtype, device="cpu")
+    as_numpy(tensor)[...] = values
+    return tensor
+
+
+def new_array(values: Any, dtype: np.dtype, sharding: Sharding | None) -> jax.Array:
+    """An array with its own copy of the values. On a CPU `device_put` alone may make none."""
+    # Without the wait, copies of many leaves could be in flight at once.
+    return jax.device_put(np.array(values, dtype, order="C"), sharding).block_until_ready()
+
+
+def sharding_of(leaf: Any) -> Sharding | None:
+    """Where a leaf has been put, or None if JAX may still choose."""
+    if isinstance(leaf, jax.Array) and not leaf.committed:
+        return None
+    sharding = getattr(leaf, "sharding", None)
+    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh):
+        mesh = jax.sharding.get_mesh()  # `eval_shape` keeps the axes' names but not the devices.
+        if not mesh.empty:
+            return NamedSharding(mesh, sharding.spec)
+        return sharding if any(sharding.spec) else None
+    return sharding
