@@ -1,0 +1,1 @@
+"""Measurements of the optimizers. Run each with `python -m benchmarks.NAME`."""

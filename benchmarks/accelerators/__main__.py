@@ -1,0 +1,110 @@
+"""Compile every optimizer for TPU v5e and H100, and check the optimized programs."""
+
+import argparse
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+
+from benchmarks._markdown import table
+from benchmarks._optimizers import MATCHES
+from benchmarks.accelerators import _compilers
+from benchmarks.accelerators._checks import EXCEPTIONS, Check
+from benchmarks.accelerators._worker import PLANTED
+
+Rows = dict[str, dict[str, Check]]
+
+LEGEND = """\
+Compiled for these devices with JAX {version}; nothing ran on them. Each program is one donated step
+on two matrices of 8192×16384 entries and a bias. A cell is a figure, with its bound in brackets.
+
+- undonated: parameter and state buffers that no result reuses.
+- host calls: callbacks and transfers to the host.
+- temporaries: scratch memory, as a share of one float32 matrix.
+- lost roundings: roundings to 16 bits, between a gradient and its parameter, that the compiler
+  removed or is free to skip.
+- fusions: the bound is the count of stock Optax's counterpart.
+- exchange: on four chips, with one matrix split by rows and one by columns, the largest array that
+  travels, as a share of one matrix.
+- planted faults: for each check, a transformation that it must refuse."""
+
+
+def compile_all(targets: list[str], names: list[str], out: Path) -> dict[str, Rows]:
+    """Run one worker for each compiler, side by side."""
+    environments = {t: _compilers.environment(t, _compilers.install(t)) for t in targets}
+    out.mkdir(parents=True, exist_ok=True)
+    command = [sys.executable, "-m", "benchmarks.accelerators._worker"]
+    workers = {
+        target: subprocess.Popen([*command, target, str(out), *names], env=environment)
+        for target, environment in environments.items()
+    }
+    if broken := [_compilers.NAMES[t] for t, worker in workers.items() if worker.wait()]:
+        raise SystemExit(f"Compiling for {' and '.join(broken)} failed: see the error above")
+    results = {}
+    for target in targets:
+        rows = json.loads((out / f"{target}.json").read_text())
+        results[target] = {
+            name: {check: Check(*pair) for check, pair in row.items()} for name, row in rows.items()
+        }
+    return results
+
+
+def _as_expected(name: str, check: Check) -> bool:
+    return check.ok != (name == PLANTED)
+
+
+def failures(results: dict[str, Rows]) -> list[str]:
+    """The checks that an optimizer failed or that a planted fault passed."""
+    return [
+        f"{_compilers.NAMES[target]}, {name}: {label} is {check.value:.3g} against a bound of "
+        f"{check.bound:.3g}"
+        for target, rows in results.items()
+        for name, row in rows.items()
+        for label, check in row.items()
+        if not _as_expected(name, check)
+    ]
+
+
+def markdown(results: dict[str, Rows]) -> str:
+    """A table for each device, and the reasons for the wider bounds."""
+
+    def cell(name: str, check: Check) -> str:
+        text = f"{round(check.value, 3):g} ({round(check.bound, 3):g})"
+        return text if _as_expected(name, check) else f"**{text} FAILED**"
+
+    parts = ["# Accelerators", LEGEND.format(version=jax.__version__)]
+    for target, rows in results.items():
+        lines = [[name, *(cell(name, c) for c in row.values())] for name, row in rows.items()]
+        parts += [f"## {_compilers.NAMES[target]}", table(["", *rows[PLANTED]], lines)]
+    if reasons := [f"- {name}: {EXCEPTIONS[name].reason}" for name in rows if name in EXCEPTIONS]:
+        parts += ["## Wider bounds", "\n".join(reasons)]
+    return "\n\n".join(parts) + "\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m benchmarks.accelerators", description=__doc__)
+    parser.add_argument("--targets", nargs="+", choices=_compilers.NAMES, default=_compilers.NAMES)
+    parser.add_argument(
+        "--optimizers",
+        nargs="+",
+        choices=MATCHES,
+        default=MATCHES,
+        metavar="NAME",
+        help=", ".join(MATCHES),
+    )
+    parser.add_argument(
+        "--out", type=Path, default=Path("out/accelerators"), help="for the table and the HLO"
+    )
+    args = parser.parse_args()
+    results = compile_all(list(args.targets), list(args.optimizers), args.out)
+    report = markdown(results)
+    print(report)
+    (args.out / "accelerators.md").write_text(report, encoding="utf-8")
+    if failed := failures(results):
+        raise SystemExit("\n".join([*failed, f"The optimized programs are in {args.out}"]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,160 @@
+"""What a compiled step must satisfy. Each check is a figure and its upper bound."""
+
+import math
+import re
+import warnings
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from benchmarks._optimizers import Match, jit_step
+from benchmarks.accelerators import _compilers
+from benchmarks.accelerators._hlo import Module
+
+# A matrix has 256 MiB even in bfloat16, twice the on-chip memory of a TPU v5e, where a temporary
+# would not be counted. On the mesh one is split by rows and the other by columns.
+LEAVES = {
+    "rows": ((8192, 16384), P("chips", None)),
+    "columns": ((16384, 8192), P(None, "chips")),
+    "bias": ((8192,), P()),
+}
+MATRIX = math.prod(LEAVES["rows"][0])
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """What an optimizer is allowed. Sizes are shares of one matrix, in float32."""
+
+    temporaries: float = 0.05  # A copy of one matrix in bfloat16 is 0.5, and a mask 0.25.
+    exchange: float = 0.01  # Row and column statistics may travel. A shard is 0.25.
+    gpu_fusions: int = 0  # Beyond stock Optax's.
+    reason: str = ""
+
+
+_COUNTER = Bounds(gpu_fusions=1, reason="It counts its steps, for schedules, and stock does not.")
+_PRODIGY = Bounds(
+    gpu_fusions=9,
+    reason="It keeps eight scalars, and holds them on a stopped step; stock keeps three. On a GPU "
+    "each is a kernel of one thread, however many leaves there are.",
+)
+EXCEPTIONS = {
+    "prodigy": _PRODIGY,
+    "prodigy_slice_11": replace(
+        _PRODIGY,
+        exchange=0.1,
+        reason="As for prodigy. Its flat slices are replicated, so every eleventh entry travels.",
+    ),
+    "sam": Bounds(temporaries=2.05, reason="The second point is a copy of both matrices."),
+    **{f"torch_optim.{name}": _COUNTER for name in ("sgd", "rmsprop", "adagrad", "adadelta")},
+    "torch_optim.muon": Bounds(
+        temporaries=2.05,
+        exchange=1.0,
+        reason="Its matrix products need, in bfloat16, both matrices, one more to write to, and "
+        "two Gram matrices. A product over a split axis needs the whole direction.",
+    ),
+}
+
+
+class Check(NamedTuple):
+    value: float
+    bound: float
+
+    @property
+    def ok(self) -> bool:
+        return self.value <= self.bound
+
+
+class Program(NamedTuple):
+    """One donated step, compiled."""
+
+    written: Module
+    optimized: Module
+    leaves: int
+    donated: int
+    temporary_bytes: int
+
+
+@cache
+def build(
+    tx: optax.GradientTransformation, dtype: str, matrices_only: bool, target: str, chips: int
+) -> Program:
+    """Compile a step. State is sharded like its parameter if it has that shape."""
+    mesh = Mesh(np.array(_compilers.devices(target)[:chips]), ("chips",))
+    layouts = dict(LEAVES.values())
+
+    def placed(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(
+            shape, dtype, sharding=NamedSharding(mesh, layouts.get(shape, P()))
+        )
+
+    params = {
+        name: placed(shape, dtype)
+        for name, (shape, _) in LEAVES.items()
+        if len(shape) == 2 or not matrices_only
+    }
+    state = jax.tree.map(lambda x: placed(x.shape, x.dtype), jax.eval_shape(tx.init, params))
+    shardings = jax.tree.map(lambda x: x.sharding, (params, state))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Some donated buffers")  # A check reports it.
+        step = jit_step(tx, keep_unused=True, out_shardings=shardings)
+        lowered = step.lower(params, state, params)
+    compiled = lowered.compile(_compilers.OPTIONS[target])
+    return Program(
+        written=Module(lowered.as_text(dialect="hlo")),
+        optimized=Module(compiled.as_text()),
+        leaves=len(params),
+        donated=len(jax.tree.leaves((params, state))),
+        temporary_bytes=compiled.memory_analysis().temp_size_in_bytes,
+    )
+
+
+def _callbacks(match: Match) -> int:
+    params = jax.ShapeDtypeStruct((16, 16), match.dtype)
+    traced = jit_step(match.ours).trace(params, jax.eval_shape(match.ours.init, params), params)
+    return len(re.findall(r"(?:_callback|debug_print)\[", str(traced.jaxpr)))
+
+
+def measure(check: str, match: Match, bounds: Bounds, target: str) -> Check:
+    """One check of one optimizer."""
+    setting = (match.dtype, match.matrices_only, target)
+    if check == "exchange":
+        largest = build(match.ours, *setting, 4).optimized.largest_exchange()
+        return Check(largest / MATRIX, bounds.exchange)
+    if check == "host calls" and target == "cuda" and (traced := _callbacks(match)):
+        return Check(traced, 0)  # JAX cannot lower a callback for a GPU that is not there.
+    written, optimized, leaves, donated, temporary_bytes = build(match.ours, *setting, 1)
+    if check == "undonated":
+        return Check(donated - optimized.aliased(), 0)
+    if check == "host calls":
+        return Check(optimized.host_calls(), 0)
+    if check == "temporaries":
+        return Check(temporary_bytes / (4 * MATRIX), bounds.temporaries)
+    if check == "lost roundings":
+        return Check(max(written.roundings(leaves) - optimized.roundings(leaves), 0), 0)
+    stock = build(match.stock, *setting, 1).optimized
+    return Check(
+        optimized.fusions(), stock.fusions() + (bounds.gpu_fusions if target == "cuda" else 0)
+    )
+
+
+def checks_for(target: str) -> list[str]:
+    """The names of the checks. Only the TPU has a mesh."""
+    names = ["undonated", "host calls", "temporaries", "lost roundings", "fusions"]
+    return [*names, "exchange"] if target == "tpu" else names
+
+
+def save_programs(name: str, match: Match, target: str, folder: Path) -> None:
+    """Write the optimized programs behind an optimizer's checks."""
+    programs = {"": (match.ours, 1), ".stock": (match.stock, 1)}
+    if "exchange" in checks_for(target):
+        programs[".mesh"] = (match.ours, 4)
+    for suffix, (tx, chips) in programs.items():
+        program = build(tx, match.dtype, match.matrices_only, target, chips)
+        (folder / f"{name}.{target}{suffix}.hlo").write_text(program.optimized.text)

@@ -1,0 +1,29 @@
+"""The process that holds one compiler: `python -m ..._worker TARGET FOLDER NAME...`."""
+
+import json
+import sys
+from pathlib import Path
+
+from benchmarks._optimizers import MATCHES
+from benchmarks.accelerators._checks import EXCEPTIONS, Bounds, checks_for, measure, save_programs
+from benchmarks.accelerators._faults import FAULTS
+
+PLANTED = "planted faults"
+
+
+def main(target: str, folder: Path, names: list[str]) -> None:
+    """Write the checks of these optimizers, and of the planted faults, to TARGET.json."""
+    checks = checks_for(target)
+    rows = {}
+    for name in names:
+        match, bounds = MATCHES[name], EXCEPTIONS.get(name, Bounds())
+        rows[name] = {check: measure(check, match, bounds, target) for check in checks}
+        save_programs(name, match, target, folder)
+        failed = ", ".join(check for check, result in rows[name].items() if not result.ok)
+        print(f"{target}: {name}: {f'FAILED {failed}' if failed else 'ok'}", flush=True)
+    rows[PLANTED] = {check: measure(check, FAULTS[check], Bounds(), target) for check in checks}
+    (folder / f"{target}.json").write_text(json.dumps(rows, indent=1))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3:])

@@ -1,0 +1,53 @@
+"""Timing several contenders in turn, so that a slow spell of the machine hits them all."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from statistics import median
+
+PATIENCE = 10.0  # Seconds after which three rounds are enough.
+
+
+@dataclass
+class Figures:
+    """What is known about one contender. None is for what its framework does not tell."""
+
+    state_bytes: int = 0
+    temporary_bytes: int | None = None
+    compile_seconds: float | None = None
+    samples: list[float] = field(default_factory=list)
+
+    @property
+    def seconds(self) -> float:
+        return median(self.samples)
+
+
+@dataclass
+class Contender:
+    """A step that has been warmed up, and returns only when the device has finished."""
+
+    step: Callable[[], object]
+    figures: Figures
+
+
+def timed(function: Callable[[], object]) -> float:
+    """The seconds that one call takes, once the threads of earlier work have stopped spinning."""
+    for _ in range(100):
+        busy = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - busy < 0.002:
+            break
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def interleave(contenders: list[Contender], rounds: int) -> None:
+    """Add samples to each contender's figures. Every round starts with another one."""
+    start = time.perf_counter()
+    for done in range(rounds):
+        if done >= 3 and time.perf_counter() - start > PATIENCE:
+            break
+        first = done % len(contenders)
+        for contender in contenders[first:] + contenders[:first]:
+            contender.figures.samples.append(timed(contender.step))
