@@ -3,31 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import torch
 
 import optax_ext
 import torch_ref
 from parity_tests._pair import Case, Pair
 from parity_tests._problem import LEAVES
+from parity_tests.pairs._common import hessian_every
 
-_HESSIAN_EVERY = 5
 # Matrices that only their names exempt from decay.
 _LEAVES = {**LEAVES, "LayerNorm_scale": (2, 3), "position_bias": (3, 2)}
-
-
-@jax.jit
-def _square_into_hessian(grads: Any, state: Any) -> Any:
-    return optax_ext.update_hessian(state, jax.tree.map(lambda g: g * g, grads))
-
-
-def _torch_hessian(step: int, optimizer: Any) -> None:
-    if step % _HESSIAN_EVERY == 0:
-        optimizer.update_hessian()
-
-
-def _optax_hessian(step: int, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
-    return grads, _square_into_hessian(grads, state) if step % _HESSIAN_EVERY == 0 else state
 
 
 def config_pair(config: Mapping[str, Any]) -> Pair:
@@ -43,5 +28,7 @@ def config_pair(config: Mapping[str, Any]) -> Pair:
     if isinstance(optimizer, torch_ref.SAM):
         settings["closure"] = True
     if hasattr(optimizer, "update_hessian"):
-        settings |= {"torch_hook": _torch_hessian, "optax_hook": _optax_hessian}
+        settings |= hessian_every(5)
+    if optimizer.defaults.get("momentum") and "16" in str(optimizer.defaults["momentum_dtype"]):
+        settings["min_tolerance"] = 1e-3  # A value on an edge may be rounded either way.
     return Pair(make_torch, tx, cases=[Case(type(optimizer).__name__)], settings=settings)

@@ -175,7 +175,8 @@ class OptaxRunner:
         self.move_to(start)
         # Strong types, as after a step, or the second step would compile again.
         self.state = jax.tree.map(
-            lambda leaf: np.asarray(leaf) if leaf.weak_type else leaf, self._init(self.params)
+            lambda leaf: np.asarray(leaf) if jax.typeof(leaf).weak_type else leaf,
+            self._init(self.params),
         )
 
     def _grad_fn(self, params: Mapping[str, Any], *_: Any) -> dict[str, Any]:

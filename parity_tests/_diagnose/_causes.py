@@ -11,6 +11,19 @@ from parity_tests._run import Outcome
 _SCALES = (SMALL, 1.0, LARGE)
 
 
+def _unexplained(probes: Probes) -> list[str]:
+    """Say that the sides differ at zero weights for no known reason, if they do."""
+    gaps = np.max([probes.leaf_gaps(*probes("random", scale)) for scale in _SCALES], axis=0)
+    differs = ~(gaps <= probes.tolerance)
+    if not differs.any():
+        return []
+    where = "" if differs.all() else f", though only in {probes.names(differs)}"
+    return [
+        f"Unknown: the sides differ even with the weights held at zero{where}, and no known "
+        "cause fits that."
+    ]
+
+
 def _in_the_gradient_path(probes: Probes) -> list[str]:
     """Explain a difference that shows with the weights held at zero."""
     if hints := _decay.order(probes) or _size.clipping(probes):
@@ -18,13 +31,11 @@ def _in_the_gradient_path(probes: Probes) -> list[str]:
     large = probes("random", LARGE)
     if not probes.are_parallel(large):
         hints = _direction.layout(probes) or _rate.leaf_factors(probes)
-        if hints:
-            return hints
-        eps = _size.eps(probes, same_direction=False, same_length=False)
-        return _direction.history(probes) + eps
+        hints = hints or _direction.history(probes) or _unexplained(probes)
+        return hints + _size.eps(probes, same_direction=False, same_length=False)
     if probes.agree(*large):
-        return _size.eps(probes, same_direction=True, same_length=True)
-    hints = _rate.common_factor(probes)
+        return _size.eps(probes, same_direction=True, same_length=True) or _unexplained(probes)
+    hints = _rate.common_factor(probes) or _unexplained(probes)
     # Bias correction changes the size that eps has in effect, with no further mistake.
     is_plain = all(hint.startswith(("Learning", "Flipped", "Schedule")) for hint in hints)
     return hints + _size.eps(probes, same_direction=is_plain, same_length=False)
@@ -57,13 +68,18 @@ def _coarse_state(probes: Probes) -> list[str]:
 
 
 def _probe(probes: Probes, max_error: float) -> list[str]:
+    if not probes.can_hold_weights():
+        return [
+            "Unknown: one side keeps its own copy of the weights, which defeats the probes. "
+            "Compare again without master weights."
+        ]
     gap = float(np.max([probes.gap(*probes("random", scale)) for scale in _SCALES]))
     hints = _closure(probes) + _decay.decay(probes, rest_agrees=gap <= probes.tolerance)
     if not gap <= EXACT:
         rounding = [] if hints else _coarse_state(probes)
         hints = (rounding or _in_the_gradient_path(probes)) + hints
     if hints:
-        return hints
+        return sorted(hints, key=lambda hint: hint.startswith("Unknown"))
     free_gap, gap = gap, max(gap, probes.gap(*probes("random", point="held"), held=True))
     if gap <= probes.tolerance and max_error <= max(EXACT, min(100 * gap, 4 * probes.tolerance)):
         if gap <= EXACT:
@@ -78,17 +94,14 @@ def _probe(probes: Probes, max_error: float) -> list[str]:
         return [f"Rounding: the sides agree to {max(gap, 1e-16):.0e} on every probe. {cause}"]
     if gap <= probes.tolerance:
         seen = (
-            "The sides agree while the weights are held still, so look at what follows their "
+            " The sides agree while the weights are held still, so look at what follows their "
             "path, or at how a small difference grows."
         )
     elif free_gap <= probes.tolerance:
-        seen = "The sides agree while the weights are zero, so look at how the weights are used."
+        seen = " The sides agree while the weights are zero, so look at how the weights are used."
     else:
-        gaps = np.max([probes.leaf_gaps(*probes("random", scale)) for scale in _SCALES], axis=0)
-        differs = ~(gaps <= probes.tolerance)
-        where = "" if differs.all() or not differs.any() else f", in {probes.names(differs)} only"
-        seen = f"The sides differ even with the weights held at zero{where}."
-    return [f"Unknown: no known cause fits the probes. {seen}"]
+        seen = ""
+    return [f"Unknown: no known cause fits the probes.{seen}"]
 
 
 def find_causes(outcome: Outcome) -> list[str]:

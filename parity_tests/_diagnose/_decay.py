@@ -75,12 +75,13 @@ def _amount(probes: Probes, pulls: list[np.ndarray], factors: np.ndarray | None)
         f"Weight decay: with zero gradients, step {probes.kept[step] + 1} shrinks a weight by "
         f"{ours:.4g} of itself in PyTorch and by {theirs:.4g} in Optax."
     )
-    if rate := probes.trace("zero", 1.0, "held").rates[probes.kept[step]]:
-        hint += (
-            f" At PyTorch's rate, that is a decay of {ours / rate:.4g} against {theirs / rate:.4g}."
-        )
+    rate = probes.trace("zero", 1.0, "held").rates[probes.kept[step]]
+    # Where the optimizer scales its own rate, this quotient is no number that the user knows.
+    if np.isclose(ours / rate, [0, *probes.torch_options()], 1e-3, 0).any():
+        hint += f" At PyTorch's rate, that is a decay of {ours / rate:.4g} against"
+        hint += f" {theirs / rate:.4g}."
     if not differs.all():
-        hint += f" Only {probes.names(differs)} differ: compare the groups and the mask."
+        hint += f" This is only in {probes.names(differs)}: compare the groups and the mask."
     return [hint]
 
 

@@ -1,37 +1,45 @@
 """Causes that turn a step: the order of the axes, and the memory of past gradients."""
 
+import contextlib
+
 import numpy as np
 
-from parity_tests._diagnose._probes import EARLY_STEPS, LARGE, Probes
+from parity_tests._diagnose._probes import EARLY_STEPS, LARGE, Probes, Response
 
 _CLEAR = 0.05  # A difference that not even bfloat16 arithmetic inside an optimizer explains.
 
 
 def layout(probes: Probes) -> list[str]:
-    """Test whether transposing the leaves changes one side's steps, or makes the sides agree."""
+    """Test whether moving a leaf's weights about changes one side's steps, or aligns the sides."""
     plain = probes("random")
-    has_axes = np.array([len(shape) > 1 for shape in probes.layout.shapes.values()])
     gaps = probes.leaf_gaps(*plain)
-    differs = gaps > _CLEAR
-    if not differs.any() or (gaps[~has_axes] > probes.tolerance).any():
-        return []
-    try:
-        turned = probes.transposed()
-    except (TypeError, ValueError, RuntimeError):  # A side is tied to these shapes.
-        return []
-    if (probes.leaf_gaps(plain.torch, turned.optax)[differs] < gaps[differs] / 5).all():
+
+    def changes(moved: Response) -> list[np.ndarray]:
+        return [probes.leaf_gaps(a, b) * (gaps > _CLEAR) for a, b in zip(plain, moved, strict=True)]
+
+    def one_sided(verb: str, torch: np.ndarray, optax: np.ndarray) -> list[str]:
         return [
-            f"Layout: the sides agree on {probes.names(differs)} once one of them gets the leaf "
-            "transposed. They take its axes in opposite orders."
+            f"Layout: {verb} {probes.names(chosen)} changes {side}'s step and not the other "
+            f"side's. Look at how {side} uses axes and positions."
+            for side, own, other in (("PyTorch", torch, optax), ("Optax", optax, torch))
+            if (chosen := (own > _CLEAR) & (other <= probes.tolerance)).any()
         ]
-    changes = [probes.leaf_gaps(a, b) for a, b in zip(plain, turned, strict=True)]
-    for side, own, other in (("PyTorch", *changes), ("Optax", *changes[::-1])):
-        if (chosen := differs & (own > _CLEAR) & (other <= probes.tolerance)).any():
-            return [
-                f"Layout: transposing {probes.names(chosen)} changes {side}'s step and not the "
-                f"other side's. Look for a fixed or wrong axis in {side}."
-            ]
-    return []
+
+    has_axes = np.array([len(shape) > 1 for shape in probes.layout.shapes.values()])
+    shuffled = changes(probes.shuffled())
+    # Transposing costs a compile, so it needs a sign that positions or shapes matter.
+    if np.max(shuffled) > _CLEAR or (gaps[~has_axes] <= probes.tolerance).all():
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):  # Tied to these shapes.
+            turned, differs = probes.transposed(), gaps > _CLEAR
+            aligned = probes.leaf_gaps(plain.torch, turned.optax) < gaps / 5
+            if differs.any() and aligned[differs].all():
+                return [
+                    f"Layout: the sides agree on {probes.names(differs)} once one of them gets "
+                    "the leaf transposed. They take its axes in opposite orders."
+                ]
+            if hints := one_sided("transposing", *changes(turned)):
+                return hints
+    return one_sided("shuffling the weights within", *shuffled)
 
 
 def _is_average(probes: Probes, steps: np.ndarray) -> bool:

@@ -150,6 +150,31 @@ class Probes:
         runners = self._runners_for({name: leaf.T.shape for name, leaf in indices.items()})
         return self._run(runners, "random", 1.0, "zero", self.count, order).steps
 
+    def shuffled(self) -> Response:
+        """Return the steps of the random probe with each leaf's weights in another order."""
+        rng, indices = np.random.default_rng(0), np.arange(len(self.weights))
+        order = np.concatenate([rng.permutation(indices[part]) for part in self.layout.slices])
+        return self._run(self.runners, "random", 1.0, "zero", self.count, order).steps
+
+    def torch_options(self) -> set[float]:
+        """Return every float among the options of PyTorch's parameter groups."""
+        options = [value for g in self.runners[0].optimizer.param_groups for value in g.values()]
+        values = (
+            v
+            for option in options
+            for v in (option if isinstance(option, tuple | list) else [option])
+        )
+        return {value for value in values if isinstance(value, float)}
+
+    def can_hold_weights(self) -> bool:
+        """False if just one side returns to its own copy of the weights when they are moved."""
+        back = self.point("moving", 0) - self.point("moving", 1)
+        torch, optax = (
+            np.linalg.norm(steps[1] - back) < 0.1 * np.linalg.norm(back)
+            for steps in self("zero", point="moving")
+        )
+        return bool(torch == optax)
+
     def per_leaf(self, values: np.ndarray) -> np.ndarray:
         """Sum the last axis within each leaf."""
         return np.add.reduceat(values, self.layout.offsets, axis=-1)

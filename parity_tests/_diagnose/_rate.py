@@ -69,9 +69,7 @@ def _shift(probes: Probes, factors: _Factors) -> list[str]:
 
 def _bias_correction(probes: Probes, factors: _Factors) -> list[str]:
     """Fit the factors as a product of powers of 1 - βᵗ, for the β that PyTorch was given."""
-    groups = probes.runners[0].optimizer.param_groups
-    options = [v if isinstance(v, tuple | list) else [v] for g in groups for v in g.values()]
-    given = {v for values in options for v in values if isinstance(v, float) and 0.1 < v < 1}
+    given = {value for value in probes.torch_options() if 0.1 < value < 1}
     t = factors.steps + 1
     terms = [("", np.ones(len(t)))]
     for beta in sorted(given | {0.9, 0.99, 0.999}):

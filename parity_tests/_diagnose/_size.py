@@ -60,7 +60,7 @@ def eps(probes: Probes, *, same_direction: bool, same_length: bool) -> list[str]
                 + " An accumulator that starts above zero acts as an eps inside."
                 * moved
             ]
-    if not same_length:
+    if not same_length or np.any(probes("zero")):  # An eps damps a step, and cannot make one.
         return []
     if probes.gap(*large) > probes.gap(*small) / 1000:
         return []

@@ -253,6 +253,9 @@ FAULTS = {
         chain(ADAM, each_leaf(lambda u, _: u * len(u) ** -0.5 if u.ndim == 2 else u)),
         "Layout",
     ),
+    "Square gradient transposed": Row(
+        adam, chain(each_leaf(lambda g, _: g.T if g.shape == (16, 16) else g), ADAM), "Layout"
+    ),
     "Adam, state in bfloat16": Row(adam, optax.adam(1e-3, mu_dtype=jnp.bfloat16), "Rounding"),
     "Adam, b1 of 0.85": Row(adam, optax.adam(1e-3, b1=0.85), "Momentum"),
     "Lion, betas swapped": Row(lion, optax.lion(1e-3, 0.99, 0.9, weight_decay=0.1), "Momentum"),
