@@ -16,9 +16,8 @@ with needs_extra():
     import numpy as np
     import optax
     import torch
+    from _digits import load_split
     from matplotlib.figure import Figure
-    from sklearn.datasets import load_digits
-    from sklearn.model_selection import train_test_split
     from torch.nn.functional import cross_entropy
 
     import optax_ext
@@ -58,10 +57,7 @@ class Run(NamedTuple):
 
 
 def make_task(steps: int, seed: int) -> Task:
-    x, y = load_digits(return_X_y=True)
-    x, x_test, y, y_test = train_test_split(
-        (x / 8 - 1).astype(np.float32), y, test_size=0.25, stratify=y, random_state=seed
-    )
+    x, x_test, y, y_test = load_split(seed)
     batches = np.random.default_rng(seed).integers(len(x), size=(steps, BATCH))
     keys = np.asarray(jax.random.split(jax.random.PRNGKey(seed), steps))
     weights = jax.device_get(NETWORK.init(jax.random.key(seed), x[:1]))

@@ -1,0 +1,48 @@
+import math
+import sys
+
+import optax
+import pytest
+
+import optax_ext
+from benchmarks import _claims_tasks as tasks
+from benchmarks import claims
+
+
+def bowl(best):
+    """Scores with a minimum at `best`, and divergence above twice that."""
+    return lambda rate, seed: {
+        "score": math.nan if rate > 2 * best else math.log2(rate / best) ** 2 + seed
+    }
+
+
+@pytest.mark.parametrize("best", [1 / 16, 1, 16])
+def test_a_sweep_grows_until_its_best_rate_is_inside(best):
+    result = claims.sweep("bowl", bowl(best), 1.0, seeds=2)
+    assert result.best == best
+    assert {best / 2, best * 2} <= set(result.trials)
+
+
+def test_the_table_says_where_a_run_loses_or_its_sweep_ends(monkeypatch, tmp_path):
+    near, far = (claims.sweep(n, bowl(b), 1.0, seeds=3) for n, b in [("near", 1), ("far", 512)])
+    monkeypatch.setattr(claims, "experiments", lambda *_: {"a": [near, far], "b": [near]})
+    monkeypatch.setattr(sys, "argv", ["claims", "--out", str(tmp_path)])
+    claims.main()
+    table = " ".join((tmp_path / "table.md").read_text(encoding="utf-8").split())
+    assert "| far | 128 (edge of the sweep) | 5.000 ± 1.000 | +4.000 ± 0.000 | 0 of 3 |" in table
+    assert "`adamw` | | 8.0 |" in table
+    assert "`lion` | | 4.0 |" in table
+    assert (tmp_path / "claims.png").stat().st_size > 0
+
+
+def test_the_language_task_trains_at_the_rate_it_is_given():
+    trial = tasks.prose(lambda rate: optax_ext.sophia_g(rate, batch_size=256), 30, hessian=True)
+    frozen, trained = trial(0.0, 0), trial(0.02, 0)
+    assert trained["score"] < frozen["score"] - 1
+    assert 0 < trained["sophia_unclipped"] < 1
+
+
+def test_the_noisy_task_is_scored_on_clean_labels():
+    result = tasks.noisy_digits(lambda rate: optax_ext.sam(optax.sgd(rate, 0.9)), 300)(0.05, 0)
+    assert result["score"] < 12  # On labels as noisy as those it saw, it could not pass 20.
+    assert result["wrong_labels_learnt"] < 0.2
