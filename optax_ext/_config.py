@@ -76,7 +76,7 @@ def get_optimizer(config: Any) -> optax.GradientTransformationExtraArgs:
         if key in values and (option := _FROM_PYTORCH.get(key, key)) in accepted:
             interval = "[0, 1)" if key.startswith("beta") else "[0, inf)"
             options[option] = number(key, values[key], interval)
-    for_sam = {"rho", "adaptive"} if name == "sam_adamw" else set()
+    for_sam = {"rho", "adaptive", "axis_name"} if name == "sam_adamw" else set()
     options |= _optimizer_kwargs(values.get("optimizer_kwargs", {}), accepted | for_sam)
     sam_options = {key: options.pop(key) for key in for_sam if key in options}
 
@@ -107,11 +107,8 @@ def get_schedule(config: Any) -> optax.Schedule:
     name = choice("lr_scheduler", values.get("lr_scheduler", "constant"), _SCHEDULERS)
     base = _base_rate(values)
     warmup = integer("warmup_steps", values.get("warmup_steps", 0), 0)
-    kwargs = _known(
-        "lr_scheduler_kwargs",
-        read_keys("lr_scheduler_kwargs", values.get("lr_scheduler_kwargs", {})),
-        {"eta_min", "power"},
-    )
+    kwargs = read_keys("lr_scheduler_kwargs", values.get("lr_scheduler_kwargs", {}))
+    kwargs = _given(_known("lr_scheduler_kwargs", kwargs, {"eta_min", "power"}))
     eta = number("eta_min", kwargs.get("eta_min", 0.0), "[0, inf)")
     power = number("power", kwargs.get("power", 1.0), "[0, inf)")
     if name in ("constant", "none"):
@@ -129,7 +126,11 @@ def get_schedule(config: Any) -> optax.Schedule:
 
 
 def _read(config: Any) -> dict[str, Any]:
-    return {k: v for k, v in read_keys("config", config, _KEYS).items() if v is not None}
+    return _given(read_keys("config", config, _KEYS))
+
+
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def _base_rate(values: dict[str, Any]) -> float:

@@ -77,8 +77,9 @@ def adafactor(
     dtype = float_dtype("state_dtype", state_dtype)
 
     def statistic(p: jax.Array, axis: int) -> jax.Array:
-        # Reduced from zeros like p, so that the other axes keep their sharding.
-        return jnp.max(zeros_like(p, dtype), axis, keepdims=True) if p.ndim > 1 else placeholder()
+        if p.ndim < 2:
+            return placeholder()
+        return zeros_like(jnp.sum(p, axis, keepdims=True), dtype)  # Sharded as in update.
 
     def init(params: PyTree) -> AdafactorState:
         return AdafactorState(
@@ -94,7 +95,7 @@ def adafactor(
         rows, cols, vs = (read(x, step.grads) for x in (state.v_row, state.v_col, state.v))
         updates = []
         for k, (g, p) in enumerate(zip(step.grads, step.params, strict=True)):
-            floor = weak(float(jnp.finfo(step.grad_dtypes[k]).eps) if eps1 is None else eps1)
+            floor = weak(float(jnp.finfo(step.param_dtypes[k]).eps) if eps1 is None else eps1)
             # For speed, the barriers keep XLA from sharing g² or u between two uses, for which it
             # would write them to memory.
             if g.ndim > 1:

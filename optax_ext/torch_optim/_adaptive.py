@@ -12,8 +12,8 @@ from optax_ext._leaves import Leaves, PyTree, accumulate, counter, ema, read, ze
 from optax_ext._masks import Mask
 from optax_ext._options import flag, float_dtype, number
 from optax_ext._rule import LearningRate, Rule, Step, optimizer
-from optax_ext._scalars import Scalar
-from optax_ext.torch_optim._momentum import Momentum, heavy_ball, scheduled
+from optax_ext._scalars import Scalar, is_zero
+from optax_ext.torch_optim._momentum import Momentum, heavy_ball, paused, scheduled
 
 
 class RMSpropState(NamedTuple):
@@ -88,7 +88,9 @@ def rmsprop(
             spread = [v - a * a for v, a in zip(nu, grad_avg, strict=True)]
         directions = normalized(grads, spread, eps)
         if momentum is not None:
-            directions, mu = heavy_ball(state.mu, directions, momentum_at(state.count))
+            decay = momentum_at(state.count)
+            mu, off = heavy_ball(state.mu, directions, decay), paused(decay)
+            directions = mu if is_zero(off) else accumulate(mu, 1 - off, off, directions)
         return step.descend(directions), state._replace(nu=nu, grad_avg=grad_avg, mu=mu)
 
     return optimizer(Rule(init, update), learning_rate, weight_decay, weight_decay_mask, maximize)

@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from optax_ext._leaves import Leaves, PyTree, accumulate
 from optax_ext._options import number
@@ -21,16 +20,12 @@ def scheduled(name: str, value: Momentum, interval: str) -> Callable[[jax.Array]
     return lambda _: constant
 
 
-def heavy_ball(
-    buffer: PyTree, values: Leaves, momentum: Scalar, gain: Scalar = 1.0
-) -> tuple[Leaves, Leaves]:
-    """The directions and the new buffer, both μ·buffer + gain·values.
+def paused(momentum: Scalar) -> Scalar:
+    """1 while μ is 0, else 0. PyTorch then leaves its buffer as it is, and steps without it."""
+    return float(momentum == 0) if isinstance(momentum, float) else weak(momentum == 0)
 
-    While μ is 0, PyTorch steps along the values and leaves the buffer as it is.
-    """
-    if isinstance(momentum, float) and momentum:
-        new = accumulate(buffer, momentum, gain, values)
-        return new, new
-    off = momentum == 0
-    new = accumulate(buffer, jnp.where(off, 1.0, momentum), jnp.where(off, 0.0, gain), values)
-    return [jnp.where(off, x, m) for x, m in zip(values, new, strict=True)], new
+
+def heavy_ball(buffer: PyTree, values: Leaves, momentum: Scalar, gain: Scalar = 1.0) -> Leaves:
+    """μ·buffer + gain·values, unless `paused`."""
+    off = paused(momentum)
+    return accumulate(buffer, momentum + off, (1 - off) * gain, values)

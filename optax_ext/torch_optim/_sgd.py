@@ -12,7 +12,7 @@ from optax_ext._masks import Mask
 from optax_ext._options import flag, float_dtype, number
 from optax_ext._rule import LearningRate, Rule, Step, optimizer
 from optax_ext._scalars import Scalar, is_zero
-from optax_ext.torch_optim._momentum import Momentum, heavy_ball, scheduled
+from optax_ext.torch_optim._momentum import Momentum, heavy_ball, paused, scheduled
 
 
 class SGDState(NamedTuple):
@@ -72,9 +72,13 @@ def sgd(
             return step.descend(grads), state
         decay = momentum_at(state.count)
         gain = 1.0 if is_zero(dampening) else jnp.where(state.started, 1 - dampening, 1.0)
-        directions, mu = heavy_ball(state.mu, grads, decay, gain)
-        if nesterov:
-            directions = accumulate(mu, decay, 1.0, grads)
-        return step.descend(directions), state._replace(mu=mu, started=state.started | (decay != 0))
+        mu = heavy_ball(state.mu, grads, decay, gain)
+        state = state._replace(mu=mu, started=state.started | (decay != 0))
+        of_mu, of_grads = (decay, 1.0) if nesterov else (1 - paused(decay), paused(decay))
+        if is_zero(of_grads):
+            return step.descend(mu), state
+        # For speed, λθ is added again: XLA would write g + λθ to memory if it had two uses.
+        updates = step.descend(accumulate(mu, of_mu, of_grads, step.grads))
+        return step.decayed(updates, -step.rate * of_grads), state
 
     return optimizer(Rule(init, update), learning_rate, weight_decay, weight_decay_mask, maximize)

@@ -1,0 +1,307 @@
+"""The twins in optax_ext.torch_optim, against torch.optim itself. Options are the twins'."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import optax
+import torch
+from torch.optim import lr_scheduler
+
+from optax_ext import torch_optim
+from parity_tests._pair import Case, Pair
+from parity_tests.pairs._common import matrices
+
+Params = Mapping[str, torch.Tensor]
+
+# The option `cycle=True` lets CyclicLR drive the rate and the momentum, which reaches zero.
+_RATE_CYCLE: dict[str, Any] = dict(base_lr=1e-3, max_lr=1e-2, step_size_up=8)
+_MOMENTUM_CYCLE: dict[str, Any] = dict(base_momentum=0.0, max_momentum=0.9, step_size_up=8)
+# Muon iterates in bfloat16, where a sum taken in another order can round the other way.
+MUON_BOUND = 1e-2
+_MATRICES = {"tall": (24, 17), "zero": (5, 5), "tiny": (3, 4)}
+
+
+_SMALL = {"leaves": {"tall": (6, 4), "zero": (), "tiny": (2, 3)}}
+# Decay that is added to a gradient of 1e-7 drowns it. An adaptive optimizer then jitters around
+# zero, chaotically: PyTorch parts from its own run after a change of one bit. So such cases have
+# no tiny leaf.
+_NOT_TINY = {"leaves": {"tall": (6, 4), "zero": (5,)}}
+
+
+def _case(description: str, **options: Any) -> Case:
+    return Case(description, options, settings=_SMALL)
+
+
+def _ascent(**options: Any) -> Case:
+    options |= dict(maximize=True, weight_decay=0.1, weight_decay_mask=matrices)
+    cycled = ", cycled" if "cycle" in options else ""
+    return Case(f"ascent with masked decay{cycled}", options, settings=_NOT_TINY)
+
+
+def _float32_state(**options: Any) -> Case:
+    options |= dict(state_dtype="float32")
+    return Case("float32 state", options, settings={**_NOT_TINY, "min_tolerance": 1e-5})
+
+
+def _optimizer(name: str, *cases: Case, **settings: Any) -> Pair:
+    kind, twin = getattr(torch.optim, name), getattr(torch_optim, name.lower())
+    defaults = {key: value.default for key, value in inspect.signature(kind).parameters.items()}
+
+    def make_torch(
+        params: Params,
+        cycle: bool = False,
+        weight_decay_mask: Callable[[Params], Mapping[str, bool]] | None = None,
+        state_dtype: Any = None,
+        **options: Any,
+    ) -> Any:
+        options["lr"] = options.pop("learning_rate", defaults["lr"])
+        for key, parts in {"betas": ("b1", "b2"), "eps": ("eps1", "eps2")}.items():
+            if options.keys() & parts:
+                options[key] = tuple(map(options.pop, parts, defaults[key]))
+        groups: list[dict[str, Any]] = [{"params": list(params.values())}]
+        if weight_decay_mask:
+            decays = weight_decay_mask(params)
+            groups = [
+                {"params": [p], **({} if decays[key] else {"weight_decay": 0})}
+                for key, p in params.items()
+            ]
+        optimizer = kind(groups, **options)
+        if cycle:
+            return optimizer, lr_scheduler.CyclicLR(optimizer, **_RATE_CYCLE | _MOMENTUM_CYCLE)
+        return optimizer
+
+    def make_optax(cycle: bool = False, **options: Any) -> Any:
+        if cycle:
+            options["learning_rate"] = torch_optim.cyclic_lr(**_RATE_CYCLE)
+            key = "b1" if "betas" in defaults else "momentum"
+            options[key] = torch_optim.cyclic_momentum(**_MOMENTUM_CYCLE)
+        return twin(**options)
+
+    cases = (Case("defaults"), *cases)
+    return Pair(make_torch, make_optax, cases=cases, settings={"named": True, **_SMALL, **settings})
+
+
+class _HeldOneCycleLR(lr_scheduler.OneCycleLR):
+    """Goes back to its last step where its parent would raise, so that a run can be any length."""
+
+    over = False
+
+    def step(self, epoch: int | None = None) -> None:
+        self.over = self.over or self.last_epoch == self.total_steps
+        if self.over:
+            self.last_epoch = self.total_steps - 2
+        super().step(epoch)
+
+
+def _rate(name: str, kind: Callable[..., Any], *cases: Case, **fixed: Any) -> Pair:
+    """A schedule for the rate of plain SGD."""
+
+    def make_torch(params: Any, learning_rate: float = 0.0, **options: Any) -> Any:
+        optimizer = torch.optim.SGD(params, lr=learning_rate)
+        return optimizer, kind(optimizer, **fixed, **options)
+
+    twin = getattr(torch_optim, name)
+    return Pair(make_torch, lambda **options: torch_optim.sgd(twin(**options)), cases=cases)
+
+
+def _momentum(name: str, kind: Callable[..., Any], *cases: Case, **flat: Any) -> Pair:
+    """A schedule for the momentum of SGD. The options `flat` hold the rate at 0.01."""
+
+    def make_torch(params: Any, **options: Any) -> Any:
+        optimizer = torch.optim.SGD(params, momentum=0.5)
+        return optimizer, kind(optimizer, max_lr=0.01, **flat, **options)
+
+    twin = getattr(torch_optim, name)
+    return Pair(make_torch, lambda **o: torch_optim.sgd(0.01, momentum=twin(**o)), cases=cases)
+
+
+def _sequential() -> Pair:
+    """Its `schedulers` are (PyTorch's class, the twin, their options)."""
+
+    def make_torch(params: Any, schedulers: Any, milestones: list[int]) -> Any:
+        optimizer = torch.optim.SGD(params, lr=0.1)
+        parts = [kind(optimizer, **options) for kind, _, options in schedulers]
+        return optimizer, lr_scheduler.SequentialLR(optimizer, parts, milestones)
+
+    def make_optax(schedulers: Any, milestones: list[int]) -> Any:
+        parts = [twin(0.1, **options) for _, twin, options in schedulers]
+        return torch_optim.sgd(torch_optim.sequential_lr(parts, milestones))
+
+    schedulers = [
+        (lr_scheduler.LinearLR, torch_optim.linear_lr, dict(start_factor=0.01, total_iters=10)),
+        (lr_scheduler.CosineAnnealingLR, torch_optim.cosine_annealing_lr, dict(T_max=80)),
+        (lr_scheduler.ExponentialLR, torch_optim.exponential_lr, dict(gamma=0.99)),
+    ]
+    case = _case("warm-up, cosine, restart", schedulers=schedulers, milestones=[10, 70])
+    return Pair(make_torch, make_optax, cases=[case])
+
+
+def _clipping(name: str, *cases: Case) -> Pair:
+    clip, twin = getattr(torch.nn.utils, f"{name}_"), getattr(torch_optim, name)
+
+    def make_torch(params: Any, **options: Any) -> Any:
+        def before_step(*_: Any) -> None:
+            clip(params, **options)
+
+        optimizer = torch.optim.SGD(params, lr=0.01)
+        optimizer.register_step_pre_hook(before_step)
+        return optimizer
+
+    return Pair(make_torch, lambda **o: optax.chain(twin(**o), torch_optim.sgd(0.01)), cases=cases)
+
+
+_ADAM: dict[str, Any] = dict(learning_rate=0.01, b1=0.8, b2=0.95, eps=1e-6)
+_DECOUPLED: dict[str, Any] = dict(_ADAM, weight_decay=0.1, decoupled_weight_decay=True)
+_CYCLED = (_ascent(cycle=True), _float32_state())
+_TRIANGLES: dict[str, dict[str, Any]] = {
+    "defaults": {},
+    "halving, lopsided": dict(step_size_up=7, step_size_down=12, mode="triangular2"),
+    "shrinking, in half steps": dict(step_size_up=7.5, mode="exp_range", gamma=0.99),
+    "a scale of one's own": dict(
+        step_size_up=10, scale_fn=lambda t: 1 / (1 + t / 50), scale_mode="iterations"
+    ),
+}
+_THREE_LINES: dict[str, Any] = dict(
+    total_steps=103, pct_start=0.25, anneal_strategy="linear", three_phase=True
+)
+
+_PAIRS = {
+    "sgd": _optimizer(
+        "SGD",
+        _case("dampened", learning_rate=0.05, momentum=0.9, dampening=0.3, weight_decay=0.1),
+        _case("cycled", cycle=True, dampening=0.3, weight_decay=0.1),
+        _ascent(learning_rate=1e-4, momentum=0.9, nesterov=True),
+        _float32_state(momentum=0.9),
+    ),
+    "adam": _optimizer("Adam", _case("AMSGrad, decoupled", **_DECOUPLED, amsgrad=True), *_CYCLED),
+    "adamw": _optimizer("AdamW", _case("AMSGrad", **_ADAM, amsgrad=True), *_CYCLED),
+    "adamax": _optimizer("Adamax", _case("other numbers", **_ADAM), *_CYCLED),
+    "nadam": _optimizer("NAdam", _case("decoupled", **_DECOUPLED, momentum_decay=0.1), *_CYCLED),
+    "radam": _optimizer("RAdam", _case("decoupled", **_DECOUPLED), *_CYCLED),
+    "rmsprop": _optimizer(
+        "RMSprop",
+        _case("centered", learning_rate=1e-3, alpha=0.9, eps=1e-6, momentum=0.8, centered=True),
+        *_CYCLED,
+    ),
+    "adagrad": _optimizer(
+        "Adagrad",
+        _case("slowing", learning_rate=0.1, lr_decay=0.01, initial_accumulator_value=0.1, eps=1e-3),
+        _ascent(),
+        _float32_state(),
+    ),
+    "adadelta": _optimizer(
+        "Adadelta",
+        _case("other numbers", learning_rate=0.5, rho=0.99, eps=1e-4),
+        _ascent(rho=0.0),
+        _float32_state(),
+    ),
+    "adafactor": _optimizer(
+        "Adafactor",
+        _case("capped by 1/√n", learning_rate=0.1, beta2_decay=-0.5, eps2=0.1, d=1.2),
+        _ascent(learning_rate=1e-3, eps1=0.1),
+        _float32_state(),
+        leaves={"conv": (3, 2, 4, 5), "zero": (), "bias": (7,), "tiny": (3, 4)},
+    ),
+    "muon": _optimizer(
+        "Muon",
+        Case(
+            "plain momentum and another iteration",
+            dict(
+                learning_rate=0.01,
+                momentum=0.8,
+                nesterov=False,
+                ns_coefficients=(1.875, -1.25, 0.375),
+                ns_steps=3,
+                eps=1e-5,
+                adjust_lr_fn="match_rms_adamw",
+            ),
+        ),
+        Case(
+            "cycled, with masked decay and float32 state",
+            dict(
+                cycle=True,
+                weight_decay=1.0,
+                weight_decay_mask=lambda params: {name: name == "tall" for name in params},
+                state_dtype="float32",
+            ),
+        ),
+        leaves=_MATRICES,
+        min_tolerance=MUON_BOUND,
+    ),
+    "step_lr": _rate(
+        "step_lr", lr_scheduler.StepLR, _case("halving", learning_rate=0.1, step_size=49, gamma=0.5)
+    ),
+    "multi_step_lr": _rate(
+        "multi_step_lr",
+        lr_scheduler.MultiStepLR,
+        _case("out of order, repeated", learning_rate=0.1, milestones=[90, 0, 30, 30], gamma=0.5),
+    ),
+    "constant_lr": _rate(
+        "constant_lr",
+        lr_scheduler.ConstantLR,
+        _case("a tenth at first", learning_rate=0.1, factor=0.1, total_iters=49),
+    ),
+    "linear_lr": _rate(
+        "linear_lr",
+        lr_scheduler.LinearLR,
+        _case("falling", learning_rate=0.1, start_factor=0.9, end_factor=0.1, total_iters=49),
+    ),
+    "exponential_lr": _rate(
+        "exponential_lr", lr_scheduler.ExponentialLR, _case("slow", learning_rate=0.1, gamma=0.99)
+    ),
+    "polynomial_lr": _rate(
+        "polynomial_lr",
+        lr_scheduler.PolynomialLR,
+        _case("a root", learning_rate=0.1, total_iters=98, power=0.5),
+    ),
+    "cosine_annealing_lr": _rate(
+        "cosine_annealing_lr",
+        lr_scheduler.CosineAnnealingLR,
+        _case("down and up again", learning_rate=0.1, T_max=49, eta_min=0.001),
+    ),
+    "cosine_annealing_warm_restarts": _rate(
+        "cosine_annealing_warm_restarts",
+        lr_scheduler.CosineAnnealingWarmRestarts,
+        _case("even", learning_rate=0.1, T_0=49),
+        _case("tripling", learning_rate=0.1, T_0=3, T_mult=3, eta_min=0.001),
+    ),
+    "cyclic_lr": _rate(
+        "cyclic_lr",
+        lr_scheduler.CyclicLR,
+        *(_case(text, base_lr=0.01, max_lr=0.1, **shape) for text, shape in _TRIANGLES.items()),
+        cycle_momentum=False,
+    ),
+    "cyclic_momentum": _momentum(
+        "cyclic_momentum",
+        lr_scheduler.CyclicLR,
+        *(_case(text, **shape) for text, shape in _TRIANGLES.items()),
+        _case("other ends", base_momentum=0.3, max_momentum=0.7, step_size_up=10),
+        base_lr=0.01,
+    ),
+    "one_cycle_lr": _rate(
+        "one_cycle_lr",
+        _HeldOneCycleLR,
+        _case("defaults", max_lr=0.1, total_steps=150),
+        _case("three lines", max_lr=0.1, div_factor=5, final_div_factor=10, **_THREE_LINES),
+        cycle_momentum=False,
+    ),
+    "one_cycle_momentum": _momentum(
+        "one_cycle_momentum",
+        _HeldOneCycleLR,
+        _case("defaults", total_steps=150),
+        _case("three lines", base_momentum=0.3, max_momentum=0.7, **_THREE_LINES),
+        div_factor=1,
+        final_div_factor=1,
+    ),
+    "sequential_lr": _sequential(),
+    "clip_grad_norm": _clipping(
+        "clip_grad_norm",
+        _case("clipping about half of the steps", max_norm=0.5),
+        _case("the largest entry", max_norm=0.2, norm_type=math.inf),
+        _case("another norm", max_norm=0.5, norm_type=1.5),
+    ),
+    "clip_grad_value": _clipping("clip_grad_value", _case("some entries", clip_value=0.1)),
+}
+PAIRS = {f"torch_optim.{name}": pair for name, pair in _PAIRS.items()}
