@@ -56,6 +56,9 @@ def _run(args: argparse.Namespace) -> bool:
         _commands.list_pairs(pairs)
         return True
     settings = {key: value for key in _SETTINGS if (value := getattr(args, key)) is not None}
+    for config in args.config:
+        if args.json and args.json.exists() and args.json.samefile(config):
+            raise ValueError(f"--json would overwrite the config {config}")
     return _commands.check(pairs, settings, args.json, args.plot)
 
 

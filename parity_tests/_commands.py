@@ -135,7 +135,8 @@ def check(
         panels = {result.name: result.telling_case() for result in ran}
         save_plot({f"{name} ({case})": report for name, (case, report) in panels.items()}, plot)
     if errors:
-        raise ValueError("; ".join(errors))
+        others = f" ({len(errors) - 1} more pairs could not run)" * (len(errors) > 1)
+        raise ValueError(errors[0] + others)
     return ok
 
 

@@ -1,0 +1,182 @@
+"""Verdicts at the edges, the options, and what a call leaves alone."""
+
+import math
+import subprocess
+import sys
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import torch
+from torch import optim
+
+from parity_tests import Case, Pair, assert_parity, compare
+
+sgd, SGD = partial(optim.SGD, lr=0.1), optax.sgd(0.1)
+quick = partial(compare, steps=4, leaves={"w": (3, 2), "zero": (2,)})
+
+
+def test_defaults():
+    report = assert_parity(optim.Adam, optax.adam(1e-3))
+    assert (report.steps, report.dtype, report.hints, report.twin) == (200, "float64", [], None)
+    assert 0 < report.max_error < 1e-12
+    assert set(report.errors) >= {"tall", "wide", "square", "conv", "scalar", "zero", "tiny"}
+
+
+def test_assert_parity_raises_the_report():
+    with pytest.raises(AssertionError, match=r"(?s)MISMATCH from step 1.*constant factor of 2\."):
+        assert_parity(sgd, optax.sgd(0.2), steps=2, leaves={"w": (2,)})
+
+
+@pytest.mark.parametrize(
+    ("rate", "dtype"), [(1e-4, "float64"), (1e-200, "float64"), (1e-30, "bfloat16")]
+)
+def test_doing_nothing_fails_at_any_rate(rate, dtype):
+    report = quick(partial(optim.Adam, lr=rate), optax.set_to_zero(), dtype=dtype)
+    assert (report.first_bad_step, report.max_error) == (1, 1)
+    assert report.hints == ["No movement: Optax changed no weight in 4 steps."]
+
+
+def test_doing_nothing_fails_within_any_tolerance():
+    assert not quick(sgd, optax.set_to_zero(), tolerance=10)
+    assert "PyTorch changed no" in quick(partial(optim.SGD, lr=0), SGD).hints[0]
+    assert "neither side" in quick(partial(optim.SGD, lr=0), optax.sgd(0.0)).hints[0]
+
+
+def test_correct_pair_passes_at_a_tiny_rate():
+    tx = optax.adamw(1e-13, weight_decay=0.1)
+    assert quick(partial(optim.AdamW, lr=1e-13, weight_decay=0.1), tx, steps=50)
+
+
+@pytest.mark.parametrize("sides", ["PyTorch", "Optax", "PyTorch and Optax"])
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+def test_nan_fails(sides, dtype):
+    def torch_hook(step, optimizer):
+        if step == 2 and "PyTorch" in sides:
+            optimizer.param_groups[0]["params"][0].grad[0, 0] = math.nan
+
+    def optax_hook(step, grads, state, params):
+        poison = math.nan if step == 2 and "Optax" in sides else 1.0
+        return {**grads, "w": grads["w"] * poison}, state
+
+    report = quick(sgd, SGD, torch_hook=torch_hook, optax_hook=optax_hook, dtype=dtype, tolerance=9)
+    assert (report.first_bad_step, report.first_bad_leaf) == (3, "w")
+    assert math.isnan(report.max_error)
+    assert report.hints == [f"Not finite: step 3 left NaN or infinity in {sides}."]
+
+
+def test_error_is_a_share_of_the_distance():
+    options = {"leaves": {"w": np.full(3, 100.0)}, "gradients": lambda p, t: {"w": np.ones(3)}}
+    report = quick(sgd, optax.sgd(0.11), diagnose=False, **options)
+    assert report.errors["w"] == pytest.approx([0.1] * 4)
+    assert quick(sgd, optax.sgd(0.11), tolerance=0.2, **options)
+    assert quick(sgd, optax.sgd(0.11), min_tolerance=0.2, dtype=jnp.float32, **options)
+
+
+def test_long_run_keeps_a_bounded_history_and_the_exact_step():
+    tx = optax.sgd(lambda t: jnp.where(t == 1500, 0.2, 0.1))
+    report = compare(sgd, tx, steps=2001, leaves={"w": (2,)}, diagnose=False)
+    assert report.first_bad_step == 1501
+    assert (len(report.errors["w"]), report.recorded_steps[-1]) == (667, 2001)
+    assert max(report.errors["w"]) == report.max_error
+
+
+def test_seed_decides_the_problem():
+    first, again, other = (
+        quick(optim.Adam, optax.sgd(1e-3), seed=seed, diagnose=False) for seed in (1, 1, 2)
+    )
+    assert first == again
+    assert first.max_error != other.max_error
+
+
+def test_named_parameters_and_step_arguments():
+    class Scaled(optim.SGD):
+        def step(self, scale):
+            self.param_groups[0]["lr"] = scale
+            super().step()
+
+    def update(grads, state, params, *, scale):
+        return {"w": -scale * grads["w"], "zero": 0 * grads["zero"]}, state
+
+    tx = optax.GradientTransformationExtraArgs(lambda params: (), update)
+    arguments = {"step_args": {"scale": 0.3}, "update_args": {"scale": 0.3}}
+    assert quick(lambda params: Scaled([params["w"]]), tx, named=True, **arguments)
+
+
+def test_transformation_that_insists_on_int32_runs():
+    def update(grads, count, params):
+        return SGD.update(grads, SGD.init(params))[0], jax.lax.add(count, jnp.int32(1))
+
+    assert quick(sgd, optax.GradientTransformation(lambda params: jnp.int32(0), update))
+
+
+def test_only_a_stock_optimizer_has_a_twin():
+    class SGD(optim.SGD):
+        pass
+
+    stock, own = (
+        quick(partial(kind, lr=1), optax.sgd(2), diagnose=False) for kind in (optim.SGD, SGD)
+    )
+    assert (stock.twin, own.twin) == ("optax_ext.torch_optim.sgd", None)
+    assert stock.twin in str(stock)
+
+
+def test_global_state_is_left_alone():
+    rng = torch.get_rng_state()
+    quick(sgd, optax.sgd(0.2), torch_hook=lambda step, optimizer: torch.rand(1))
+    assert torch.equal(rng, torch.get_rng_state())
+    assert torch.get_default_dtype() == torch.float32
+    assert jnp.zeros(()).dtype == jnp.float32
+
+
+def test_import_needs_neither_torch_nor_pytest():
+    code = """
+import sys
+sys.modules.update(torch=None, pytest=None, rich=None, matplotlib=None, yaml=None)
+import jax, parity_tests.__main__
+assert not jax.config.jax_enable_x64
+sys.exit(parity_tests.__main__.main(["check"]))
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    line = "optax-parity: parity_tests needs PyTorch: pip install 'optax-ext[torch]'\n"
+    assert (result.returncode, result.stderr) == (2, line)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"steps": 0}, "steps must be an integer of at least 1, got 0"),
+        ({"steps": 2.5}, "steps must be an integer"),
+        ({"seed": -1}, "seed must be"),
+        ({"tolerance": math.nan}, "tolerance must be a finite number"),
+        ({"dtype": "int8"}, "dtype must be one of float64, .*got 'int8'"),
+        ({"device": "abacus"}, "cannot use device='abacus'"),
+        ({"leaves": {}}, "at least one name"),
+        ({"leaves": {"w": (0, 2)}}, "leaf 'w' is empty"),
+        ({"leaves": {"w": [2, 3]}}, r"leaf 'w' must be a shape \(a tuple\)"),
+        ({"gradients": lambda params, step: {}}, r"shape \(3, 2\) for leaf 'w'"),
+        ({"groups": {"bias*": {"lr": 1}}}, r"'bias\*' matches none of the leaves"),
+        ({"groups": {"w": {}}, "named": True}, "not both"),
+        ({"model": torch.nn.Linear(1, 1)}, "model, loss and batches go together"),
+        ({"optax_hook": lambda step, grads, state, params: grads}, r"return \(grads, state\)"),
+        ({"make_torch": lambda params: None}, "must return an optimizer"),
+        ({"make_torch": sgd([torch.zeros(1)])}, "must be a function from parameters"),
+        ({"tx": optax.sgd}, "tx must be an Optax transformation"),
+    ],
+)
+def test_bad_input_is_named(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        quick(**{"make_torch": sgd, "tx": SGD, **options})
+
+
+def test_pair_layers_its_settings():
+    case = Case("fast", {"lr": 0.5}, settings={"seed": 2, "steps": 9})
+    settings = {"seed": 1, "leaves": {"w": ()}}
+    pair = Pair(optim.SGD, lambda lr: optax.sgd(lr), cases=[case], settings=settings)
+    report = pair.compare(case, steps=3)
+    assert (report.ok, report.seed, report.steps, list(report.errors)) == (True, 2, 3, ["w"])
+    with pytest.raises(ValueError, match="at least one Case"):
+        Pair(sgd, SGD, cases=[])

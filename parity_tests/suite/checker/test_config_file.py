@@ -1,0 +1,60 @@
+"""Config files as people write them, and as they should not."""
+
+import pytest
+
+from parity_tests import read_config
+
+TEXTS = {
+    "train.yaml": "# Café\nOptimizer: Lion\nlearning_rate: 1e-3\ndata: &d {a: [1]}\ntest: *d\n",
+    "TRAIN.YML": "---\nOptimizer: Lion\nlearning_rate: '1e-3'\n...\n",
+    "train.json": '{\n"Optimizer": "Lion",\n"learning_rate": 1e-3, "title": "Café"}',
+    "train.toml": '# Café\nOptimizer = "Lion"\nlearning_rate = 1e-3\n[data]\na.b = 1\n',
+}
+BOMB = "a0: &a0 {x: 1}\n" + "".join(
+    f"a{i + 1}: &a{i + 1} {{<<: [*a{i}, *a{i}, *a{i}]}}\n" for i in range(40)
+)
+
+
+@pytest.mark.parametrize("name", TEXTS)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_any_encoding_and_line_ending(tmp_path, name, encoding, newline):
+    (tmp_path / name).write_text(TEXTS[name], encoding, newline=newline)
+    config = read_config(tmp_path / name)
+    assert (config["Optimizer"], float(config["learning_rate"])) == ("Lion", 1e-3)
+
+
+REFUSED = {
+    "large.yaml": ("#" * 1_000_001, "larger than the limit of 1 MB"),
+    "deep.yaml": ("a: " + "[" * 32 + "]" * 32, "nested more than 32 deep"),
+    "deepest.yaml": ("a: " + "[" * 500_000, " nest"),  # The parser may give up first.
+    "deep.json": ("[" * 500_000, "nested more than 32 deep"),
+    "just_too_deep.json": ('{"a":' * 33 + "1" + "}" * 33, "nested more than 32 deep"),
+    "deep.toml": ("a = " + "[" * 500_000, "nested more than 32 deep"),
+    "dotted.toml": ("a." * 400_000 + "a = 1", "nested more than 32 deep"),
+    "cycle.yaml": ("a: &a [*a]", "nested more than 32 deep"),
+    "aliases.yaml": (BOMB, "aliases expand past"),
+    "code.yaml": ("a: !!python/object/apply:builtins.len [[]]", r"python/object.*line 1"),
+    "tag.yaml": ("a: !!bool maybe", "not valid YAML"),
+    "two.yaml": ("a: 1\n---\na: 2", "2 YAML documents"),
+    "broken.yaml": ("a: 1\n b: 2", "line 2"),
+    "broken.json": ('{\n"a": }', "line 2"),
+    "broken.toml": ("a = 1\nb =\n", "line 2"),
+    "binary.yaml": ("\0", "not valid YAML"),
+    "empty.json": ("", "holds nothing"),
+    "list.yaml": ("- 1", "holds a list"),
+    "train.ini": ("a = 1", r"must end in one of \.yaml"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_refusal_is_one_line_with_the_file_and_the_cause(tmp_path, name):
+    text, cause = REFUSED[name]
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ValueError, match=f"^cannot read .*{name}: .*{cause}.*$"):
+        read_config(tmp_path / name)
+
+
+def test_the_limits_themselves_are_allowed(tmp_path):
+    (tmp_path / "a.json").write_text(('{"a":' * 32 + "1" + "}" * 32).ljust(1_000_000))
+    assert list(read_config(tmp_path / "a.json")) == ["a"]
