@@ -1,0 +1,45 @@
+# Every target sets up what it needs.
+PYTHON ?= python3
+LATEST_PYTHON ?= python3.13
+BIN = .venv/bin
+PIP = -m pip install --quiet --no-compile
+PYTEST = -m pytest --numprocesses 2 --dist worksteal
+
+.PHONY: parity test test-latest test-oldest accelerators bench claims
+
+parity: .venv/.examples
+	$(BIN)/optax-parity check
+	$(BIN)/python examples/train_digits.py
+
+test: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/python $(PYTEST)
+
+# The JAX side on the newest JAX, Optax and Flax, with no PyTorch installed.
+test-latest:
+	$(LATEST_PYTHON) -m venv .venv-latest
+	.venv-latest/bin/python $(PIP) --upgrade jax optax flax orbax-checkpoint pytest pytest-xdist -e .
+	.venv-latest/bin/python $(PYTEST) parity_tests/suite/optax_side
+
+# The whole suite on the lower bounds in pyproject.toml.
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	grep -oE '[A-Za-z-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > .venv-oldest/bounds.txt
+	.venv-oldest/bin/python $(PIP) -c .venv-oldest/bounds.txt -e '.[dev]'
+	.venv-oldest/bin/python $(PYTEST)
+
+accelerators: .venv/.examples
+	$(BIN)/python -m benchmarks.accelerators
+
+bench: .venv/.examples
+	$(BIN)/python -m benchmarks.speed
+
+claims: .venv/.examples
+	$(BIN)/python -m benchmarks.claims
+
+.venv/.examples .venv/.dev: .venv/.%: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python $(PIP) -c constraints.txt -e '.[$*]'
+	touch $@
