@@ -18,7 +18,7 @@ Rows = dict[str, dict[str, Check]]
 
 LEGEND = """\
 Compiled for these devices with JAX {version}; nothing ran on them. Each program is one donated step
-on two matrices of 8192×16384 entries and a bias. A cell is a figure, with its bound in brackets.
+on two matrices of 134M entries and a bias. A cell is a figure, with its bound in brackets.
 
 - undonated: parameter and state buffers that no result reuses.
 - host calls: callbacks and transfers to the host.
@@ -26,8 +26,8 @@ on two matrices of 8192×16384 entries and a bias. A cell is a figure, with its 
 - lost roundings: roundings to 16 bits, between a gradient and its parameter, that the compiler
   removed or is free to skip.
 - fusions: the bound is the count of stock Optax's counterpart.
-- exchange: on four chips, with one matrix split by rows and one by columns, the largest array that
-  travels, as a share of one matrix.
+- exchange: on four chips, with one matrix of 2M entries split by rows and one by columns, the
+  largest array that travels, as a share of one matrix.
 - planted faults: for each check, a transformation that it must refuse."""
 
 

@@ -18,14 +18,11 @@ from benchmarks._optimizers import Match, jit_step
 from benchmarks.accelerators import _compilers
 from benchmarks.accelerators._hlo import Module
 
-# A matrix has 256 MiB even in bfloat16, twice the on-chip memory of a TPU v5e, where a temporary
-# would not be counted. On the mesh one is split by rows and the other by columns.
-LEAVES = {
-    "rows": ((8192, 16384), P("chips", None)),
-    "columns": ((16384, 8192), P(None, "chips")),
-    "bias": ((8192,), P()),
-}
-MATRIX = math.prod(LEAVES["rows"][0])
+# A step has a matrix of one of these shapes, its transpose and a bias. The large ones have 256 MiB
+# even in bfloat16, twice the on-chip memory of a TPU v5e, where a temporary would not be counted.
+LARGE = (8192, 16384)
+THIN = (256, 524288)  # For Muon: products of LARGE take a minute to compile.
+ON_MESH = (1024, 2048)  # What travels shows at any size, and large gathers compile slowly.
 
 
 @dataclass(frozen=True)
@@ -33,6 +30,7 @@ class Bounds:
     """What an optimizer is allowed. Sizes are shares of one matrix, in float32."""
 
     temporaries: float = 0.05  # A copy of one matrix in bfloat16 is 0.5, and a mask 0.25.
+    tpu_temporaries: float = 0.0  # Beyond those.
     exchange: float = 0.01  # Row and column statistics may travel. A shard is 0.25.
     gpu_fusions: int = 0  # Beyond stock Optax's.
     reason: str = ""
@@ -48,16 +46,18 @@ EXCEPTIONS = {
     "prodigy": _PRODIGY,
     "prodigy_slice_11": replace(
         _PRODIGY,
+        tpu_temporaries=1.5,
         exchange=0.1,
-        reason="As for prodigy. Its flat slices are replicated, so every eleventh entry travels.",
+        reason="As for prodigy. Its flat slices are replicated, so every eleventh entry travels. "
+        "A TPU stores a matrix in tiles, and must copy it into row-major order to slice it.",
     ),
     "sam": Bounds(temporaries=2.05, reason="The second point is a copy of both matrices."),
     **{f"torch_optim.{name}": _COUNTER for name in ("sgd", "rmsprop", "adagrad", "adadelta")},
     "torch_optim.muon": Bounds(
         temporaries=2.05,
         exchange=1.0,
-        reason="Its matrix products need, in bfloat16, both matrices, one more to write to, and "
-        "two Gram matrices. A product over a split axis needs the whole direction.",
+        reason="Its products need two bfloat16 buffers for each matrix, one to read and one to "
+        "write. A product over a split axis needs the whole direction.",
     ),
 }
 
@@ -87,18 +87,17 @@ def build(
 ) -> Program:
     """Compile a step. State is sharded like its parameter if it has that shape."""
     mesh = Mesh(np.array(_compilers.devices(target)[:chips]), ("chips",))
-    layouts = dict(LEAVES.values())
+    wide = ON_MESH if chips > 1 else THIN if matrices_only else LARGE
+    layouts: dict[tuple[int, ...], P] = {wide: P("chips", None), wide[::-1]: P(None, "chips")}
 
     def placed(shape: tuple[int, ...], dtype: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(
             shape, dtype, sharding=NamedSharding(mesh, layouts.get(shape, P()))
         )
 
-    params = {
-        name: placed(shape, dtype)
-        for name, (shape, _) in LEAVES.items()
-        if len(shape) == 2 or not matrices_only
-    }
+    params = {"wide": placed(wide, dtype), "tall": placed(wide[::-1], dtype)}
+    if not matrices_only:
+        params["bias"] = placed(wide[:1], dtype)
     state = jax.tree.map(lambda x: placed(x.shape, x.dtype), jax.eval_shape(tx.init, params))
     shardings = jax.tree.map(lambda x: x.sharding, (params, state))
     with warnings.catch_warnings():
@@ -126,7 +125,7 @@ def measure(check: str, match: Match, bounds: Bounds, target: str) -> Check:
     setting = (match.dtype, match.matrices_only, target)
     if check == "exchange":
         largest = build(match.ours, *setting, 4).optimized.largest_exchange()
-        return Check(largest / MATRIX, bounds.exchange)
+        return Check(largest / math.prod(ON_MESH), bounds.exchange)
     if check == "host calls" and target == "cuda" and (traced := _callbacks(match)):
         return Check(traced, 0)  # JAX cannot lower a callback for a GPU that is not there.
     written, optimized, leaves, donated, temporary_bytes = build(match.ours, *setting, 1)
@@ -135,7 +134,8 @@ def measure(check: str, match: Match, bounds: Bounds, target: str) -> Check:
     if check == "host calls":
         return Check(optimized.host_calls(), 0)
     if check == "temporaries":
-        return Check(temporary_bytes / (4 * MATRIX), bounds.temporaries)
+        bound = bounds.temporaries + (bounds.tpu_temporaries if target == "tpu" else 0)
+        return Check(temporary_bytes / (4 * math.prod(LARGE)), bound)
     if check == "lost roundings":
         return Check(max(written.roundings(leaves) - optimized.roundings(leaves), 0), 0)
     stock = build(match.stock, *setting, 1).optimized
