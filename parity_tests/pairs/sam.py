@@ -33,10 +33,10 @@ def _make_torch(
     optimizer = torch_ref.SAM(groups, partial(getattr(torch_ref, _BASES[base]), **rest), **own)
 
     def hide_first_gradients(*_: Any) -> None:
-        """PyTorch does not perturb a leaf that has no gradient in the first pass."""
+        """PyTorch has no mask, but a leaf whose first gradient is zero is not perturbed."""
         for name, perturbed in mask(params).items():
             if not perturbed:
-                params[name].grad = None
+                params[name].grad.zero_()
 
     if mask is not None:
         optimizer.register_step_pre_hook(hide_first_gradients)

@@ -1,7 +1,10 @@
 """SophiaG, the paper's algorithm."""
 
+import numpy as np
+
 import optax_ext
 from parity_tests._pair import Case, Pair
+from parity_tests._problem import Arrays
 from parity_tests.pairs._common import (
     ADAM_LIKE,
     FEW_LEAVES,
@@ -14,6 +17,11 @@ from parity_tests.pairs._common import (
     refused,
     torch_factory,
 )
+
+
+def _vanishing(params: Arrays, step: int) -> Arrays:
+    return {name: 1e-14 * np.cos(step + np.indices(p.shape).sum(0)) for name, p in params.items()}
+
 
 PAIRS = {
     "sophia_g": Pair(
@@ -40,6 +48,10 @@ PAIRS = {
                 "ascent, with float32 state",
                 dict(learning_rate=3e-3, maximize=True, state_dtype="float32"),
                 settings=FLOAT32_STATE,
+            ),
+            Case(
+                "vanishing gradients, where the 1e-15 matters",
+                settings={"leaves": {"zero": (6, 4)}, "gradients": _vanishing},
             ),
         ],
         bad_inputs=refused(**ADAM_LIKE, rho=NEGATIVE, batch_size=[0, -1], maximize=NOT_A_FLAG),
