@@ -28,6 +28,11 @@ def _mean_square(x: jax.Array, axis: int | None = None) -> jax.Array:
     return jnp.mean(jnp.square(x), axis, keepdims=axis is not None)
 
 
+def _apart(tree: PyTree) -> PyTree:
+    """The same values, hidden for speed: on a CPU, XLA writes to memory what two uses share."""
+    return lax.platform_dependent(tree, cpu=lax.optimization_barrier, default=lambda same: same)
+
+
 def _direction(g: jax.Array, by_row: jax.Array, by_col: Scalar, largest: Scalar) -> jax.Array:
     return g * jnp.minimum(by_row * by_col, largest)
 
@@ -96,18 +101,16 @@ def adafactor(
         updates = []
         for k, (g, p) in enumerate(zip(step.grads, step.params, strict=True)):
             floor = weak(float(jnp.finfo(step.param_dtypes[k]).eps) if eps1 is None else eps1)
-            # For speed, the barriers keep XLA from sharing g² or u between two uses, for which it
-            # would write them to memory.
             if g.ndim > 1:
                 rows[k] = beta * rows[k] + gain * _mean_square(g, -1)
-                cols[k] = beta * cols[k] + gain * _mean_square(lax.optimization_barrier(g), -2)
+                cols[k] = beta * cols[k] + gain * _mean_square(_apart(g), -2)
                 mean = jnp.maximum(jnp.mean(rows[k], -2, keepdims=True), floor)
                 factors = jnp.sqrt(mean) * lax.rsqrt(rows[k]), lax.rsqrt(cols[k])
             else:
                 vs[k] = beta * vs[k] + gain * g * g
                 factors = lax.rsqrt(vs[k]), weak(1.0)
             u = _direction(g, *factors, 1 / floor)
-            again = _direction(g, *lax.optimization_barrier((*factors, 1 / floor)))
+            again = _direction(g, *_apart((*factors, 1 / floor)))
             size = jnp.fmax(eps2, jnp.sqrt(_mean_square(p)))
             updates.append(-rate * size / jnp.fmax(1, jnp.sqrt(_mean_square(again)) / d) * u)
         return step.decayed(updates, -step.rate), state._replace(v_row=rows, v_col=cols, v=vs)
