@@ -86,6 +86,15 @@ def _toml(text: str) -> Any:
 _PARSERS: dict[str, Any] = {".yaml": _yaml, ".yml": _yaml, ".json": json.loads, ".toml": _toml}
 
 
+def _culprit(text: str, message: str) -> str:
+    """Quote the line that a parser's message names, so that a tab or an odd space shows."""
+    found, lines = re.search(r"line (\d+)", message), text.split("\n")
+    quoted = (
+        f", in {lines[int(found[1]) - 1][:80]!r}" if found and int(found[1]) <= len(lines) else ""
+    )
+    return quoted + "; the file holds a no-break space" * ("\xa0" in text)
+
+
 def _read(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
@@ -94,7 +103,10 @@ def _read(path: Path) -> dict[str, Any]:
     if path.suffix.lower() not in _PARSERS:
         raise ValueError(f"its name must end in one of {', '.join(_PARSERS)}")
     text = re.sub(r"\r+\n?", "\n", _decode(data))
-    config = _PARSERS[path.suffix.lower()](text) if text.strip() else None
+    try:
+        config = _PARSERS[path.suffix.lower()](text) if text.strip() else None
+    except ValueError as error:
+        raise ValueError(f"{error}{_culprit(text, str(error))}") from None
     _check_depth(config)
     if not isinstance(config, dict):
         found = "nothing" if config is None else f"a {type(config).__name__}"

@@ -40,6 +40,8 @@ REFUSED = {
     "broken.yaml": ("a: 1\n b: 2", "line 2"),
     "broken.json": ('{\n"a": }', "line 2"),
     "broken.toml": ("a = 1\nb =\n", "line 2"),
+    "tab.yaml": ("a:\n\tb: 1", r"line 2\), in '\\tb: 1'"),
+    "pasted.yaml": ("a:\xa01\nb: 2", "no-break space"),
     "binary.yaml": ("\0", "not valid YAML"),
     "empty.json": ("", "holds nothing"),
     "list.yaml": ("- 1", "holds a list"),
@@ -50,7 +52,7 @@ REFUSED = {
 @pytest.mark.parametrize("name", REFUSED)
 def test_refusal_is_one_line_with_the_file_and_the_cause(tmp_path, name):
     text, cause = REFUSED[name]
-    (tmp_path / name).write_text(text)
+    (tmp_path / name).write_text(text, "utf-8")
     with pytest.raises(ValueError, match=f"^cannot read .*{name}: .*{cause}.*$"):
         read_config(tmp_path / name)
 

@@ -21,7 +21,7 @@ def test_fault_is_found_and_named(name):
     assert labels(report) == FAULTS[name].labels
 
 
-@pytest.mark.parametrize(("seed", "name"), enumerate(CORRECT))
+@pytest.mark.parametrize(("seed", "name"), list(enumerate(CORRECT)))
 def test_correct_pair_passes_in_float32_and_float64(seed, name):
     """A float32 comparison holds the float64 one to 1e-6, so that gets its own short run."""
     assert CORRECT[name].compare(dtype="float32", seed=seed, steps=60)
