@@ -94,7 +94,7 @@ def plot(results: list[Result], path: Path) -> None:
     figure = Figure((2 + 4.5 * len(models), 1.5 + 0.5 * len(names)), layout="constrained")
     panels = figure.subplots(1, len(models), sharey=True, squeeze=False)[0]
     legend: dict[str, object] = {}
-    edge = 2.5  # Longer bars are cut here. Their labels are still true.
+    edge = 2.5  # Longer bars are cut here, and their labels say so.
     for axes, group in zip(panels, models.values(), strict=True):
         for result in group:
             y, unit = names.index(result.optimizer), result.contenders["stock"].seconds
@@ -104,7 +104,8 @@ def plot(results: list[Result], path: Path) -> None:
                 legend[name] = bar = axes.barh(
                     y + offset, min(seconds / unit, edge), 0.2, color=COLOURS[name]
                 )
-                axes.bar_label(bar, [f"{1e3 * seconds:,.1f} ms"], padding=2, fontsize=6)
+                cut = "… " if seconds > edge * unit else ""
+                axes.bar_label(bar, [f"{cut}{1e3 * seconds:,.1f} ms"], padding=2, fontsize=6)
             if result.floor:
                 reach = 0.105 * len(shown)
                 legend["floor"] = axes.vlines(result.floor / unit, y - reach, y + reach, "black")
