@@ -1,0 +1,123 @@
+"""Every exported transformation, and a small problem to run them on."""
+
+import functools
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_ext
+from optax_ext import torch_optim
+
+# Each takes a learning rate and options.
+OPTIMIZERS = {
+    "lion": optax_ext.lion,
+    "sophia": optax_ext.sophia,
+    "sophia_g": optax_ext.sophia_g,
+    "prodigy": partial(optax_ext.prodigy, d0=0.1),
+    "adafactor_bv": optax_ext.adafactor_bv,
+    "xadam": optax_ext.xadam,
+    "adamw_scale": optax_ext.adamw_scale,
+    "torch_optim.sgd": partial(torch_optim.sgd, momentum=0.9),
+    "torch_optim.adam": torch_optim.adam,
+    "torch_optim.adamw": torch_optim.adamw,
+    "torch_optim.adamax": torch_optim.adamax,
+    "torch_optim.nadam": torch_optim.nadam,
+    "torch_optim.radam": torch_optim.radam,
+    "torch_optim.rmsprop": torch_optim.rmsprop,
+    "torch_optim.adagrad": torch_optim.adagrad,
+    "torch_optim.adadelta": torch_optim.adadelta,
+    "torch_optim.adafactor": torch_optim.adafactor,
+    "torch_optim.muon": torch_optim.muon,
+}
+RATE = 0.05
+
+# Each takes nothing more.
+TRANSFORMS = {
+    **{name: partial(factory, RATE) for name, factory in OPTIMIZERS.items()},
+    "prodigy-sliced": partial(optax_ext.prodigy, RATE, d0=0.1, slice_p=3),
+    "scale_by_lion": partial(optax_ext.scale_by_lion),
+    "scale_by_sophia": partial(optax_ext.scale_by_sophia),
+    "scale_by_sophia_g": partial(optax_ext.scale_by_sophia_g),
+    "scale_by_adafactor_bv": partial(optax_ext.scale_by_adafactor_bv),
+    "scale_by_xadam": partial(optax_ext.scale_by_xadam),
+    "sam": partial(optax_ext.sam, optax_ext.xadam(RATE)),
+    "master_weights": partial(optax_ext.master_weights, optax_ext.xadam(RATE)),
+    "in_layout": partial(
+        optax_ext.in_layout, optax_ext.xadam(RATE), partial(jax.tree.map, jnp.transpose)
+    ),
+    "torch_optim.clip_grad_norm": partial(torch_optim.clip_grad_norm, 1.0),
+    "torch_optim.clip_grad_value": partial(torch_optim.clip_grad_value, 0.5),
+}
+
+
+def _quick_options():
+    """Options that compile four times faster, where this XLA has them."""
+    options = {"xla_backend_optimization_level": 0, "xla_llvm_disable_expensive_passes": True}
+    older_emitters = options | {"xla_cpu_use_fusion_emitters": False}
+    try:
+        jax.jit(jnp.sin, compiler_options=older_emitters)(0.0)
+    except jax.errors.JaxRuntimeError:
+        return options
+    return older_emitters
+
+
+# For the hundreds of small programs that test structure. The comparisons with PyTorch, and the
+# tests of NaN and rounding, use the compiler as users do.
+quick_jit = partial(jax.jit, compiler_options=_quick_options())
+every_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
+every_transform = pytest.mark.parametrize("name", TRANSFORMS)
+
+
+def make_params(dtype=None):
+    """One leaf that Adafactor factors and one that it does not. Muon wants matrices."""
+    rng = np.random.default_rng(0)
+    shapes = {"thin": (4, 8), "wide": (16, 20)}
+    return {k: jnp.asarray(rng.normal(size=s), dtype or float) for k, s in shapes.items()}
+
+
+def gradient(params):
+    """Leaf by leaf, so that it serves any tree."""
+    return jax.tree.map(lambda p: jnp.sin(3 * p) + p / 2, params)
+
+
+def step(tx, params, state, grads=None):
+    grads = gradient(params) if grads is None else grads
+    updates, state = tx.update(grads, state, params, grad_fn=gradient)
+    return optax.apply_updates(params, updates), state
+
+
+def run(tx, params, steps=3, state=None):
+    """The parameters and state after some jitted steps."""
+    state = quick_jit(tx.init)(params) if state is None else state
+    advance = quick_jit(partial(step, tx))
+    for _ in range(steps):
+        params, state = advance(params, state)
+    return params, state
+
+
+@functools.cache
+def plain_run(name):
+    """What three steps give in float64 with nothing around the transformation."""
+    with jax.enable_x64(True):
+        return jax.device_get(run(TRANSFORMS[name](), make_params())[0])
+
+
+def assert_same_path(found, wanted, start, tolerance=1e-9):
+    """Leaf by leaf, as a share of the distance travelled."""
+    for a, b, p in zip(*map(jax.tree.leaves, (found, wanted, start)), strict=True):
+        a, b, p = (np.asarray(x, np.float64) for x in (a, b, p))
+        assert np.linalg.norm(a - b) < tolerance * np.linalg.norm(b - p)
+
+
+def assert_identical(found, wanted):
+    assert jax.tree.structure(found) == jax.tree.structure(wanted)
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
+        np.testing.assert_array_equal(a, b, strict=True)
+
+
+def types(tree):
+    return jax.tree.map(lambda x: (x.shape, x.dtype, getattr(x, "weak_type", False)), tree)
