@@ -11,7 +11,9 @@ from jax.typing import DTypeLike
 from optax_ext._leaves import (
     Leaves,
     PyTree,
+    apart,
     counter,
+    mean_square_along,
     placeholder,
     read,
     round_to,
@@ -112,17 +114,13 @@ def _rule(
         gain = jnp.maximum(1 - beta2_cap, age**-decay_rate)
         beta = 1 - gain
         rows, cols, vs = (read(x, step.grads) for x in (state.v_row, state.v_col, state.v))
-        directions = []
+        directions, again = [], apart(step.grads)
         for k, (g, g_dtype) in enumerate(zip(step.grads, step.grad_dtypes, strict=True)):
             tiny = eps if eps is not None else 1e-7 if g_dtype == jnp.float16 else 1e-30
             if axes := factored_axes(g.shape, min_size):
                 i, j = axes
-                # For speed, each mean squares g itself. Without the barrier XLA shares one g²
-                # between them, and writes it to memory.
-                by_row = jnp.mean(jnp.square(g), j, keepdims=True)
-                by_col = jnp.mean(jnp.square(lax.optimization_barrier(g)), i, keepdims=True)
-                rows[k] = beta * rows[k] + gain * (by_row + tiny)
-                cols[k] = beta * cols[k] + gain * (by_col + tiny)
+                rows[k] = beta * rows[k] + gain * (mean_square_along(g, j) + tiny)
+                cols[k] = beta * cols[k] + gain * (mean_square_along(again[k], i) + tiny)
                 mean = jnp.mean(rows[k], i - 1 if legacy and i > j else i, keepdims=True)
                 # Roots first: R / mean R underflows for a zero row beside huge ones.
                 u = g * (jnp.sqrt(mean) / jnp.sqrt(rows[k])) * lax.rsqrt(cols[k])

@@ -75,6 +75,23 @@ def round_to(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     return rounded(x, dtype).astype(dtype)
 
 
+def apart(tree: PyTree) -> PyTree:
+    """The same values, but XLA will not share what is computed from them with other uses.
+
+    This is for speed. On a CPU, XLA writes a shared intermediate such as g² to memory, which costs
+    more than computing it twice. On an accelerator it fuses both uses into one pass.
+    """
+    if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree)):
+        return tree
+    return lax.platform_dependent(tree, cpu=lax.optimization_barrier, default=lambda same: same)
+
+
+def mean_square_along(x: jax.Array, axis: int) -> jax.Array:
+    """The mean of x² along an axis, which is kept."""
+    # For speed: without the barrier, a TPU gives the division a kernel of its own.
+    return lax.optimization_barrier(jnp.sum(jnp.square(x), axis, keepdims=True)) / x.shape[axis]
+
+
 def read(tree: PyTree, like: Leaves) -> Leaves:
     """The leaves of a tree of state, in the dtypes of `like`."""
     return [jnp.astype(x, y.dtype) for x, y in zip(jax.tree.leaves(tree), like, strict=True)]
