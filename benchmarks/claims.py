@@ -73,6 +73,7 @@ def experiments(steps: int, seeds: int) -> dict[str, list[Sweep]]:
     # Lion and SophiaG run at lower rates than AdamW, so they get more decay.
     adamw = decayed(optax_ext.adamw_scale, 0.1, scale_lr=False)
     lion, prodigy = decayed(optax_ext.lion, 0.5), decayed(optax_ext.prodigy, 0.1)
+    guarded = decayed(optax_ext.prodigy, 0.1, use_bias_correction=True, safeguard_warmup=True)
     sophia_g = decayed(optax_ext.sophia_g, 0.2, batch_size=tasks.BATCH * tasks.CONTEXT)
 
     def sgd(rate: optax.Schedule) -> Any:
@@ -89,6 +90,7 @@ def experiments(steps: int, seeds: int) -> dict[str, list[Sweep]]:
         "Held-out loss": [
             tuned,
             run("Prodigy, untuned", tasks.prose(prodigy, steps), 1.0, tune=False),
+            run("Prodigy, warm-up options", tasks.prose(guarded, steps), 1.0, tune=False),
             run("Lion", tasks.prose(lion, steps), 0.004),
             run("SophiaG", tasks.prose(sophia_g, steps, hessian=True), 0.004),
             run("SophiaG, half the steps", tasks.prose(sophia_g, steps // 2, hessian=True), 0.004),
@@ -143,7 +145,7 @@ def table(results: dict[str, list[Sweep]], sizes: dict[str, float]) -> Iterator[
 
 
 def plot(results: dict[str, list[Sweep]], path: Path) -> None:
-    figure = Figure(figsize=(11, 4.6), layout="constrained")
+    figure = Figure(figsize=(11, 5.4), layout="constrained")
     for axes, (measure, runs) in zip(figure.subplots(1, 2), results.items(), strict=True):
         for index, run in enumerate(runs):
             rates, style = sorted(run.trials), dict(color=f"C{index}", label=run.name)
@@ -156,7 +158,8 @@ def plot(results: dict[str, list[Sweep]], path: Path) -> None:
             else:  # Prodigy's rate is not on this scale.
                 axes.axhline(scores.mean(), linestyle="--", **style)
         axes.set(xscale="log", xlabel="peak learning rate", title=measure)
-        axes.legend(fontsize="small")
+        axes.tick_params(which="minor", labelbottom=False)
+        axes.legend(fontsize="small", ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.15))
     figure.suptitle("Lower is better. Lines are means over seeds, and bands their range.", size=10)
     figure.savefig(path, dpi=100)
 
