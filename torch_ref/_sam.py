@@ -146,7 +146,7 @@ class SAM(Optimizer):
             self.zero_grad()
 
     @torch.no_grad()
-    def step(  # type: ignore[override]
+    def step(
         self,
         closure: Closure | None = None,
         *,

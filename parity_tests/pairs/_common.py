@@ -125,4 +125,6 @@ def refused(base: Mapping[str, Any] | None = None, /, **values: list[Any]) -> li
 NEGATIVE = [-0.1, math.nan, math.inf, "0.1"]
 NOT_A_BETA = [-0.1, 1.0, math.nan]
 NOT_A_FLAG = ["false"]
-ADAM_LIKE = dict(learning_rate=NEGATIVE, b1=NOT_A_BETA, b2=NOT_A_BETA, weight_decay=NEGATIVE)
+ADAM_LIKE: dict[str, list[Any]] = dict(
+    learning_rate=NEGATIVE, b1=NOT_A_BETA, b2=NOT_A_BETA, weight_decay=NEGATIVE
+)

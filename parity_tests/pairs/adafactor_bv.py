@@ -4,17 +4,7 @@ import math
 
 import optax_ext
 from parity_tests._pair import Case, Pair
-from parity_tests.pairs._common import (
-    FEW_LEAVES,
-    FLOAT32_STATE,
-    NEGATIVE,
-    NOT_A_BETA,
-    NOT_A_FLAG,
-    matrices,
-    optax_factory,
-    refused,
-    torch_factory,
-)
+from parity_tests.pairs import _common as common
 
 _EXACT = dict(learning_rate=3e-3, momentum_dtype="float64")
 _SMALL = dict(_EXACT, min_dim_size_to_factor=3)
@@ -24,8 +14,8 @@ _BFLOAT16_MOMENTUM = {"min_tolerance": 1e-3}
 
 PAIRS = {
     "adafactor_bv": Pair(
-        torch_factory("AdafactorBigVision"),
-        optax_factory(optax_ext.adafactor_bv),
+        common.torch_factory("AdafactorBigVision"),
+        common.optax_factory(optax_ext.adafactor_bv),
         settings={"named": True},
         cases=[
             Case("float64 momentum", _EXACT),
@@ -38,10 +28,10 @@ PAIRS = {
                     caution=True,
                     momentum=0.8,
                     weight_decay=0.1,
-                    weight_decay_mask=matrices,
+                    weight_decay_mask=common.matrices,
                     ramp_steps=10,
                 ),
-                settings=FEW_LEAVES,
+                settings=common.FEW_LEAVES,
             ),
             Case(
                 "an early cap, an offset and unscaled decay, with no momentum",
@@ -65,23 +55,23 @@ PAIRS = {
             Case(
                 "float32 state",
                 dict(_SMALL, state_dtype="float32", momentum_dtype="float32"),
-                settings=FLOAT32_STATE,
+                settings=common.FLOAT32_STATE,
             ),
         ],
-        bad_inputs=refused(
-            learning_rate=NEGATIVE,
+        bad_inputs=common.refused(
+            learning_rate=common.NEGATIVE,
             min_dim_size_to_factor=[0, 2.5],
-            decay_rate=[0.0, *NEGATIVE],
+            decay_rate=[0.0, *common.NEGATIVE],
             decay_offset=[-1, math.nan],
             beta2_cap=[-0.1, 1.5, math.nan],
-            momentum=NOT_A_BETA,
+            momentum=common.NOT_A_BETA,
             momentum_dtype=["int8", "bfloat"],
-            eps=NEGATIVE,
-            weight_decay=NEGATIVE,
+            eps=common.NEGATIVE,
+            weight_decay=common.NEGATIVE,
             clipping_threshold=[0.0, -1.0, math.nan],
-            unscaled_wd=NOT_A_FLAG,
-            caution=NOT_A_FLAG,
-            legacy=NOT_A_FLAG,
+            unscaled_wd=common.NOT_A_FLAG,
+            caution=common.NOT_A_FLAG,
+            legacy=common.NOT_A_FLAG,
         ),
     )
 }

@@ -2,22 +2,12 @@
 
 import optax_ext
 from parity_tests._pair import Case, Pair
-from parity_tests.pairs._common import (
-    ADAM_LIKE,
-    FEW_LEAVES,
-    FLOAT32_STATE,
-    NEGATIVE,
-    NOT_A_FLAG,
-    matrices,
-    optax_factory,
-    refused,
-    torch_factory,
-)
+from parity_tests.pairs import _common as common
 
 PAIRS = {
     "adamw_scale": Pair(
-        torch_factory("AdamWScale"),
-        optax_factory(optax_ext.adamw_scale),
+        common.torch_factory("AdamWScale"),
+        common.optax_factory(optax_ext.adamw_scale),
         settings={"named": True},
         cases=[
             Case("defaults"),
@@ -37,19 +27,19 @@ PAIRS = {
             # A mask makes two groups in PyTorch, each with its own norm, so this one is unscaled.
             Case(
                 "unscaled ascent with masked decay",
-                dict(scale_lr=False, maximize=True, weight_decay_mask=matrices),
-                settings=FEW_LEAVES,
+                dict(scale_lr=False, maximize=True, weight_decay_mask=common.matrices),
+                settings=common.FEW_LEAVES,
             ),
-            Case("compounding", dict(learning_rate=0.1, compound=True), settings=FEW_LEAVES),
-            Case("float32 state", dict(state_dtype="float32"), settings=FLOAT32_STATE),
+            Case("compounding", dict(learning_rate=0.1, compound=True), settings=common.FEW_LEAVES),
+            Case("float32 state", dict(state_dtype="float32"), settings=common.FLOAT32_STATE),
         ],
-        bad_inputs=refused(
-            **ADAM_LIKE,
-            eps=NEGATIVE,
-            amsgrad=NOT_A_FLAG,
-            maximize=NOT_A_FLAG,
-            scale_lr=NOT_A_FLAG,
-            compound=NOT_A_FLAG,
+        bad_inputs=common.refused(
+            **common.ADAM_LIKE,
+            eps=common.NEGATIVE,
+            amsgrad=common.NOT_A_FLAG,
+            maximize=common.NOT_A_FLAG,
+            scale_lr=common.NOT_A_FLAG,
+            compound=common.NOT_A_FLAG,
         ),
     )
 }

@@ -9,7 +9,7 @@ import torch
 import optax_ext
 import torch_ref
 from parity_tests._pair import Case, Pair
-from parity_tests.pairs._common import hessian_every, refused
+from parity_tests.pairs import _common as common
 
 # One leaf decays. Of the others, one is exempt for its axes and two for their names.
 _LEAVES = {"kernel": (6, 4), "gain": (5,), "bias_table": (2, 3), "LayerNorm": (3, 2)}
@@ -52,14 +52,14 @@ PAIRS = {
             Case(
                 "sophia, at its defaults",
                 dict(optimizer="sophia", lr_scheduler="none"),
-                settings=hessian_every(10),
+                settings=common.hessian_every(10),
             ),
             Case(
                 "sophia_g, constant after a warm-up",
                 dict(
                     _COMMON, optimizer="sophia_g", warmup_steps=10, optimizer_kwargs={"bs": "512"}
                 ),
-                settings=hessian_every(10),
+                settings=common.hessian_every(10),
             ),
             Case(
                 "sam_adamw, polynomial",
@@ -101,7 +101,7 @@ PAIRS = {
             ),
         ],
         bad_inputs=[
-            *refused(
+            *common.refused(
                 _COSINE,
                 optimizer=["adam", None],
                 lr_scheduler=["cosin"],

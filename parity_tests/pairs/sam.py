@@ -7,15 +7,7 @@ from typing import Any
 import optax_ext
 import torch_ref
 from parity_tests._pair import Case, Pair
-from parity_tests.pairs._common import (
-    FEW_LEAVES,
-    NEGATIVE,
-    NOT_A_FLAG,
-    hessian_every,
-    matrices,
-    refused,
-    torch_arguments,
-)
+from parity_tests.pairs import _common as common
 
 _BASES = {"adamw_scale": "AdamWScale", "lion": "Lion", "sophia_g": "SophiaG"}
 
@@ -29,7 +21,7 @@ def _make_torch(
     params: Mapping[str, Any], base: str = "adamw_scale", mask: Any = None, **options: Any
 ) -> Any:
     own, rest = _split(options)
-    groups, rest = torch_arguments(_BASES[base], params, **rest)
+    groups, rest = common.torch_arguments(_BASES[base], params, **rest)
     optimizer = torch_ref.SAM(groups, partial(getattr(torch_ref, _BASES[base]), **rest), **own)
 
     def hide_first_gradients(*_: Any) -> None:
@@ -57,15 +49,15 @@ PAIRS = {
             Case("defaults, over AdamW", dict(scale_lr=False)),
             Case(
                 "adaptive and masked",
-                dict(rho=2.0, adaptive=True, mask=matrices, learning_rate=3e-3),
-                settings=FEW_LEAVES,
+                dict(rho=2.0, adaptive=True, mask=common.matrices, learning_rate=3e-3),
+                settings=common.FEW_LEAVES,
             ),
             Case(
                 "over SophiaG, which has its own rho",
                 dict(base="sophia_g", rho=0.5, learning_rate=1e-3),
-                settings={**FEW_LEAVES, **hessian_every(10)},
+                settings={**common.FEW_LEAVES, **common.hessian_every(10)},
             ),
         ],
-        bad_inputs=refused(rho=NEGATIVE, adaptive=NOT_A_FLAG),
+        bad_inputs=common.refused(rho=common.NEGATIVE, adaptive=common.NOT_A_FLAG),
     )
 }

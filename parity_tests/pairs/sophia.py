@@ -2,27 +2,16 @@
 
 import optax_ext
 from parity_tests._pair import Case, Pair
-from parity_tests.pairs._common import (
-    ADAM_LIKE,
-    FEW_LEAVES,
-    FLOAT32_STATE,
-    NEGATIVE,
-    NOT_A_FLAG,
-    hessian_every,
-    matrices,
-    optax_factory,
-    refused,
-    torch_factory,
-)
+from parity_tests.pairs import _common as common
 
 # At the default ρ nearly every coordinate is clipped, which would hide a wrong formula.
 _UNCLIPPED = dict(learning_rate=3e-3, rho=3.0)
 
 PAIRS = {
     "sophia": Pair(
-        torch_factory("Sophia"),
-        optax_factory(optax_ext.sophia),
-        settings={"named": True, **hessian_every(10)},
+        common.torch_factory("Sophia"),
+        common.optax_factory(optax_ext.sophia),
+        settings={"named": True, **common.hessian_every(10)},
         cases=[
             Case("defaults"),
             Case(
@@ -32,18 +21,20 @@ PAIRS = {
                     b1=0.8,
                     b2=0.95,
                     weight_decay=0.2,
-                    weight_decay_mask=matrices,
+                    weight_decay_mask=common.matrices,
                     batch_size=7,
                     ramp_steps=10,
                 ),
-                settings=FEW_LEAVES,
+                settings=common.FEW_LEAVES,
             ),
             Case(
                 "ascent, with float32 state",
                 dict(_UNCLIPPED, maximize=True, state_dtype="float32"),
-                settings=FLOAT32_STATE,
+                settings=common.FLOAT32_STATE,
             ),
         ],
-        bad_inputs=refused(**ADAM_LIKE, rho=NEGATIVE, batch_size=[0], maximize=NOT_A_FLAG),
+        bad_inputs=common.refused(
+            **common.ADAM_LIKE, rho=common.NEGATIVE, batch_size=[0], maximize=common.NOT_A_FLAG
+        ),
     )
 }

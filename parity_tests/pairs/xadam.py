@@ -5,17 +5,7 @@ from typing import Any
 
 import optax_ext
 from parity_tests._pair import Case, Pair
-from parity_tests.pairs._common import (
-    ADAM_LIKE,
-    FEW_LEAVES,
-    FLOAT32_STATE,
-    NEGATIVE,
-    NOT_A_FLAG,
-    matrices,
-    optax_factory,
-    refused,
-    torch_factory,
-)
+from parity_tests.pairs import _common as common
 
 SCHEDULES = (
     "warmup_constant",
@@ -41,8 +31,8 @@ def _xadam(learning_rate: Any, schedule: str | None = None, **options: Any) -> A
 
 PAIRS = {
     "xadam": Pair(
-        torch_factory("XAdam"),
-        optax_factory(_xadam),
+        common.torch_factory("XAdam"),
+        common.optax_factory(_xadam),
         settings={"named": True},
         cases=[
             Case("defaults", _RATE),
@@ -57,32 +47,34 @@ PAIRS = {
                     b2=0.95,
                     eps=1e-6,
                     weight_decay=0.1,
-                    weight_decay_mask=matrices,
+                    weight_decay_mask=common.matrices,
                 ),
-                settings=FEW_LEAVES,
+                settings=common.FEW_LEAVES,
             ),
             Case(
                 "admax, with both scales",
                 dict(_RATE, opt_type="adamax", max_grad_norm=0.1),
-                settings={**FEW_LEAVES, "step_args": _SCALES, "update_args": _SCALES},
+                settings={**common.FEW_LEAVES, "step_args": _SCALES, "update_args": _SCALES},
             ),
-            Case("float32 state", dict(_RATE, state_dtype="float32"), settings=FLOAT32_STATE),
+            Case(
+                "float32 state", dict(_RATE, state_dtype="float32"), settings=common.FLOAT32_STATE
+            ),
             *(
                 Case(name, dict(_SCHEDULED, schedule=name), settings={"leaves": {"tall": (6, 4)}})
                 for name in SCHEDULES
             ),
         ],
         bad_inputs=[
-            *refused(
+            *common.refused(
                 _RATE,
-                **ADAM_LIKE,
-                eps=NEGATIVE,
+                **common.ADAM_LIKE,
+                eps=common.NEGATIVE,
                 max_grad_norm=[math.nan],
-                with_radam=NOT_A_FLAG,
+                with_radam=common.NOT_A_FLAG,
                 radam_th=[3.9, math.nan],
                 opt_type=["sgd"],
             ),
-            *refused(
+            *common.refused(
                 _SCHEDULED, warmup=[1.0, -0.5, math.nan], total_steps=[-2, 2.5], ends=[-0.1, 1.5]
             ),
             Case(
