@@ -39,6 +39,7 @@ def _draw(axes: Axes, title: str, report: Report) -> None:
         legend.append((line, "first bad step"))
     axes.set(yscale="log", xlabel="step", ylabel=f"error / distance ({report.measured_in})")
     axes.set_title(f"{printable(title)}\n{report._headline()}".strip(), parse_math=False)
+    axes.locator_params("x", integer=True)
     axes.grid(alpha=0.25)
     lines, labels = zip(*legend, strict=True)
     box = axes.legend(lines, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
