@@ -8,7 +8,16 @@ import optax
 from jax import lax
 from jax.typing import DTypeLike
 
-from optax_ext._leaves import Leaves, PyTree, counter, placeholder, read, state_like, zeros_like
+from optax_ext._leaves import (
+    Leaves,
+    PyTree,
+    apart,
+    counter,
+    placeholder,
+    read,
+    state_like,
+    zeros_like,
+)
 from optax_ext._masks import Mask
 from optax_ext._options import float_dtype, number
 from optax_ext._rule import LearningRate, Rule, Step, optimizer
@@ -26,11 +35,6 @@ class AdafactorState(NamedTuple):
 
 def _mean_square(x: jax.Array, axis: int | None = None) -> jax.Array:
     return jnp.mean(jnp.square(x), axis, keepdims=axis is not None)
-
-
-def _apart(tree: PyTree) -> PyTree:
-    """The same values, hidden for speed: on a CPU, XLA writes to memory what two uses share."""
-    return lax.platform_dependent(tree, cpu=lax.optimization_barrier, default=lambda same: same)
 
 
 def _direction(g: jax.Array, by_row: jax.Array, by_col: Scalar, largest: Scalar) -> jax.Array:
@@ -57,8 +61,8 @@ def adafactor(
         u = g / max(√v, ε₁)
         θ ← θ − min(γ, 1/√n)·max(ε₂, rms θ)·u / max(1, rms(u)/d) − γλθ
 
-    The result depends on the order of a leaf's axes, so keep PyTorch's for leaves with more than
-    two. The statistics cover a whole leaf: under `shard_map`, leaves must not be sharded.
+    The result depends on the order of a leaf's axes: for Flax kernels, use `optax_ext.in_layout`.
+    The statistics cover a whole leaf, so under `shard_map` leaves must not be sharded.
 
     Args:
         learning_rate: γ, a number or a schedule. It caps a step relative to the size of θ.
@@ -98,19 +102,19 @@ def adafactor(
         gain = step.n**beta2_decay
         beta, rate = 1 - gain, jnp.minimum(step.rate, lax.rsqrt(step.n))
         rows, cols, vs = (read(x, step.grads) for x in (state.v_row, state.v_col, state.v))
-        updates = []
+        updates, grads_again = [], apart(step.grads)
         for k, (g, p) in enumerate(zip(step.grads, step.params, strict=True)):
             floor = weak(float(jnp.finfo(step.param_dtypes[k]).eps) if eps1 is None else eps1)
             if g.ndim > 1:
                 rows[k] = beta * rows[k] + gain * _mean_square(g, -1)
-                cols[k] = beta * cols[k] + gain * _mean_square(_apart(g), -2)
+                cols[k] = beta * cols[k] + gain * _mean_square(grads_again[k], -2)
                 mean = jnp.maximum(jnp.mean(rows[k], -2, keepdims=True), floor)
                 factors = jnp.sqrt(mean) * lax.rsqrt(rows[k]), lax.rsqrt(cols[k])
             else:
                 vs[k] = beta * vs[k] + gain * g * g
                 factors = lax.rsqrt(vs[k]), weak(1.0)
             u = _direction(g, *factors, 1 / floor)
-            again = _direction(g, *_apart((*factors, 1 / floor)))
+            again = _direction(g, *apart((*factors, 1 / floor)))
             size = jnp.fmax(eps2, jnp.sqrt(_mean_square(p)))
             updates.append(-rate * size / jnp.fmax(1, jnp.sqrt(_mean_square(again)) / d) * u)
         return step.decayed(updates, -step.rate), state._replace(v_row=rows, v_col=cols, v=vs)

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import optax
 from jax import lax
 from jax.typing import DTypeLike
 
-from optax_ext._leaves import Leaves, PyTree, counter, ema, round_to, widen, zeros
+from optax_ext._leaves import Leaves, PyTree, counter, ema, widen, zeros
 from optax_ext._masks import Mask
 from optax_ext._options import choice, flag, float_dtype, integer, number
 from optax_ext._rule import LearningRate, Rule, Step, optimizer
@@ -29,8 +30,8 @@ class MuonState(NamedTuple):
 
 
 def _narrow(x: jax.Array) -> jax.Array:
-    """x in bfloat16, by way of float32 as in PyTorch."""
-    return round_to(x.astype(jnp.float32), jnp.bfloat16)
+    """x rounded to bfloat16, by way of float32 as in PyTorch, and left in float32."""
+    return lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=7)
 
 
 def _orthogonalize(
@@ -38,26 +39,31 @@ def _orthogonalize(
 ) -> jax.Array:
     """The Newton–Schulz iteration, rounded to bfloat16 wherever PyTorch stores a result."""
     a, b, c = coefficients
+    x = _narrow(matrix)
+    x = _narrow(x / _narrow(jnp.maximum(jnp.sqrt(jnp.sum(x * x)), eps)))
     tall = matrix.shape[0] > matrix.shape[1]
-    x = widen(_narrow(matrix.T if tall else matrix))
-    x = _narrow(x / widen(_narrow(jnp.maximum(jnp.sqrt(jnp.sum(x * x)), eps))))
+    x = x.T if tall else x
 
     # A mesh with explicit axes must be told where a product over a sharded axis goes.
-    like_x = jax.typeof(x).sharding
-    whole = like_x.update(spec=jax.P())
-    if not any(like_x.spec):
-        like_x = whole = None
+    like_x = whole = None
+    if any((sharding := jax.typeof(x).sharding).spec):
+        like_x, whole = sharding, sharding.update(spec=jax.P())
 
-    def product(left: jax.Array, right: jax.Array, sharding: object) -> jax.Array:
-        wide = jax.eval_shape(widen, left).dtype
-        return jnp.matmul(left, right, preferred_element_type=wide, out_sharding=sharding)
+    def iterate(x: jax.Array, held: DTypeLike) -> jax.Array:
+        def product(left: jax.Array, right: jax.Array, out: Any) -> jax.Array:
+            return jnp.matmul(left, right, preferred_element_type=x.dtype, out_sharding=out)
 
-    def iterate(_: jax.Array, x: jax.Array) -> jax.Array:
-        gram = _narrow(product(x, x.T, whole))
-        polynomial = _narrow(b * widen(gram) + c * product(gram, gram, whole))
-        return _narrow(a * widen(x) + product(polynomial, x, like_x))
+        def once(_: jax.Array, y: jax.Array) -> jax.Array:
+            gram = _narrow(product(y, y.T, whole)).astype(held)
+            polynomial = _narrow(b * widen(gram) + c * product(gram, gram, whole)).astype(held)
+            return _narrow(a * widen(y) + product(polynomial, y, like_x)).astype(held)
 
-    x = lax.fori_loop(0, steps, iterate, x)
+        return lax.fori_loop(0, steps, once, x.astype(held)).astype(x.dtype)
+
+    # For speed, the rounded values are held in the dtype that the device multiplies faster.
+    x = lax.platform_dependent(
+        x, cpu=partial(iterate, held=x.dtype), default=partial(iterate, held=jnp.bfloat16)
+    )
     return (x.T if tall else x).astype(matrix.dtype)
 
 
@@ -80,8 +86,8 @@ def muon(
         ns_steps times:   X ← aX + (bXXᵀ + c(XXᵀ)²)X
         θ ← θ − γ·(sX + λθ)
 
-    As in PyTorch, X is bfloat16 whatever the dtype of the parameters, and the rows of a matrix
-    are its outputs. A Flax kernel is the transpose, which changes s unless it is square. Under
+    As in PyTorch, X is rounded to bfloat16 whatever the dtype of the parameters, and the rows of a
+    matrix are its outputs. A Flax kernel is the transpose: use `optax_ext.in_layout`. Under
     `shard_map`, leaves must not be sharded.
 
     Args:

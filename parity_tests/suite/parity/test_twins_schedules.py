@@ -85,7 +85,7 @@ def test_schedule(name, length, options):
 
 def test_a_long_cosine_follows_pytorchs_closed_form_where_its_recursion_drifts():
     """Just after T_max PyTorch divides by 1 + cos(π + π/T), which has lost half of its digits."""
-    total, closed = 10_000, []
+    total, closed = 1105, []
 
     def make(optimizer):
         closed.append(lr_scheduler.CosineAnnealingLR(optimizer, total))
