@@ -44,4 +44,5 @@ def _original(method: Any) -> Any:
     def is_foreign(function: Any) -> bool:
         return not getattr(function, "__globals__", {}).get("__name__", "").startswith("torch.")
 
-    return inspect.unwrap(getattr(method, "__func__", method), stop=is_foreign)
+    inner = inspect.unwrap(getattr(method, "__func__", method), stop=is_foreign)
+    return getattr(inner, "__func__", inner)

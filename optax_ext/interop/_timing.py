@@ -53,6 +53,11 @@ def optax_schedules(optimizer: Optimizer, scheduler: Any, problems: Problems) ->
         elif len(scheduler.get_last_lr()) != len(groups):
             problems.append("the optimizer has groups that were added after the scheduler was made")
         return None
+    if any(group.get("max_momentum") != group.get("base_momentum") for group in groups):
+        problems.append(
+            "the momentum is cycled, which a schedule of the rate does not carry; to hold it "
+            "still, set each group's max_momentum to its base_momentum"
+        )
     if callable(scheduler):
         rates = sorted({plain(group.get("initial_lr", group["lr"])) for group in groups})
         if len(rates) > 1:

@@ -107,12 +107,16 @@ def to_optax(
     )
 
 
-def _check_placement(like: PyTree, links: Sequence[Link], problems: Problems) -> None:
-    double = [link.name for link in links if link.tensor.dtype == torch.float64]
-    if double and not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
+def _check_width(tensors: dict[str, torch.dtype], problems: Problems) -> None:
+    double = [name for name, dtype in tensors.items() if dtype == torch.float64]
+    if double and jax.dtypes.canonicalize_dtype("float64") != "float64":
         problems.append(
             f"{some(double)}: float64 would be cut to float32; turn on jax_enable_x64 first"
         )
+
+
+def _check_placement(like: PyTree, links: Sequence[Link], problems: Problems) -> None:
+    _check_width({link.name: link.tensor.dtype for link in links}, problems)
     for path, leaf in by_path(like).items():
         if isinstance(getattr(sharding_of(leaf), "mesh", None), AbstractMesh):
             problems.append(f"{path} is sharded over a mesh with no devices; use jax.set_mesh")
@@ -120,7 +124,7 @@ def _check_placement(like: PyTree, links: Sequence[Link], problems: Problems) ->
 
 def _check_state(source: Source, parts: Sequence[Part], problems: Problems) -> None:
     kind = source.kind
-    for part, link in ((part, link) for part in parts for link in part.links):
+    for part, link in [(each, link) for each in parts for link in each.links]:
         if tensor_fault(link.tensor):
             continue
         entries = entries_of(source.optimizer, link.tensor)
@@ -128,9 +132,11 @@ def _check_state(source: Source, parts: Sequence[Part], problems: Problems) -> N
             problems.append(f"the state of {link.name} has {some(unknown)}, which Optax lacks")
         options = kind.options(source.optimizer, part.group)
         for key, shape in kind.slots(link.shape, options).items():
+            wanted = kind.slot_dtype(key, link.tensor, part.group)
+            if wanted != link.tensor.dtype:
+                _check_width({f"{key} of {link.name}": wanted}, problems)
             if key not in entries:
                 continue
-            wanted = kind.slot_dtype(key, link.tensor, part.group)
             if fault := tensor_fault(entries[key]):
                 problems.append(f"{key} of {link.name} {fault}")
             elif (found := tuple(kind.unpacked(key, entries[key], shape).shape)) != shape:

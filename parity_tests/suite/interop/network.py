@@ -12,9 +12,10 @@ from torch import nn
 
 import optax_ext
 import torch_ref
+from optax_ext._layout import InLayoutState
 
 WORDS, WIDTH, HEADS, HIDDEN = 7, 4, 2, 6
-# The keys' bias has no gradient but rounding noise, whose sign Lion would follow. This gives it one.
+# Without a penalty the gradient of the keys' bias is rounding noise, whose sign Lion would follow.
 PENALTY = 0.01
 
 
@@ -92,7 +93,7 @@ def batch(step):
     return tokens, (tokens[:, :4] + tokens[:, 3:]) % WORDS
 
 
-def train_torch(model, optimizer, scheduler, steps, every=1):
+def train_torch(model, optimizer, scheduler, steps):
     for step in steps:
         tokens, labels = map(torch.as_tensor, batch(step))
 
@@ -107,8 +108,7 @@ def train_torch(model, optimizer, scheduler, steps, every=1):
         if hasattr(optimizer, "update_hessian") and step % 4 == 0:
             optimizer.update_hessian()
         optimizer.step(*([closure] if isinstance(optimizer, torch_ref.SAM) else []))
-        if scheduler is not None and (step + 1) % every == 0:
-            scheduler.step()
+        scheduler.step()
 
 
 def flax_loss(model, tokens, labels):
@@ -172,6 +172,11 @@ def error(found, wanted, start):
     return np.max(shares)
 
 
+def uses_layout(state):
+    nodes = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, InLayoutState))
+    return any(isinstance(node, InLayoutState) for node in nodes)
+
+
 def snapshot(model, optimizer, scheduler=None):
     """All that a checkpoint would hold, flat, with each tensor as its dtype, shape and bytes."""
     states = [x.state_dict() for x in (model, optimizer, scheduler) if x is not None]
@@ -182,7 +187,8 @@ def snapshot(model, optimizer, scheduler=None):
             for key, value in x.items() if isinstance(x, dict) else enumerate(x):
                 visit((*path, key), value)
         elif isinstance(x, torch.Tensor):
-            flat[path] = x.dtype, x.shape, x.flatten().view(torch.uint8).numpy().tobytes()
+            exact = x.float() if x.dtype == torch.bfloat16 else x
+            flat[path] = x.dtype, x.shape, exact.numpy(force=True).tobytes()
         else:
             flat[path] = x
 

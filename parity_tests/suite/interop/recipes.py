@@ -69,7 +69,8 @@ RECIPES = {
         decaying(optim.Adadelta, lr=1.0), partial(lr.CosineAnnealingWarmRestarts, T_0=6, T_mult=2)
     ),
     "adafactor": Recipe(decaying(optim.Adafactor), cosine, in_layout=True),
-    "muon": Recipe(decaying(optim.Muon), cosine, SLOWER | {"matrices_only": True}, True),
+    # The twin's bound: its bfloat16 iteration may round another way.
+    "muon": Recipe(decaying(optim.Muon), cosine, SLOWER | {"matrices_only": True}, True, 2e-2),
     "lion": Recipe(decaying(torch_ref.Lion), one_cycle),
     "lion_pytorch": Recipe(decaying(lion_pytorch.Lion, decoupled_weight_decay=True), from_config),
     "sophia": Recipe(decaying(torch_ref.Sophia, rho=2.0), cosine),

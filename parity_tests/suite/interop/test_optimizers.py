@@ -7,17 +7,11 @@ import torch
 
 import torch_ref
 from optax_ext import interop, torch_optim
-from optax_ext._layout import InLayoutState
 from optax_ext.interop._optimizers import KINDS
 from parity_tests.suite.interop import network as net
 from parity_tests.suite.interop.recipes import RECIPES
 
 pytestmark = pytest.mark.usefixtures("x64")
-
-
-def uses_layout(state):
-    nodes = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, InLayoutState))
-    return any(isinstance(node, InLayoutState) for node in nodes)
 
 
 @pytest.mark.parametrize("name", RECIPES)
@@ -30,7 +24,7 @@ def test_a_moved_run_goes_on_and_comes_back(name):
     run = interop.to_optax(model, optimizer, scheduler=scheduler, like=net.abstract()[1])
     assert net.snapshot(*stayed) == before
     assert run.step == 30
-    assert uses_layout(run.opt_state) == recipe.in_layout
+    assert net.uses_layout(run.opt_state) == recipe.in_layout
     types = jax.tree.map(lambda x: (x.shape, x.dtype), run.opt_state)
     fresh = jax.eval_shape(run.tx.init, run.params)
     assert types == jax.tree.map(lambda x: (x.shape, x.dtype), fresh)
@@ -48,7 +42,9 @@ def test_a_moved_run_goes_on_and_comes_back(name):
         sam=isinstance(optimizer, torch_ref.SAM),
         hessian=hasattr(optimizer, "update_hessian"),
     )
-    assert net.error(net.as_weights(params), net.weights(model), start) <= recipe.bound
+    error = net.error(net.as_weights(params), net.weights(model), start)
+    print(f"{name}: {error:.0e}")
+    assert error <= recipe.bound
     assert not np.array_equal(net.weights(model)["square.weight"], start["square.weight"])
 
     interop.to_torch(params, state, *back[:2], scheduler=back[2])
