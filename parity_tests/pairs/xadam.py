@@ -6,15 +6,8 @@ from typing import Any
 import optax_ext
 from parity_tests._pair import Case, Pair
 from parity_tests.pairs import _common as common
+from torch_ref._schedules import XADAM_SCHEDULES
 
-SCHEDULES = (
-    "warmup_constant",
-    "warmup_cosine",
-    "warmup_linear",
-    "warmup_linear_shift",
-    "warmup_linear_cosine",
-    "warmup_cyclic_linear_cosine",
-)
 _RATE = dict(learning_rate=1e-3)
 _SCHEDULED = dict(_RATE, schedule="warmup_linear", total_steps=90, warmup=0.1, ends=0.2)
 _SCALES = dict(grad_scale=8.0, lr_scale=0.5)
@@ -61,7 +54,7 @@ PAIRS = {
             ),
             *(
                 Case(name, dict(_SCHEDULED, schedule=name), settings={"leaves": {"tall": (6, 4)}})
-                for name in SCHEDULES
+                for name in XADAM_SCHEDULES
             ),
         ],
         bad_inputs=[

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from parity_tests import Case
 from parity_tests.pairs._common import matrices
-from parity_tests.pairs.xadam import SCHEDULES
 from parity_tests.suite.parity.ours import PAIRS, assert_ok
+from torch_ref._schedules import XADAM_SCHEDULES
 
 EXAMPLES = 5
 
@@ -69,7 +69,7 @@ OPTIONS = {
         with_radam=FLAG,
         radam_th=st.floats(4, 7),
         opt_type=st.sampled_from(["adam", "admax"]),
-        schedule=st.sampled_from(SCHEDULES),
+        schedule=st.sampled_from(XADAM_SCHEDULES),
         total_steps=st.integers(10, 40),
         warmup=st.integers(0, 50).map(lambda percent: percent / 100),
         ends=st.floats(0, 1),

@@ -7,7 +7,7 @@ import torch
 
 import optax_ext
 import torch_ref
-from parity_tests.pairs.xadam import SCHEDULES
+from torch_ref._schedules import XADAM_SCHEDULES
 
 
 def optax_rates(schedule, steps):
@@ -28,7 +28,7 @@ def config_rates(config, steps):
 
 # In floating point, 30 × 0.1 is above 3 and 100 × 0.29 is below 29.
 @pytest.mark.parametrize(("total", "warmup"), [(30, 0.1), (100, 0.29), (49, 0.0), (7, 0.5)])
-@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.parametrize("name", XADAM_SCHEDULES)
 def test_xadam_schedules(name, total, warmup):
     options = dict(schedule=name, t_total=total, warmup=warmup, lr_ends=0.2)
     optimizer = torch_ref.XAdam([torch.zeros(1)], lr=1.0, **options)
