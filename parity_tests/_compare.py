@@ -31,7 +31,7 @@ def _dtype_name(dtype: Any) -> str:
     return name
 
 
-def _check_number(name: str, value: Any, kind: type, least: int) -> None:
+def _check_number(name: str, value: Any, kind: Any, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, kind) or not least <= value < math.inf:
         noun = "an integer" if kind is numbers.Integral else "a finite number"
         raise ValueError(f"{name} must be {noun} of at least {least}, got {value!r}")

@@ -102,7 +102,7 @@ class Report:
 
     def _headline(self) -> str:
         if self.ok:
-            return f"MATCH over {self.steps} {self.dtype} steps"
+            return f"MATCH over {self.steps} {self.dtype} step{'s' * (self.steps > 1)}"
         return f"MISMATCH from step {self.first_bad_step}, in leaf {self.first_bad_leaf!r}"
 
     def _notes(self) -> list[str]:
@@ -132,9 +132,10 @@ class Report:
         return rows
 
     def _setting(self) -> list[str]:
+        steps = f"{self.steps} step{'s' * (self.steps > 1)}"
         devices = f"PyTorch on {self.device['torch']}, JAX on {self.device['jax']}"
         return [
-            f"{self.steps} steps, {self.dtype}, seed {self.seed}, {devices}",
+            f"{steps}, {self.dtype}, seed {self.seed}, {devices}",
             ", ".join(f"{name} {version}" for name, version in self.versions.items()),
         ]
 

@@ -73,7 +73,8 @@ class TorchRunner:
         else:
             made = self.recipe.make_torch(list(params.values()))
         is_pair = isinstance(made, tuple | list) and len(made) == 2
-        self.optimizer, self.scheduler = made if is_pair else (made, None)
+        self.optimizer: Any = made[0] if is_pair else made
+        self.scheduler: Any = made[1] if is_pair else None
         if not hasattr(self.optimizer, "param_groups"):
             raise TypeError(
                 f"make_torch must return an optimizer or (optimizer, scheduler), got {made!r}"
@@ -153,6 +154,8 @@ def _widen_counter(leaf: Any) -> Any:
 
 class OptaxRunner:
     """An Optax transformation under jit. It compiles once, however often it is reset."""
+
+    params: np.ndarray
 
     def __init__(self, recipe: Recipe, layout: Layout, dtype: str, device: Any = None) -> None:
         self.recipe, self.layout, self.dtype = recipe, layout, dtype

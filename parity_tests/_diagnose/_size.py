@@ -41,13 +41,11 @@ def eps(probes: Probes, *, same_direction: bool, same_length: bool) -> list[str]
     small, large = probes("random", SMALL), probes("random", LARGE)
     if probes.agree(*small) and probes.agree(*probes("random")):
         return []
-    moving = (large.torch.any(1) & large.optax.any(1))[:EARLY_STEPS]
+    first = int(np.argmax(np.asarray(np.any(large, axis=2).all(0))[:EARLY_STEPS]))
     scales = np.array([*4.0 ** np.arange(-30, 6), LARGE])
     # A weight of the smallest leaf, where no statistic is likely to be factored.
     weight = probes.layout.offsets[np.argmin(probes.layout.sizes)]
-    sweep = np.array(
-        [np.array(probes.single_step(np.argmax(moving), s))[:, weight] for s in scales]
-    )
+    sweep = np.array([np.array(probes.single_step(first, s))[:, weight] for s in scales])
     gradients = scales * abs(probes.gradient("steady", 0)[weight])
     torch, optax = (_knee(probes, gradients, steps) for steps in sweep.T)
     if torch and optax:
