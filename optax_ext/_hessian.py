@@ -149,8 +149,8 @@ def hutchinson(loss_fn: Callable[[PyTree], jax.Array], params: PyTree, key: jax.
     float_leaves("params", params)
 
     def signs(p: jax.Array, key: jax.Array) -> jax.Array:
-        one = jnp.ones_like(p)  # Gives z the dtype and sharding of p.
-        return jnp.where(jax.random.bernoulli(key, shape=one.shape), one, -one)
+        ones = jnp.ones_like(p)  # The product has the sharding of p.
+        return ones * jax.random.rademacher(key, ones.shape, ones.dtype)
 
     z = jax.tree.map(signs, params, optax.tree.split_key_like(key, params))
     _, hz = jax.jvp(jax.grad(loss_fn), (params,), (z,))
