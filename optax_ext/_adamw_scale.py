@@ -16,7 +16,7 @@ from optax_ext._scalars import AxisName, Scalar, norm, weak
 
 
 class AdamWScaleState(NamedTuple):
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     mu: PyTree
     nu: PyTree
     nu_max: PyTree | None

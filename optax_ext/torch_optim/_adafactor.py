@@ -27,7 +27,7 @@ from optax_ext._scalars import Scalar, weak
 class AdafactorState(NamedTuple):
     """A leaf of two or more axes has v_row and v_col, another has v. The rest are placeholders."""
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     v_row: PyTree  # R: the last axis has size 1.
     v_col: PyTree  # C: the last axis but one has size 1.
     v: PyTree

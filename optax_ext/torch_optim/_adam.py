@@ -20,14 +20,14 @@ from optax_ext.torch_optim._momentum import Momentum, scheduled
 class AdamState(NamedTuple):
     """The state of `adam`, `adamw`, `adamax` and `radam`."""
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     mu: PyTree
     nu: PyTree
     nu_max: PyTree | None
 
 
 class NAdamState(NamedTuple):
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     mu: PyTree
     nu: PyTree
     mu_product: jax.Array

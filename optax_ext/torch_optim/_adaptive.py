@@ -17,19 +17,19 @@ from optax_ext.torch_optim._momentum import Momentum, heavy_ball, paused, schedu
 
 
 class RMSpropState(NamedTuple):
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     nu: PyTree
     grad_avg: PyTree | None
     mu: PyTree | None
 
 
 class AdagradState(NamedTuple):
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     nu: PyTree
 
 
 class AdadeltaState(NamedTuple):
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     nu: PyTree
     acc_delta: PyTree
 

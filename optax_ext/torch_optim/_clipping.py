@@ -32,7 +32,7 @@ def _p_norm(leaves: Leaves, p: Scalar, axis_name: AxisName) -> jax.Array:
     peaks = [weak(jnp.max(jnp.abs(x), initial=0)) for x in leaves]
     if axis_name is not None:
         peaks = [lax.pmax(peak, axis_name) for peak in peaks]
-    largest = weak(functools.reduce(jnp.maximum, peaks, 0.0))
+    largest = functools.reduce(jnp.maximum, peaks, weak(0.0))
     if isinstance(p, float) and p == math.inf:
         return largest
     # In units of the largest entry no power overflows, and a traced p may be infinite too.

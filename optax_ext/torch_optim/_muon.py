@@ -25,7 +25,7 @@ _ADJUSTMENTS = {
 
 
 class MuonState(NamedTuple):
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     mu: PyTree
 
 

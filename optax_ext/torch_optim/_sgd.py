@@ -16,7 +16,7 @@ from optax_ext.torch_optim._momentum import Momentum, heavy_ball, paused, schedu
 
 
 class SGDState(NamedTuple):
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     mu: PyTree | None
     started: jax.Array  # Whether PyTorch would have made its momentum buffer by now.
 
