@@ -32,7 +32,7 @@ from optax_ext._scalars import Scalar
 class AdafactorState(NamedTuple):
     """A leaf has either v_row and v_col, or v. The unused ones are scalar placeholders."""
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     v_row: PyTree  # R: the largest axis has size 1.
     v_col: PyTree  # C: the second largest axis has size 1.
     v: PyTree

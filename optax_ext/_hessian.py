@@ -62,7 +62,9 @@ def update_hessian(
         new = refresh()
     else:
         new = lax.cond(jnp.any(jnp.stack(list(due.values()))), refresh, lambda: states)
-    return structure.unflatten(restore(new[i], x) if i in new else x for i, x in enumerate(nodes))
+    return jax.tree.unflatten(
+        structure, [restore(new[i], x) if i in new else x for i, x in enumerate(nodes)]
+    )
 
 
 def _refresh(state: SophiaState, estimate: PyTree, due: Any, axis_name: AxisName) -> SophiaState:

@@ -1,6 +1,6 @@
 """Leaves of parameters and state: checking them, their precision, and making new ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -39,7 +39,8 @@ def paired_leaves(grads: PyTree, params: PyTree | None) -> tuple[Leaves, Leaves]
     if params is None:
         raise ValueError("params is required, got None: call update(grads, state, params)")
     gs, ps = float_leaves("grads", grads), float_leaves("params", params)
-    if (found := jax.tree.structure(unbox(grads))) != (wanted := jax.tree.structure(unbox(params))):
+    found: object = jax.tree.structure(unbox(grads))
+    if found != (wanted := jax.tree.structure(unbox(params))):
         raise ValueError(f"grads must have the structure of params, {wanted}, got {found}")
     for (path, _), g, p in zip(jax.tree.leaves_with_path(grads), gs, ps, strict=True):
         if g.shape != p.shape:
@@ -97,11 +98,15 @@ def read(tree: PyTree, like: Leaves) -> Leaves:
     return [jnp.astype(x, y.dtype) for x, y in zip(jax.tree.leaves(tree), like, strict=True)]
 
 
+def tree_of(leaves: Iterable[Any], like: PyTree) -> PyTree:
+    """The leaves in the structure of `like`."""
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
 def restore(values: PyTree, like: PyTree) -> PyTree:
     """The leaves of `values`, in the structure and dtypes of `like`."""
-    old, structure = jax.tree.flatten(like)
-    pairs = zip(jax.tree.leaves(values), old, strict=True)
-    return structure.unflatten([lax.convert_element_type(x, jnp.result_type(y)) for x, y in pairs])
+    pairs = zip(jax.tree.leaves(values), jax.tree.leaves(like), strict=True)
+    return tree_of((lax.convert_element_type(x, jnp.result_type(y)) for x, y in pairs), like)
 
 
 def accumulate(tree: PyTree, decay: Scalar, gain: Scalar, values: Leaves) -> Leaves:

@@ -15,7 +15,7 @@ from optax_ext._scalars import Scalar
 
 
 class LionState(NamedTuple):
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     mu: PyTree
 
 

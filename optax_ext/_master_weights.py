@@ -14,6 +14,7 @@ from optax_ext._leaves import (
     restore,
     round_to,
     state_like,
+    tree_of,
     widen,
     working_dtype,
 )
@@ -50,7 +51,7 @@ def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransforma
     inner = transformation("tx", tx)
 
     def init(params: PyTree) -> MasterWeightsState:
-        params = jax.tree.structure(params).unflatten(float_leaves("params", params))
+        params = tree_of(float_leaves("params", params), params)
         master = state_like(lambda p: widen(p) if _is_half(p) else placeholder(), params)
         return MasterWeightsState(master, inner.init(jax.tree.map(widen, params)))
 
@@ -59,9 +60,7 @@ def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransforma
     ) -> tuple[PyTree, MasterWeightsState]:
         gs, ps = paired_leaves(grads, params)
         masters = jax.tree.leaves(state.master)
-        wide = jax.tree.structure(params).unflatten(
-            m if _is_half(p) else p for m, p in zip(masters, ps, strict=True)
-        )
+        wide = tree_of((m if _is_half(p) else p for m, p in zip(masters, ps, strict=True)), params)
         if callable(grad_fn := extra.get("grad_fn")):  # The model still runs in half precision.
             extra["grad_fn"] = lambda point: restore(grad_fn(restore(point, params)), wide)
         steps, inner_state = inner.update(restore(gs, wide), state.inner_state, wide, **extra)

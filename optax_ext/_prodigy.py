@@ -28,7 +28,7 @@ from optax_ext._scalars import AxisName, Scalar, bias_correction, is_zero, total
 
 
 class ProdigyState(NamedTuple):
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     k: jax.Array  # The steps that moved the parameters.
     d: jax.Array
     d_max: jax.Array

@@ -12,7 +12,16 @@ import jax
 import numpy as np
 import optax
 
-from optax_ext._leaves import Leaves, PyTree, float_leaves, paired_leaves, read, restore, widen
+from optax_ext._leaves import (
+    Leaves,
+    PyTree,
+    float_leaves,
+    paired_leaves,
+    read,
+    restore,
+    tree_of,
+    widen,
+)
 from optax_ext._masks import Mask, selected
 from optax_ext._options import flag, number
 from optax_ext._scalars import Scalar, is_zero, weak
@@ -87,7 +96,7 @@ def _transformation(
     def init(params: PyTree) -> Any:
         leaves = float_leaves("params", params)
         selected("weight_decay_mask", mask, params)
-        return rule.init(jax.tree.structure(params).unflatten(leaves))
+        return rule.init(tree_of(leaves, params))
 
     def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
         gs, ps = paired_leaves(grads, params)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ext._leaves import PyTree, float_leaves, paired_leaves, read, restore, widen
+from optax_ext._leaves import PyTree, float_leaves, paired_leaves, read, restore, tree_of, widen
 from optax_ext._masks import Mask, selected
 from optax_ext._options import flag, number, transformation
 from optax_ext._scalars import AxisName, Scalar, norm
@@ -93,7 +93,7 @@ def sam(
             )
         second = grad_fn(ascend(grads, params))
         leaves, _ = paired_leaves(second, params)
-        return inner.update(jax.tree.structure(grads).unflatten(leaves), state, params, **extra)
+        return inner.update(tree_of(leaves, grads), state, params, **extra)
 
     return optax.GradientTransformationExtraArgs(init, update)
 

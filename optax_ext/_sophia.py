@@ -19,7 +19,7 @@ from optax_ext._scalars import Scalar, bias_correction
 
 
 class SophiaState(NamedTuple):
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     mu: PyTree
     hessian: PyTree
     b2: jax.Array  # For `update_hessian`.

@@ -16,7 +16,7 @@ from optax_ext._scalars import AxisName, Scalar, bias_correction, norm
 
 
 class XAdamState(NamedTuple):
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     mu: PyTree
     nu: PyTree
 

@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -93,7 +94,7 @@ def plot(results: list[Result], path: Path) -> None:
     models, names = _by_model(results), list(dict.fromkeys(r.optimizer for r in results))
     figure = Figure((2 + 4.5 * len(models), 1.5 + 0.5 * len(names)), layout="constrained")
     panels = figure.subplots(1, len(models), sharey=True, squeeze=False)[0]
-    legend: dict[str, object] = {}
+    legend: dict[str, Any] = {}
     edge = 2.5  # Longer bars are cut here, and their labels say so.
     for axes, group in zip(panels, models.values(), strict=True):
         for result in group:

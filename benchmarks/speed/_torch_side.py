@@ -35,7 +35,8 @@ def describe() -> dict[str, str]:
 @cache
 def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     # With fullgraph, whatever cannot be compiled is an error, and never runs eagerly instead.
-    return torch.compile(function, fullgraph=True, dynamic=True, recompile_limit=64)
+    options: dict[str, Any] = dict(fullgraph=True, dynamic=True, recompile_limit=64)
+    return torch.compile(function, **options)
 
 
 def _finished(step: Callable[[], object]) -> Callable[[], None]:

@@ -13,6 +13,7 @@ from optax_ext._leaves import (
     PyTree,
     apart,
     counter,
+    mean_square_along,
     placeholder,
     read,
     state_like,
@@ -33,8 +34,8 @@ class AdafactorState(NamedTuple):
     v: PyTree
 
 
-def _mean_square(x: jax.Array, axis: int | None = None) -> jax.Array:
-    return jnp.mean(jnp.square(x), axis, keepdims=axis is not None)
+def _rms(x: jax.Array) -> jax.Array:
+    return jnp.sqrt(jnp.mean(jnp.square(x)))
 
 
 def _direction(g: jax.Array, by_row: jax.Array, by_col: Scalar, largest: Scalar) -> jax.Array:
@@ -106,8 +107,8 @@ def adafactor(
         for k, (g, p) in enumerate(zip(step.grads, step.params, strict=True)):
             floor = weak(float(jnp.finfo(step.param_dtypes[k]).eps) if eps1 is None else eps1)
             if g.ndim > 1:
-                rows[k] = beta * rows[k] + gain * _mean_square(g, -1)
-                cols[k] = beta * cols[k] + gain * _mean_square(grads_again[k], -2)
+                rows[k] = beta * rows[k] + gain * mean_square_along(g, -1)
+                cols[k] = beta * cols[k] + gain * mean_square_along(grads_again[k], -2)
                 mean = jnp.maximum(jnp.mean(rows[k], -2, keepdims=True), floor)
                 factors = jnp.sqrt(mean) * lax.rsqrt(rows[k]), lax.rsqrt(cols[k])
             else:
@@ -115,8 +116,8 @@ def adafactor(
                 factors = lax.rsqrt(vs[k]), weak(1.0)
             u = _direction(g, *factors, 1 / floor)
             again = _direction(g, *apart((*factors, 1 / floor)))
-            size = jnp.fmax(eps2, jnp.sqrt(_mean_square(p)))
-            updates.append(-rate * size / jnp.fmax(1, jnp.sqrt(_mean_square(again)) / d) * u)
+            size = jnp.fmax(eps2, _rms(p))
+            updates.append(-rate * size / jnp.fmax(1, _rms(again) / d) * u)
         return step.decayed(updates, -step.rate), state._replace(v_row=rows, v_col=cols, v=vs)
 
     return optimizer(Rule(init, update), learning_rate, weight_decay, weight_decay_mask, maximize)
