@@ -40,10 +40,16 @@ def test_lion_moves_bfloat16_weights():
 
 @every_optimizer
 def test_the_copies_follow_the_float32_run(name):
+    def five_steps(tx, start):
+        # The gradient is an argument. XLA would sum a constant's norm in another order.
+        carry, advance = (start, tx.init(start)), quick_jit(partial(step, tx))
+        for _ in range(5):
+            carry = advance(*carry, start)
+        return carry
+
     tx, params = OPTIMIZERS[name](1e-3), make_params(jnp.float16)
-    wide = optax.tree.cast(params, jnp.float32)
-    wanted, _ = descend(tx, wide, 5, lambda _: wide)
-    _, state = descend(optax_ext.master_weights(tx), params, 5, lambda _: params)
+    wanted, _ = five_steps(tx, optax.tree.cast(params, jnp.float32))
+    _, state = five_steps(optax_ext.master_weights(tx), params)
     jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-6), state.master, wanted)
 
 
