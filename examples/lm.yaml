@@ -1,9 +1,9 @@
 # The optimizer of train_lm.py, as optax_ext.get_optimizer reads it.
 # adamw, adamw_scale, lion, sophia, sophia_g, sam_adamw, prodigy, adafactor_bv or xadam
-optimizer: sophia_g
-learning_rate: 3e-3  # 1 for prodigy
-weight_decay: 0.2
+optimizer: xadam
+learning_rate: 5e-3  # 1 for prodigy
+weight_decay: 0.1
 lr_scheduler: cosine
 warmup_steps: 50
 total_steps: 1000
-# optimizer_kwargs: {rho: 0.05}  # Any other option of the optimizer.
+# optimizer_kwargs: {with_radam: true}  # Any other option of the optimizer.

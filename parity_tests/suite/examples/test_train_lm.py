@@ -34,7 +34,9 @@ def saved_bytes(folder):
 def test_a_killed_run_resumes_to_the_same_bits(tmp_path):
     """With every feature on: SophiaG, accumulation, bfloat16 and two devices."""
     options = "--steps 150 --width 16 --layers 1 --context 8 --batch 4 --accumulate 2 --bfloat16"
-    command = [sys.executable, EXAMPLES / "train_lm.py", *options.split()]
+    sample = (EXAMPLES / "lm.yaml").read_text()
+    (tmp_path / "c.yaml").write_text(re.sub("(?m)^optimizer: .*", "optimizer: sophia_g", sample))
+    command = [sys.executable, EXAMPLES / "train_lm.py", "--config", "c.yaml", *options.split()]
     env = os.environ | {
         "JAX_PLATFORMS": "cpu",
         "JAX_NUM_CPU_DEVICES": "2",
