@@ -46,9 +46,8 @@ LAYOUTS = {Conv1D: (0, 1)}  # Unlike Linear's, its weight is (in, out) already.
 def make_optimizer(model: torch.nn.Module, steps: int) -> tuple[Any, Any]:
     matrices = [p for p in model.parameters() if p.ndim > 1]
     vectors = [p for p in model.parameters() if p.ndim == 1]
-    optimizer = torch.optim.AdamW(
-        [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}], 2e-4, weight_decay=0.1
-    )
+    groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+    optimizer = torch.optim.AdamW(groups, 2e-4, weight_decay=0.1)
     return optimizer, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 3 * steps)
 
 
@@ -90,15 +89,12 @@ def move(args: argparse.Namespace, half: int) -> tuple[Any, interop.Run]:
 
     sizes = config.vocab_size, config.n_positions, config.n_embd, config.n_head, config.n_layer
     graph, like = nnx.split(nnx.eval_shape(lambda: GPT2(*sizes, nnx.Rngs(0))))
-    start, before = time.process_time(), peak_memory()
+    start = time.process_time()
     run = interop.to_optax(
         model, optimizer, scheduler=scheduler, like=like, rename=RENAME, layouts=LAYOUTS
     )
     size = sum(x.nbytes for x in jax.tree.leaves((run.params, run.opt_state))) / 1e9
-    print(
-        f"to_optax: {time.process_time() - start:.1f} CPU seconds for {size:.2f} GB; "
-        f"peak memory rose by {peak_memory() - before:.2f} GB"
-    )
+    print(f"to_optax: {time.process_time() - start:.1f} CPU seconds for {size:.2f} GB")
     (args.out / "mapping.txt").write_text(f"{run}\n", encoding="utf-8")
     return graph, run
 

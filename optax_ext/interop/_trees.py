@@ -24,4 +24,4 @@ def tree_of(values: Mapping[str, Any], like: PyTree) -> PyTree:
         raise ValueError(
             f"this transformation was made for the tree of run.params, which has no {unknown[0]}"
         )
-    return jax.tree.structure(like).unflatten([values[path] for path in paths])
+    return jax.tree.unflatten(jax.tree.structure(like), [values[path] for path in paths])

@@ -1,7 +1,7 @@
 """What PyTorch keeps outside an optimizer's groups: the scheduler's clock and a common norm."""
 
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from optax_ext._leaves import PyTree, counter, widen
 from optax_ext._scalars import Scalar, norm
 from optax_ext.interop._trees import by_path
 
-Transformation = optax.GradientTransformationExtraArgs
+Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 
 
 class ScheduledState(NamedTuple):
