@@ -39,7 +39,7 @@ _FACTORIES: dict[str, Callable[..., optax.GradientTransformationExtraArgs]] = {
     "xadam": xadam,
 }
 _SCHEDULERS = ("cosine", "linear", "polynomial", "constant", "none")
-_KEYS = (
+KEYS = (
     *("optimizer", "learning_rate", "beta1", "beta2", "eps", "weight_decay", "optimizer_kwargs"),
     *("lr_scheduler", "warmup_steps", "total_steps", "lr_scheduler_kwargs"),
 )
@@ -114,7 +114,9 @@ def get_schedule(config: Any) -> optax.Schedule:
     if name in ("constant", "none"):
         after = constant_lr(base, factor=1.0)
     else:
-        span = integer("total_steps", values.get("total_steps"), warmup + 1) - warmup
+        total = integer("total_steps", values.get("total_steps"), 0)
+        if (span := total - warmup) <= 0:
+            raise ValueError(f"total_steps must be above warmup_steps, {warmup}, got {total}")
         after = {
             "cosine": cosine_annealing_lr(base, span, eta_min=eta),
             "linear": linear_lr(base, start_factor=1.0, end_factor=0.1, total_iters=span),
@@ -126,7 +128,7 @@ def get_schedule(config: Any) -> optax.Schedule:
 
 
 def _read(config: Any) -> dict[str, Any]:
-    return _given(read_keys("config", config, _KEYS))
+    return _given(read_keys("config", config, KEYS))
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typing import Any
 from parity_tests._config_file import read_config
 from parity_tests._extras import require
 from parity_tests._pair import Pair
+from parity_tests._report import printable
 from parity_tests.pairs import load_pairs
 
 
@@ -31,7 +32,9 @@ def _import(module: str) -> Any:
 def _users_pair(target: str) -> Pair:
     module, _, name = target.rpartition(":")
     if not module or not name:
-        raise ValueError(f"name your own pair as my_module:my_pair, got {target!r}")
+        raise ValueError(
+            f"name your own pair as my_module:my_pair or file.py:my_pair, got {target!r}"
+        )
     found = getattr(_import(module), name, None)
     if found is None:
         raise ValueError(f"{module} has no attribute {name!r}")
@@ -68,12 +71,16 @@ def _from_config(path: str) -> Pair:
         note = f"; sections such as {sections[0]!r} are not searched" if sections else ""
         raise ValueError(f"{path} has no key 'optimizer' at its top level{note}")
     require("torch")
+    from optax_ext._config import KEYS
     from parity_tests._config_pair import config_pair
 
     try:
-        return config_pair(config)
+        pair = config_pair(config)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from error
+    if ignored := [str(key) for key in config if str(key).strip().lower() not in KEYS]:
+        print(printable(f"Ignored in {path}: {', '.join(ignored)}"))
+    return pair
 
 
 def find_pairs(names: Sequence[str], configs: Sequence[str]) -> dict[str, Pair]:
@@ -81,5 +88,6 @@ def find_pairs(names: Sequence[str], configs: Sequence[str]) -> dict[str, Pair]:
     pairs = {path: _from_config(path) for path in configs}
     require("torch")
     for name in names:
-        pairs |= {name: _users_pair(name)} if ":" in name else _own_pairs(name)
+        is_users = ":" in name or name.endswith(".py")
+        pairs |= {name: _users_pair(name)} if is_users else _own_pairs(name)
     return pairs or load_pairs()

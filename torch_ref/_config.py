@@ -71,6 +71,10 @@ def get_optimizer(model: torch.nn.Module, config: Any) -> Optimizer:
     >>> [(group["lr"], group["weight_decay"]) for group in optimizer.param_groups]
     [(0.001, 0.1), (0.001, 0.0)]
     """
+    if not hasattr(model, "named_parameters"):
+        raise TypeError(
+            f"model must be the module itself, since decay goes by name, got {type(model).__name__}"
+        )
     values = _read(config, ["optimizer", "optimizer_kwargs", *_NUMBERS])
     name = check.one_of(_OPTIMIZERS)("optimizer", values.get("optimizer"))
     factory = _OPTIMIZERS[name]

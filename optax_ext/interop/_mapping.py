@@ -160,7 +160,11 @@ class _Matcher:
                 links.append(link)
         for path in self.shapes:
             if path not in self.owners:
-                self.problems.append(f"the leaf {path} matches nothing in the PyTorch model")
+                statistic = path.rpartition(".")[2] in ("mean", "var")
+                remedy = "; BatchNorm's statistics go in buffers=" if statistic else ""
+                self.problems.append(
+                    f"the leaf {path} matches nothing in the PyTorch model{remedy}"
+                )
         return links
 
     def _lookup(self, path: str) -> list[str]:

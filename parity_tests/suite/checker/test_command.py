@@ -93,6 +93,7 @@ def test_list(run):
         ("check missing.py:pair", "no file missing.py"),
         ("check exits:pair", "cannot import exits: SystemExit"),
         ("check ports:", "my_module:my_pair"),
+        ("check ports.py", "file.py:my_pair"),
         ("check ports:missing", "no attribute 'missing'"),
         ("check ports:number", "must be a parity_tests.Pair"),
         ("check ports:sgd", "ports:sgd() raised TypeError"),
@@ -135,6 +136,13 @@ def test_config_exercises_each_piece(run, monkeypatch, optimizer, piece, fault):
     assert run("check --config train.yaml --steps 6")[0] == 0
     monkeypatch.setattr(piece, fault)
     assert run("check --config train.yaml --steps 6")[0] == 1
+
+
+def test_config_lists_the_keys_that_it_ignores(run):
+    Path("train.yaml").write_text("Optimizer: lion\nlr: 0.5\nweight_decy: 0.3\n")
+    status, out, _ = run("check --config train.yaml --steps 2")
+    assert status == 0
+    assert "Ignored in train.yaml: lr, weight_decy" in out
 
 
 def test_example_finds_its_mistake_and_mends_it(tmp_path, monkeypatch, capsys):

@@ -65,8 +65,8 @@ def _quick_options():
     return older_emitters
 
 
-# For the hundreds of small programs that test structure. The comparisons with PyTorch, and the
-# tests of NaN and rounding, use the compiler as users do.
+# For the hundreds of small programs that test structure. The tests of NaN and rounding use the
+# compiler as users do.
 quick_jit = partial(jax.jit, compiler_options=_quick_options())
 every_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
 every_transform = pytest.mark.parametrize("name", TRANSFORMS)
@@ -111,6 +111,11 @@ def assert_same_path(found, wanted, start, tolerance=1e-9):
     for a, b, p in zip(*map(jax.tree.leaves, (found, wanted, start)), strict=True):
         a, b, p = (np.asarray(x, np.float64) for x in (a, b, p))
         assert np.linalg.norm(a - b) < tolerance * np.linalg.norm(b - p)
+
+
+def reordered_bound(name):
+    """The bound where sums may be taken in another order. Muon rounds them to bfloat16."""
+    return 2e-2 if name == "torch_optim.muon" else 1e-9
 
 
 def assert_identical(found, wanted):

@@ -23,6 +23,7 @@ from .table import (
     make_params,
     plain_run,
     quick_jit,
+    reordered_bound,
     run,
 )
 
@@ -52,7 +53,7 @@ def train(tx, model):
 def test_nnx_optimizer_with_sharded_parameters(name, x64):
     with jax.set_mesh(jax.make_mesh((2, 2), ("x", "y"), (AxisType.Auto,) * 2)):
         end, optimizer = train(TRANSFORMS[name](), Weights(out_sharding=("x", "y")))
-    assert_same_path(end, plain_run(name), make_params())
+    assert_same_path(end, plain_run(name), make_params(), reordered_bound(name))
     for leaf in jax.tree.leaves(optimizer.opt_state):
         assert leaf.shape not in [(4, 8), (16, 20)] or leaf.sharding.spec == PartitionSpec("x", "y")
 

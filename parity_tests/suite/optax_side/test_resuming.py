@@ -18,6 +18,7 @@ from .table import (
     assert_same_path,
     every_optimizer,
     make_params,
+    reordered_bound,
     run,
 )
 
@@ -48,7 +49,7 @@ def test_format_1_opens_whole_and_continues(name, x64):
         jax.tree.map(lambda a, b: (a.shape, a.dtype) == (b.shape, b.dtype), saved, like)
     )
     end, _ = run(tx, saved["params"], state=saved["state"])
-    assert_same_path(end, saved["later"], saved["params"])
+    assert_same_path(end, saved["later"], saved["params"], reordered_bound(name))
 
 
 @every_optimizer
