@@ -12,6 +12,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from parity_tests._extras import require
+from parity_tests._judge import FLOAT64_TOLERANCE
 from parity_tests._pair import Pair
 from parity_tests._report import Report, printable, write_json
 
@@ -109,6 +110,9 @@ def _show(results: list[_Result]) -> None:
     for result in results:
         table.add_row(*result.row())
     console.print(table)
+    reports = (report for result in results for _, report in result.reports)
+    if any(r.ok and r.dtype == "float64" and r.max_error > FLOAT64_TOLERANCE for r in reports):
+        console.print("A match above 1e-9 has a looser bound, as for state in lower precision.")
 
 
 def check(
