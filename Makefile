@@ -3,6 +3,8 @@ PYTHON ?= python3
 LATEST_PYTHON ?= python3.13
 BIN = .venv/bin
 PIP = -m pip install --quiet --no-compile
+# pip leaves modules to be compiled on first use, so that result has to be kept.
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST = -m pytest --numprocesses 2 --dist worksteal
 
 .PHONY: parity test test-latest test-oldest accelerators bench claims
