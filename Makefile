@@ -23,7 +23,7 @@ test: .venv/.dev
 test-latest:
 	$(LATEST_PYTHON) -m venv .venv-latest
 	.venv-latest/bin/python $(PIP) --upgrade jax optax flax orbax-checkpoint pytest pytest-xdist -e .
-	.venv-latest/bin/python $(PYTEST) parity_tests/suite/optax_side
+	.venv-latest/bin/python $(PYTEST) tests/optax_ext
 
 # The whole suite on the lower bounds in pyproject.toml.
 test-oldest:

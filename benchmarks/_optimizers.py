@@ -1,6 +1,7 @@
 """The optimizers that are measured, each beside its counterpart in stock Optax."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -8,10 +9,9 @@ import jax
 import optax
 
 import optax_ext
-from optax_ext import torch_optim
+from tests.optimizer_table import ADAMW, TABLE, Bounds, Row
 
 PyTree = Any
-RATE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Match:
     traffic: int | None = None  # The fewest bytes that a step can move, per float32 parameter.
     dtype: str = "float32"
     matrices_only: bool = False
+    bounds: Bounds = field(default_factory=Bounds)
+    reference: Callable[[Any], Any] | None = None  # Builds the same optimizer in torch_ref.
 
 
 def step(tx: optax.GradientTransformation, params: PyTree, state: Any, grads: PyTree) -> Any:
@@ -47,66 +49,47 @@ def _with_model(tx: optax.GradientTransformationExtraArgs) -> optax.GradientTran
     return optax.GradientTransformation(tx.init, partial(tx.update, grad_fn=grad_fn))
 
 
-def _own() -> dict[str, Match]:
-    adamw = optax.adamw(RATE, weight_decay=0.01)
-    clipped = optax.chain(optax.clip_by_global_norm(1.0), adamw), "clip_by_global_norm + adamw"
-    prodigy = optax.contrib.prodigy(1.0), "contrib.prodigy"
-    adafactor = optax.chain(
-        optax.scale_by_factored_rms(min_dim_size_to_factor=16),
-        optax.ema(0.9, debias=False, accumulator_dtype="bfloat16"),
-        optax.scale(-RATE),
+def _match(row: Row) -> Match:
+    peer = row.peer
+
+    def reference(params: Any) -> Any:
+        return row.torch_class(params, lr=peer.rate, **peer.options)
+
+    return Match(
+        row.factory(peer.rate, **peer.options),
+        peer.tx,
+        peer.name,
+        peer.ratio,
+        peer.traffic,
+        matrices_only=row.matrices_only,
+        bounds=row.bounds,
+        reference=None if row.is_twin else reference,
     )
-    ascent = optax.chain(optax.contrib.normalize(), optax.sgd(0.05))
-    return {
-        "lion": Match(
-            optax_ext.lion(RATE, weight_decay=0.01),
-            optax.lion(RATE, weight_decay=0.01),
-            "lion",
-            0.6,
-            20,
-        ),
-        "adafactor_bv": Match(
-            optax_ext.adafactor_bv(RATE), adafactor, "scale_by_factored_rms + ema + scale", 0.6, 20
-        ),
-        "prodigy": Match(optax_ext.prodigy(), *prodigy, 0.9, 48),
-        # Every eleventh float still touches every cache line of the gradients and parameters.
-        "prodigy_slice_11": Match(optax_ext.prodigy(slice_p=11), *prodigy, 0.7, 37),
-        "sophia": Match(optax_ext.sophia(RATE), adamw, "adamw", 1.0, 24),
-        "sophia_g": Match(optax_ext.sophia_g(RATE), adamw, "adamw", 1.0, 24),
-        "xadam": Match(optax_ext.xadam(RATE), *clipped, 1.0, 32),
-        "adamw_scale": Match(optax_ext.adamw_scale(RATE), *clipped, 1.0, 32),
-        # The wrappers are compiled but not timed. Their cost is the model's and the base's.
-        "sam": Match(
-            _with_model(optax_ext.sam(adamw)),
-            _with_model(optax.contrib.sam(adamw, ascent, opaque_mode=True)),
-            "contrib.sam",
-        ),
-        "master_weights": Match(optax_ext.master_weights(adamw), adamw, "adamw", dtype="bfloat16"),
-    }
 
 
-def _twins() -> dict[str, Match]:
-    def twin(name: str, traffic: int, **options: float) -> Match:
-        ours, stock = (getattr(module, name)(RATE, **options) for module in (torch_optim, optax))
-        return Match(ours, stock, name, 1.1, traffic)
-
-    muon = torch_optim.muon(RATE, weight_decay=0.1), optax.contrib.muon(RATE, weight_decay=0.1)
-    return {
-        "torch_optim.sgd": twin("sgd", 20, momentum=0.9),
-        "torch_optim.adam": twin("adam", 28),
-        "torch_optim.adamw": twin("adamw", 28, weight_decay=0.01),
-        "torch_optim.adamax": twin("adamax", 28),
-        "torch_optim.nadam": twin("nadam", 28),
-        "torch_optim.radam": twin("radam", 28),
-        "torch_optim.rmsprop": twin("rmsprop", 20),
-        "torch_optim.adagrad": twin("adagrad", 20),
-        "torch_optim.adadelta": twin("adadelta", 28),
-        # Gradients are read for the statistics, the update's norm and the step; parameters for
-        # their norm and the step.
-        "torch_optim.adafactor": twin("adafactor", 24),
-        # Bound by arithmetic, so it has no floor.
-        "torch_optim.muon": Match(*muon, "contrib.muon", 1.1, matrices_only=True),
-    }
+def _sliced(prodigy: Row) -> Row:
+    # Every eleventh float still touches every cache line of the gradients and parameters.
+    peer = replace(prodigy.peer, ratio=0.7, traffic=37, options={"slice_p": 11})
+    reason = (
+        "As for prodigy. Its flat slices are replicated, so every eleventh entry travels. "
+        "A TPU stores a matrix in tiles, and must copy it into row-major order to slice it."
+    )
+    bounds = replace(prodigy.bounds, tpu_temporaries=1.5, exchange=0.1, reason=reason)
+    return replace(prodigy, peer=peer, bounds=bounds)
 
 
-MATCHES = _own() | _twins()
+_ASCENT = optax.chain(optax.contrib.normalize(), optax.sgd(0.05))
+
+MATCHES = {
+    **{name: _match(row) for name, row in TABLE.items() if not row.is_twin},
+    "prodigy_slice_11": _match(_sliced(TABLE["prodigy"])),
+    # The wrappers are compiled but not timed. Their cost is the model's and the base's.
+    "sam": Match(
+        _with_model(optax_ext.sam(ADAMW)),
+        _with_model(optax.contrib.sam(ADAMW, _ASCENT, opaque_mode=True)),
+        "contrib.sam",
+        bounds=Bounds(temporaries=2.05, reason="The second point is a copy of both matrices."),
+    ),
+    "master_weights": Match(optax_ext.master_weights(ADAMW), ADAMW, "adamw", dtype="bfloat16"),
+    **{name: _match(row) for name, row in TABLE.items() if row.is_twin},
+}

@@ -11,7 +11,7 @@ import jax
 from benchmarks._markdown import table
 from benchmarks._optimizers import MATCHES
 from benchmarks.accelerators import _compilers
-from benchmarks.accelerators._checks import EXCEPTIONS, Check
+from benchmarks.accelerators._checks import Check
 from benchmarks.accelerators._worker import PLANTED
 
 Rows = dict[str, dict[str, Check]]
@@ -78,7 +78,8 @@ def markdown(results: dict[str, Rows]) -> str:
     for target, rows in results.items():
         lines = [[name, *(cell(name, c) for c in row.values())] for name, row in rows.items()]
         parts += [f"## {_compilers.NAMES[target]}", table(["", *rows[PLANTED]], lines)]
-    if reasons := [f"- {name}: {EXCEPTIONS[name].reason}" for name in rows if name in EXCEPTIONS]:
+    bounds = {name: MATCHES[name].bounds for name in rows if name != PLANTED}
+    if reasons := [f"- {name}: {x.reason}" for name, x in bounds.items() if x.reason]:
         parts += ["## Wider bounds", "\n".join(reasons)]
     return "\n\n".join(parts) + "\n"
 

@@ -3,7 +3,6 @@
 import math
 import re
 import warnings
-from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,43 +22,6 @@ from benchmarks.accelerators._hlo import Module
 LARGE = (8192, 16384)
 THIN = (256, 524288)  # For Muon: products of LARGE take a minute to compile.
 ON_MESH = (1024, 2048)  # What travels shows at any size, and large gathers compile slowly.
-
-
-@dataclass(frozen=True)
-class Bounds:
-    """What an optimizer is allowed. Sizes are shares of one matrix, in float32."""
-
-    temporaries: float = 0.05  # A copy of one matrix in bfloat16 is 0.5, and a mask 0.25.
-    tpu_temporaries: float = 0.0  # Beyond those.
-    exchange: float = 0.01  # Row and column statistics may travel. A shard is 0.25.
-    gpu_fusions: int = 0  # Beyond stock Optax's.
-    reason: str = ""
-
-
-_COUNTER = Bounds(gpu_fusions=1, reason="It counts its steps, for schedules, and stock does not.")
-_PRODIGY = Bounds(
-    gpu_fusions=9,
-    reason="It keeps eight scalars, and holds them on a stopped step; stock keeps three. On a GPU "
-    "each is a kernel of one thread, however many leaves there are.",
-)
-EXCEPTIONS = {
-    "prodigy": _PRODIGY,
-    "prodigy_slice_11": replace(
-        _PRODIGY,
-        tpu_temporaries=1.5,
-        exchange=0.1,
-        reason="As for prodigy. Its flat slices are replicated, so every eleventh entry travels. "
-        "A TPU stores a matrix in tiles, and must copy it into row-major order to slice it.",
-    ),
-    "sam": Bounds(temporaries=2.05, reason="The second point is a copy of both matrices."),
-    **{f"torch_optim.{name}": _COUNTER for name in ("sgd", "rmsprop", "adagrad", "adadelta")},
-    "torch_optim.muon": Bounds(
-        temporaries=2.05,
-        exchange=1.0,
-        reason="Its products need two bfloat16 buffers for each matrix, one to read and one to "
-        "write. A product over a split axis needs the whole direction.",
-    ),
-}
 
 
 class Check(NamedTuple):
@@ -120,9 +82,9 @@ def _callbacks(match: Match) -> int:
     return len(re.findall(r"(?:_callback|debug_print)\[", str(traced.jaxpr)))
 
 
-def measure(check: str, match: Match, bounds: Bounds, target: str) -> Check:
+def measure(check: str, match: Match, target: str) -> Check:
     """One check of one optimizer."""
-    setting = (match.dtype, match.matrices_only, target)
+    setting, bounds = (match.dtype, match.matrices_only, target), match.bounds
     if check == "exchange":
         largest = build(match.ours, *setting, 4).optimized.largest_exchange()
         return Check(largest / math.prod(ON_MESH), bounds.exchange)

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from benchmarks._optimizers import MATCHES
-from benchmarks.accelerators._checks import EXCEPTIONS, Bounds, checks_for, measure, save_programs
+from benchmarks.accelerators._checks import checks_for, measure, save_programs
 from benchmarks.accelerators._faults import FAULTS
 
 PLANTED = "planted faults"
@@ -16,12 +16,12 @@ def main(target: str, folder: Path, names: list[str]) -> None:
     checks = checks_for(target)
     rows = {}
     for name in names:
-        match, bounds = MATCHES[name], EXCEPTIONS.get(name, Bounds())
-        rows[name] = {check: measure(check, match, bounds, target) for check in checks}
+        match = MATCHES[name]
+        rows[name] = {check: measure(check, match, target) for check in checks}
         save_programs(name, match, target, folder)
         failed = ", ".join(check for check, result in rows[name].items() if not result.ok)
         print(f"{target}: {name}: {f'FAILED {failed}' if failed else 'ok'}", flush=True)
-    rows[PLANTED] = {check: measure(check, FAULTS[check], Bounds(), target) for check in checks}
+    rows[PLANTED] = {check: measure(check, FAULTS[check], target) for check in checks}
     (folder / f"{target}.json").write_text(json.dumps(rows, indent=1))
 
 

@@ -91,8 +91,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument(
         "--pytorch",
         choices=["all", "eager", "none"],
-        default="all",
-        help="eager leaves out torch.compile",
+        default="eager",
+        help="all adds torch.compile, which takes minutes for each optimizer (default: eager)",
     )
     parser.add_argument("--quick", action="store_true", help="tiny models, to try the program")
     parser.add_argument("--out", type=Path, default=Path("out/speed"))

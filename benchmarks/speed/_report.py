@@ -24,9 +24,8 @@ METHOD = """\
 Step times are medians. An optimizer's contenders take turns, each once the threads of the last are
 idle. The floor is the least traffic of a step, at the bandwidth of an in-place add in the same
 rounds. Compile time is trace, lower and compile with no cache; a close comparison is repeated, and
-the least time kept. `torch.compile` compiles the maths of one tensor for all sizes, so its compile
-time is its first step, and falls on the first model and optimizer that need that maths. It pays a
-Python call for each leaf, so it is not judged on the model with many leaves. PyTorch does not
+the least time kept. `torch.compile` is given the whole step of `torch_ref`, and its compile time is
+that of its first two steps. It is not judged on the model with many leaves. PyTorch does not
 report its temporaries."""
 
 

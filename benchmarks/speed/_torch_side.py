@@ -1,28 +1,15 @@
 """The contenders in PyTorch: `torch_ref`, its step under `torch.compile`, and fused AdamW."""
 
 from collections.abc import Callable
-from functools import cache, partial
-from typing import Any
 
 import jax
 import numpy as np
 import torch
 
-import torch_ref
-from benchmarks._optimizers import RATE
+from benchmarks._optimizers import MATCHES
 from benchmarks.speed._timing import Contender, Figures, timed
-from benchmarks.speed._torch_steps import steps
+from tests.optimizer_table import BENCHMARK_RATE
 
-REFERENCES: dict[str, Callable[..., torch.optim.Optimizer]] = {
-    "lion": partial(torch_ref.Lion, lr=RATE, weight_decay=0.01),
-    "adafactor_bv": partial(torch_ref.AdafactorBigVision, lr=RATE),
-    "prodigy": torch_ref.Prodigy,
-    "prodigy_slice_11": partial(torch_ref.Prodigy, slice_p=11),
-    "sophia": partial(torch_ref.Sophia, lr=RATE),
-    "sophia_g": partial(torch_ref.SophiaG, lr=RATE),
-    "xadam": partial(torch_ref.XAdam, lr=RATE),
-    "adamw_scale": partial(torch_ref.AdamWScale, lr=RATE),
-}
 ON_GPU = torch.cuda.is_available()
 
 
@@ -30,13 +17,6 @@ def describe() -> dict[str, str]:
     """The version of PyTorch, and the device that it uses."""
     device = torch.cuda.get_device_name() if ON_GPU else f"cpu, {torch.get_num_threads()} threads"
     return {"torch": torch.__version__, "torch device": device}
-
-
-@cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    # With fullgraph, whatever cannot be compiled is an error, and never runs eagerly instead.
-    options: dict[str, Any] = dict(fullgraph=True, dynamic=True, recompile_limit=64)
-    return torch.compile(function, **options)
 
 
 def _finished(step: Callable[[], object]) -> Callable[[], None]:
@@ -54,6 +34,15 @@ def _eager(optimizer: torch.optim.Optimizer) -> Contender:
     states = [state for state in optimizer.state.values() if isinstance(state, dict)]
     size = sum(x.nbytes for state in states for x in state.values() if torch.is_tensor(x))
     return Contender(step, Figures(size))
+
+
+def _compiled(optimizer: torch.optim.Optimizer, state_bytes: int) -> Contender:
+    """`torch.compile(optimizer.step)`, as a user would write it."""
+    torch.compiler.reset()
+    step = _finished(torch.compile(optimizer.step))
+    # A Python number that changes between steps is first taken for a constant, so compiling may
+    # go on in the second step.
+    return Contender(step, Figures(state_bytes, compile_seconds=timed(step) + timed(step)))
 
 
 class TorchSide:
@@ -78,13 +67,11 @@ class TorchSide:
             add = _finished(lambda: torch._foreach_add_(self.params, self.grads))
             found["add in torch"] = Contender(add, Figures())
         if name == "torch_optim.adamw":
-            found["fused AdamW"] = _eager(torch.optim.AdamW(self.params, RATE, fused=True))
-        if name in REFERENCES:
-            optimizer = REFERENCES[name](self.params)
+            fused = torch.optim.AdamW(self.params, BENCHMARK_RATE, fused=True)
+            found["fused AdamW"] = _eager(fused)
+        if reference := MATCHES[name].reference:
+            optimizer = reference(self.params)
             found["torch_ref"] = eager = _eager(optimizer)
             if self.compiled:
-                step = _finished(partial(next, steps(name, optimizer, _compiled)))
-                figures = Figures(eager.figures.state_bytes, compile_seconds=timed(step))
-                strict = torch.compiler.set_stance("fail_on_recompile")(step)
-                found["torch.compile"] = Contender(strict, figures)
+                found["torch.compile"] = _compiled(optimizer, eager.figures.state_bytes)
         return found

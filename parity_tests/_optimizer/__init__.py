@@ -1,0 +1,1 @@
+"""`compare`: two optimizers on one problem."""

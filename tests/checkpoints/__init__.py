@@ -1,0 +1,9 @@
+"""Checkpoints that a release saved, and the runs that they come from.
+
+A file is never rewritten: a change of layout needs a migration and a new folder. Each module here
+has `CASES`, the `path` of a case's file, and its `contents`.
+"""
+
+from pathlib import Path
+
+FORMAT_1 = Path(__file__).parent / "format_1"

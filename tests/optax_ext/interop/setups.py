@@ -1,0 +1,85 @@
+"""Every supported optimizer, each with two groups and a scheduler."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import lion_pytorch
+import prodigyopt
+from torch import optim
+from torch.optim import lr_scheduler as lr
+
+import torch_ref
+from tests.optax_ext.interop.network import TorchNet, two_groups
+from tests.optimizer_table import TABLE, Move
+
+
+def warm_cosine(optimizer):
+    stages = [lr.LinearLR(optimizer, 0.1, total_iters=5), lr.CosineAnnealingLR(optimizer, 70, 1e-5)]
+    return lr.SequentialLR(optimizer, stages, [5])
+
+
+def from_config(optimizer):
+    config = {"lr_scheduler": "cosine", "warmup_steps": 4, "total_steps": 80}
+    return torch_ref.get_scheduler(optimizer, config)
+
+
+cosine = partial(lr.CosineAnnealingLR, T_max=80)
+one_cycle = partial(lr.OneCycleLR, max_lr=[0.02, 0.01], total_steps=120)
+cyclic = partial(lr.CyclicLR, base_lr=1e-3, max_lr=[0.02, 0.01], step_size_up=7, step_size_down=10)
+NO_DECAY = {"weight_decay": 0.0}
+# Each scheduler is given to some optimizer of the table. The other optimizers get the cosine.
+SCHEDULERS = {
+    "torch_optim.sgd": warm_cosine,
+    "torch_optim.adam": one_cycle,
+    "torch_optim.adamw": warm_cosine,
+    "torch_optim.adamax": partial(lr.StepLR, step_size=7, gamma=0.8),
+    "torch_optim.nadam": partial(lr.MultiStepLR, milestones=[9, 40, 40]),
+    "torch_optim.radam": partial(lr.ConstantLR, total_iters=45),
+    "torch_optim.rmsprop": partial(lr.ExponentialLR, gamma=0.98),
+    "torch_optim.adagrad": partial(lr.PolynomialLR, total_iters=70, power=2.0),
+    "torch_optim.adadelta": partial(lr.CosineAnnealingWarmRestarts, T_0=6, T_mult=2),
+    "lion": one_cycle,
+    "sophia_g": from_config,
+    "prodigy": from_config,
+}
+
+
+class Setup(NamedTuple):
+    optimizer: type
+    move: Move
+    scheduler: Callable = cosine
+    matrices_only: bool = False
+    bound: float = 1e-9
+
+    def make(self, seed=0):
+        model = TorchNet(seed)
+        groups = two_groups(model, matrices_only=self.matrices_only, **self.move.second_group)
+        has_own_name = "weight_decay_rate" in inspect.signature(self.optimizer).parameters
+        usual = {"lr": 0.01} if has_own_name else {"lr": 0.01, "weight_decay": 0.05}
+        optimizer = self.optimizer(groups, **usual | self.move.options)
+        return model, optimizer, self.scheduler(optimizer)
+
+
+SETUPS = {
+    name: Setup(
+        row.torch_class, row.move, SCHEDULERS.get(name, cosine), row.matrices_only, row.tolerance
+    )
+    for name, row in TABLE.items()
+} | {
+    "sgd_cycled": Setup(optim.SGD, Move(dict(momentum=0.9, nesterov=True)), cyclic),
+    "lion_pytorch": Setup(lion_pytorch.Lion, Move(dict(decoupled_weight_decay=True)), from_config),
+    "prodigy_frozen_group": Setup(
+        torch_ref.Prodigy, Move(dict(lr=1.0, d0=1e-3, d_coef=0.2), {"lr": 0.0})
+    ),
+    "prodigyopt": Setup(prodigyopt.Prodigy, Move(dict(lr=1.0, d_coef=0.5), NO_DECAY)),
+    "adafactor_bv_legacy": Setup(
+        torch_ref.AdafactorBigVision,
+        Move(dict(min_dim_size_to_factor=2, legacy=True, momentum=None), in_layout=True),
+    ),
+    "xadam_one_part": Setup(
+        torch_ref.XAdam, Move(dict(with_radam=True, max_grad_norm=0.1), {"weight_decay_rate": 0.0})
+    ),
+    "sam": Setup(torch_ref.SAM, Move(dict(base_optimizer=optim.AdamW, adaptive=True))),
+}

@@ -1,0 +1,63 @@
+"""Every optimizer goes on in Flax as it does in PyTorch, and comes back."""
+
+import jax
+import numpy as np
+import pytest
+import torch
+
+import torch_ref
+from optax_ext import interop, torch_optim
+from optax_ext.interop._optimizers import ADAPTERS
+from tests.optax_ext.interop import network as net
+from tests.optax_ext.interop.setups import SETUPS
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+
+@pytest.mark.parametrize("name", SETUPS)
+def test_a_moved_run_goes_on_and_comes_back(name):
+    setup = SETUPS[name]
+    model, optimizer, scheduler = stayed = setup.make()
+    net.train_torch(*stayed, range(30))
+    before, start = net.snapshot(*stayed), net.weights(model)
+
+    run = interop.to_optax(model, optimizer, scheduler=scheduler, like=net.abstract()[1])
+    assert net.snapshot(*stayed) == before
+    assert run.step == 30
+    assert net.uses_layout(run.opt_state) == setup.move.in_layout
+    types = jax.tree.map(lambda x: (x.shape, x.dtype), run.opt_state)
+    fresh = jax.eval_shape(run.tx.init, run.params)
+    assert types == jax.tree.map(lambda x: (x.shape, x.dtype), fresh)
+
+    back = setup.make(seed=1)
+    interop.to_torch(run.params, run.opt_state, *back[:2], scheduler=back[2])
+    assert net.snapshot(*back) == before
+
+    net.train_torch(*stayed, range(30, 60))
+    params, state = net.train_flax(
+        run.tx,
+        run.params,
+        run.opt_state,
+        range(30, 60),
+        sam=isinstance(optimizer, torch_ref.SAM),
+        hessian=hasattr(optimizer, "update_hessian"),
+    )
+    error = net.error(net.as_weights(params), net.weights(model), start)
+    print(f"{name}: {error:.0e}")
+    assert error <= setup.bound
+    assert not np.array_equal(net.weights(model)["square.weight"], start["square.weight"])
+
+    interop.to_torch(params, state, *back[:2], scheduler=back[2])
+    net.train_torch(*stayed, range(60, 65))
+    net.train_torch(*back, range(60, 65))
+    assert net.error(net.weights(back[0]), net.weights(model), start) <= setup.bound
+
+
+def test_every_optimizer_has_a_setup():
+    classes = {type(setup.make()[1]) for setup in SETUPS.values()}
+    tested = {f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in classes}
+    assert tested == {name.replace(".optim.", ".") for name in ADAPTERS} | {"torch_ref.SAM"}
+    exported = (getattr(torch_ref, name) for name in torch_ref.__all__)
+    assert {x for x in exported if isinstance(x, type)} <= classes
+    twins = {x for n, x in vars(torch.optim).items() if n.lower() in torch_optim.__all__}
+    assert {x for x in twins if isinstance(x, type)} <= classes

@@ -1,0 +1,100 @@
+"""Every exported transformation, and a small problem to run them on."""
+
+import functools
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_ext
+from optax_ext import torch_optim
+from parity_tests._optimizer._compiling import quick_options
+from tests.optimizer_table import TABLE
+
+# Each takes a learning rate and options.
+OPTIMIZERS = {name: partial(row.factory, **row.optax_options) for name, row in TABLE.items()}
+RATE = 0.05
+
+# Each takes nothing more.
+TRANSFORMS = {
+    **{name: partial(factory, RATE) for name, factory in OPTIMIZERS.items()},
+    "prodigy-sliced": partial(optax_ext.prodigy, RATE, d0=0.1, slice_p=3),
+    **{
+        name: partial(getattr(optax_ext, name))
+        for name in optax_ext.__all__
+        if name.startswith("scale_by_")
+    },
+    "sam": partial(optax_ext.sam, optax_ext.xadam(RATE)),
+    "master_weights": partial(optax_ext.master_weights, optax_ext.xadam(RATE)),
+    "in_layout": partial(
+        optax_ext.in_layout, optax_ext.xadam(RATE), partial(jax.tree.map, jnp.transpose)
+    ),
+    "torch_optim.clip_grad_norm": partial(torch_optim.clip_grad_norm, 1.0),
+    "torch_optim.clip_grad_value": partial(torch_optim.clip_grad_value, 0.5),
+}
+
+
+# For the hundreds of small programs that test structure. The tests of NaN and rounding use the
+# compiler as users do.
+quick_jit = partial(jax.jit, compiler_options=quick_options())
+every_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
+every_transform = pytest.mark.parametrize("name", TRANSFORMS)
+
+
+def make_params(dtype=None):
+    """One leaf that Adafactor factors and one that it does not. Muon wants matrices."""
+    rng = np.random.default_rng(0)
+    shapes = {"thin": (4, 8), "wide": (16, 20)}
+    return {k: jnp.asarray(rng.normal(size=s), dtype or float) for k, s in shapes.items()}
+
+
+def gradient(params):
+    """Leaf by leaf, so that it serves any tree."""
+    return jax.tree.map(lambda p: jnp.sin(3 * p) + p / 2, params)
+
+
+def step(tx, params, state, grads=None):
+    grads = gradient(params) if grads is None else grads
+    updates, state = tx.update(grads, state, params, grad_fn=gradient)
+    return optax.apply_updates(params, updates), state
+
+
+def run(tx, params, steps=3, state=None):
+    """The parameters and state after some jitted steps."""
+    state = quick_jit(tx.init)(params) if state is None else state
+    advance = quick_jit(partial(step, tx))
+    for _ in range(steps):
+        params, state = advance(params, state)
+    return params, state
+
+
+@functools.cache
+def plain_run(name):
+    """What three steps give in float64 with nothing around the transformation."""
+    with jax.enable_x64(True):
+        return jax.device_get(run(TRANSFORMS[name](), make_params())[0])
+
+
+def assert_same_path(found, wanted, start, tolerance=1e-9):
+    """Leaf by leaf, as a share of the distance travelled."""
+    for a, b, p in zip(*map(jax.tree.leaves, (found, wanted, start)), strict=True):
+        a, b, p = (np.asarray(x, np.float64) for x in (a, b, p))
+        assert np.linalg.norm(a - b) < tolerance * np.linalg.norm(b - p)
+
+
+def reordered_bound(name):
+    """The bound where sums may be taken in another order."""
+    return TABLE[name].tolerance if name in TABLE else 1e-9
+
+
+def assert_identical(found, wanted):
+    assert jax.tree.structure(found) == jax.tree.structure(wanted)
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):
+        np.testing.assert_array_equal(a, b, strict=True)
+
+
+def types(tree):
+    return jax.tree.map(lambda x: (x.shape, x.dtype, getattr(x, "weak_type", False)), tree)

@@ -1,0 +1,137 @@
+"""Bad input raises an error that names its cause."""
+
+import inspect
+import math
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from jax.experimental import sparse
+
+import optax_ext
+from tests.optax_ext.problem import (
+    OPTIMIZERS,
+    RATE,
+    TRANSFORMS,
+    every_optimizer,
+    every_transform,
+    make_params,
+)
+
+BAD_LEAVES = {
+    "int32": lambda: jnp.ones((2, 2), jnp.int32),
+    "complex64": lambda: jnp.ones((2, 2), jnp.complex64),
+    "sparse": lambda: sparse.BCOO.fromdense(jnp.eye(2)),
+}
+
+
+@every_transform
+def test_nan_is_refused_for_every_number(name):
+    factory = TRANSFORMS[name]
+    given = inspect.signature(factory.func).bind(*factory.args, **factory.keywords)
+    given.apply_defaults()
+    for option, value in given.arguments.items():
+        if isinstance(value, float):
+            with pytest.raises(ValueError, match=f"{option} must be in .* got nan"):
+                factory.func(**given.arguments | {option: math.nan})
+            with pytest.raises(TypeError, match=f"{option} must be a number .* got 'x'"):
+                factory.func(**given.arguments | {option: "x"})
+
+
+@pytest.mark.parametrize("kind", BAD_LEAVES)
+@every_optimizer
+def test_leaves_must_be_dense_real_floats(name, kind):
+    tx, good, bad = OPTIMIZERS[name](RATE), {"w": jnp.ones((2, 2))}, {"w": BAD_LEAVES[kind]()}
+    with pytest.raises(TypeError, match=rf"params\['w'\] is {kind}"):
+        tx.init(bad)
+    with pytest.raises(TypeError, match=rf"grads\['w'\] is {kind}"):
+        tx.update(bad, tx.init(good), good)
+
+
+@pytest.mark.parametrize("name", [*OPTIMIZERS, "sam", "master_weights"])
+def test_params_are_required_and_must_match(name):
+    tx, params = TRANSFORMS[name](), make_params()
+    state = tx.init(params)
+    with pytest.raises(ValueError, match="params is required"):
+        tx.update(params, state, grad_fn=id)
+    with pytest.raises(ValueError, match=r"grads\['thin'\] must have .* \(4, 8\), got \(1, 8\)"):
+        tx.update(params | {"thin": jnp.ones((1, 8))}, state, params, grad_fn=id)
+    with pytest.raises(ValueError, match="structure of params"):
+        tx.update({"thin": params["thin"]}, state, params, grad_fn=id)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("lion", {"b1": 1.0}, r"b1 must be in \[0, 1\), got 1.0"),
+        ("lion", {"weight_decay": -1}, "weight_decay must be in"),
+        ("lion", {"maximize": "yes"}, "maximize must be True or False, got 'yes'"),
+        ("lion", {"state_dtype": "int8"}, "state_dtype must be one of float16, .* got 'int8'"),
+        ("lion", {"b2": jnp.bfloat16(0.999)}, "hyperparam_dtype"),
+        ("prodigy", {"slice_p": 0}, "slice_p must be at least 1, got 0"),
+        ("prodigy", {"slice_p": 1.5}, "slice_p must be an integer"),
+        ("prodigy", {"slice_p": 2, "axis_name": "x"}, "slice_p must be 1 with axis_name"),
+        ("adafactor_bv", {"momentum_dtype": "half-ish"}, "momentum_dtype must be one of"),
+        ("xadam", {"opt_type": "sgd"}, "opt_type must be one of adam, admax, adamax, got 'sgd'"),
+        ("xadam", {"radam_th": 3}, r"radam_th must be in \[4, inf\)"),
+        ("xadam", {"with_radam": True, "b2": 0.5}, "need b2 above 0.6, got 0.5"),
+    ],
+)
+def test_bad_options(name, options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        OPTIMIZERS[name](RATE, **options)
+
+
+def test_a_mask_must_fit_the_parameters():
+    with pytest.raises(ValueError, match="weight_decay_mask must be a prefix of params"):
+        optax_ext.lion(weight_decay_mask={"other": True}).init(make_params())
+
+
+@pytest.mark.parametrize("wrap", [optax_ext.sam, optax_ext.master_weights])
+def test_a_factory_is_not_a_transformation(wrap):
+    with pytest.raises(TypeError, match="must be an Optax transformation"):
+        wrap(optax.adam)
+
+
+@pytest.mark.parametrize(
+    ("name", "option", "value"),
+    [
+        ("prodigy", "slice_p", 11),
+        ("adafactor_bv", "min_dim_size_to_factor", 4),
+        ("adafactor_bv", "momentum_dtype", jnp.bfloat16),
+        ("lion", "state_dtype", jnp.bfloat16),
+        *((name, "weight_decay_mask", optax_ext.decay_mask) for name in OPTIMIZERS),
+    ],
+)
+def test_inject_hyperparams_asks_for_static_args(name, option, value):
+    def trace(**static):
+        factory = getattr(OPTIMIZERS[name], "func", OPTIMIZERS[name])
+        tx = optax.inject_hyperparams(factory, **static)(RATE, **{option: value})
+        return jax.eval_shape(lambda p: tx.update(p, tx.init(p), p)[0], make_params())
+
+    with pytest.raises(TypeError, match=rf"static_args=\('{option}',\)"):
+        trace()
+    assert trace(static_args=option)["wide"].shape == (16, 20)
+
+
+def test_a_traced_mask_is_refused():
+    def init(on):
+        return optax_ext.lion(weight_decay_mask={"thin": on, "wide": on}).init(make_params())
+
+    with pytest.raises(TypeError, match="static_args"):
+        jax.jit(init)(True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        (("warmup_linaer", 1.0, 10), {}, "name must be one of warmup_constant, "),
+        (("warmup_linear", 1.0, -1), {"warmup": 0.1}, "total_steps must be at least 1"),
+        (("warmup_linear", 1.0, 10), {"warmup": 5}, r"warmup must be in \[0, 1\), got 5"),
+        (("warmup_cyclic_linear_cosine", 1.0, 4), {"warmup": 0.5}, "at least 4 steps"),
+    ],
+)
+def test_bad_schedules(arguments, options, message):
+    with pytest.raises(ValueError, match=message):
+        optax_ext.xadam_schedule(*arguments, **options)

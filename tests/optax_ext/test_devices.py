@@ -1,0 +1,154 @@
+"""Many devices and many processes give the one-device run."""
+
+import inspect
+import os
+import socket
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import optax_ext
+from tests.optax_ext.problem import (
+    OPTIMIZERS,
+    TRANSFORMS,
+    assert_same_path,
+    every_optimizer,
+    every_transform,
+    make_params,
+    plain_run,
+    quick_jit,
+    run,
+    step,
+)
+from tests.optimizer_table import TABLE
+
+pytestmark = pytest.mark.usefixtures("x64")
+SPECS = {"thin": P(None, "x"), "wide": P("x", None)}
+both_axis_types = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+
+
+def make_mesh(kind=AxisType.Auto, size=4):
+    return jax.make_mesh((size,), ("x",), (kind,), devices=jax.devices()[:size])
+
+
+def sharded_params(mesh, specs=SPECS):
+    return jax.device_put(make_params(), {k: NamedSharding(mesh, s) for k, s in specs.items()})
+
+
+@both_axis_types
+@every_transform
+def test_jit_over_a_mesh(name, kind):
+    mesh, tx = make_mesh(kind), TRANSFORMS[name]()
+    params = sharded_params(mesh)
+    with jax.set_mesh(mesh):
+        first = quick_jit(tx.init)(params)
+        end, last = run(tx, params, state=first)
+    assert_same_path(end, plain_run(name), params)
+    for leaf in jax.tree.leaves((first, last)):
+        for p in params.values():
+            assert leaf.shape != p.shape or leaf.sharding.is_equivalent_to(p.sharding, 2)
+
+
+@every_optimizer
+def test_state_memory_per_device_falls(name):
+    def bytes_on_one(size):
+        state = TRANSFORMS[name]().init(sharded_params(make_mesh(size=size)))
+        return sum(x.addressable_shards[0].data.nbytes for x in jax.tree.leaves(state))
+
+    assert bytes_on_one(4) < bytes_on_one(2) < bytes_on_one(1)
+
+
+@both_axis_types
+def test_sophias_helpers_on_a_mesh(kind):
+    def program(params):
+        def logits(p):
+            return jnp.tanh(p["wide"]) * jnp.sum(p["thin"] ** 2)
+
+        key, state = jax.random.key(0), optax_ext.sophia_g().init(params)
+        estimate = partial(optax_ext.gauss_newton_bartlett, logits, params, key)
+        state = optax_ext.update_hessian(state, estimate, every=2)
+        estimate = optax_ext.hutchinson(lambda p: jnp.sum(logits(p)), params, key)
+        _, state = step(optax_ext.sophia_g(), params, optax_ext.update_hessian(state, estimate))
+        return state.hessian, optax_ext.diagnostics(state)["sophia_unclipped"]
+
+    wanted = quick_jit(program)(make_params())
+    params = sharded_params(mesh := make_mesh(kind))
+    with jax.set_mesh(mesh):
+        found = quick_jit(program)(params)
+    assert_same_path(found, wanted, optax.tree.zeros_like(wanted))
+
+
+def run_in_shards(tx, specs, **options):
+    def three_steps(params):
+        carry = params, tx.init(params)
+        for _ in range(3):
+            carry = step(tx, *carry)
+        return carry[0]
+
+    mesh = make_mesh()
+    mapped = jax.shard_map(three_steps, mesh=mesh, in_specs=(specs,), out_specs=specs, **options)
+    return quick_jit(mapped)(sharded_params(mesh, specs))
+
+
+NEED_WHOLE_LEAVES = {name for name, row in TABLE.items() if row.whole_leaves}
+WITH_SUMS = {
+    **{
+        name: partial(factory, axis_name="x")
+        for name, factory in TRANSFORMS.items()
+        if "axis_name" in inspect.signature(factory).parameters and name != "prodigy-sliced"
+    },
+    "sam": partial(optax_ext.sam, optax_ext.xadam(0.05, axis_name="x"), axis_name="x"),
+}
+
+
+@pytest.mark.parametrize("name", sorted({*OPTIMIZERS, *WITH_SUMS} - NEED_WHOLE_LEAVES))
+def test_shard_map_with_one_leaf_replicated(name):
+    end = run_in_shards(WITH_SUMS.get(name, TRANSFORMS[name])(), SPECS | {"thin": P()})
+    assert_same_path(end, plain_run(name), make_params())
+
+
+@pytest.mark.parametrize("name", WITH_SUMS)
+def test_shard_map_without_tracking(name):
+    end = run_in_shards(WITH_SUMS[name](), SPECS, check_vma=False)
+    assert_same_path(end, plain_run(name), make_params())
+
+
+def test_one_shards_bad_estimate_is_skipped_on_all():
+    def program(params, estimate):
+        state = optax_ext.update_hessian(optax_ext.sophia().init(params), estimate, axis_name="x")
+        return state.hessian, optax_ext.diagnostics(state, axis_name="x")
+
+    mapped = jax.shard_map(program, mesh=make_mesh(), in_specs=P("x"), out_specs=(P("x"), P()))
+    hessian, numbers = quick_jit(mapped)(jnp.ones(8), jnp.ones(8).at[7].set(jnp.nan))
+    np.testing.assert_array_equal(hessian, 0)
+    assert numbers == {"sophia_skipped_estimates": 1, "sophia_unclipped": 1}
+
+
+def test_two_processes(tmp_path):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    command = [sys.executable, "-m", f"{__package__}.two_processes", address, str(tmp_path)]
+    plain = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+    ranks = [
+        subprocess.Popen([*command, rank], cwd=Path(__file__).parents[2], env=plain)
+        for rank in "01"
+    ]
+    try:
+        assert [rank.wait(timeout=400) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+            rank.wait()
+    for name in TRANSFORMS:
+        with np.load(tmp_path / f"{name}.npz") as end:
+            assert_same_path(dict(end), plain_run(name), make_params())

@@ -1,0 +1,157 @@
+"""optax-parity, and the example that it can be pointed at."""
+
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+from parity_tests.__main__ import main
+from parity_tests.pairs import load_pairs
+
+PORTS = """
+import optax, torch
+from parity_tests import Case, Pair
+
+def sgd(params):
+    return torch.optim.SGD(params, lr=0.1)
+
+few = {"leaves": {"w": (2,)}}
+good = sgd, optax.sgd(0.1)
+bad = Pair(sgd, optax.sgd(0.2), cases=[Case("[bold]twice[/]")], settings=few)
+crashes = Pair(lambda params: 1 / 0, optax.sgd(0.1))
+number = 3
+
+def built():
+    return Pair(*good, settings=few)
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Run the command in a folder with a user's files; give its exit code, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("ports.py").write_text(PORTS)
+    Path("exits.py").write_text("raise SystemExit(0)")
+    Path("typo.yaml").write_text("optimizer: lino")
+    Path("nested.yaml").write_text("train: {optimizer: lion}")
+    yield lambda line: (main(line.split()), *capsys.readouterr())
+    sys.modules.pop("ports", None)
+
+
+def test_match(run):
+    code, out, err = run("check ports:good ports.py:built --steps 3")
+    assert (code, err) == (0, "")
+    header, _, *rows = (line.split() for line in out.splitlines())
+    assert header == ["optimizer", "cases", "worst", "error", "verdict"]
+    assert [(row[0], row[-1]) for row in rows] == [
+        ("ports:good", "match"),
+        ("ports.py:built", "match"),
+    ]
+
+
+def test_mismatch_with_json_and_plot(run):
+    options = "--steps 3 --dtype Float32 --seed 4 --json a/r.json --plot b/p.png"
+    code, out, _ = run(f"check ports:built ports:bad {options}")
+    assert code == 1
+    assert all(text in out for text in ("[bold]twice[/]", "Learning rate:", "MISMATCH in 1"))
+    data = json.loads(Path("a/r.json").read_text())
+    found = [(r["pair"], r["ok"], r["steps"], r["dtype"], r["seed"]) for r in data["reports"]]
+    assert found == [("ports:built", True, 3, "float32", 4), ("ports:bad", False, 3, "float32", 4)]
+    assert data["ok"] is False
+    assert Path("b/p.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_pair_that_crashes_does_not_stop_the_others(run):
+    code, out, err = run("check ports:crashes ports:built --steps 2")
+    assert code == 2
+    assert "could not run" in out
+    assert "match" in out
+    assert err == "optax-parity: ports:crashes (defaults): ZeroDivisionError: division by zero\n"
+
+
+def test_progress_bar_on_a_terminal(run, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    assert "1/1" in run("check ports:built --steps 2")[2]
+
+
+def test_list(run):
+    code, out, _ = run("list")
+    assert code == 0
+    assert {line.split()[0] for line in out.splitlines()} >= set(load_pairs()) > {"lion", "sam"}
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("", "required: command"),
+        ("check loin", "no pair 'loin'"),
+        ("check missing:pair", "No module named 'missing'"),
+        ("check missing.py:pair", "no file missing.py"),
+        ("check exits:pair", "cannot import exits: SystemExit"),
+        ("check ports:", "my_module:my_pair"),
+        ("check ports.py", "file.py:my_pair"),
+        ("check ports:missing", "no attribute 'missing'"),
+        ("check ports:number", "must be a parity_tests.Pair"),
+        ("check ports:sgd", "ports:sgd() raised TypeError"),
+        ("check --steps 0", "--steps: must be a whole number"),
+        ("check --dtype int8", "--dtype: invalid choice"),
+        ("check --tolerance -1", "tolerance must be"),
+        ("check --device abacus", "device='abacus'"),
+        ("check --config missing.yaml", "missing.yaml: No such file"),
+        ("check --config .", "Is a directory"),
+        ("check --config typo.yaml", "typo.yaml: optimizer must be"),
+        ("check --config nested.yaml", "no key 'optimizer' at its top level"),
+        ("check ports:good --plot plot.txt", "--plot needs a name that ends in"),
+        ("check ports:good --json .", "it is a folder"),
+        ("check ports:good --json ports.py/r.json", "cannot make the folder"),
+        ("check --config typo.json --json typo.json", "would overwrite"),
+    ],
+)
+def test_bad_input_is_one_line_and_exit_2(run, line, cause):
+    Path("typo.json").write_text('{"optimizer": "lion"}')
+    code, out, err = run(line)
+    assert (code, out, err.count("\n")) == (2, "", 1)
+    assert cause in err
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "piece", "fault"),
+    [
+        ("Sophia_G", "parity_tests.pairs._common._refresh_hessian", lambda state, estimate: state),
+        ("SAM_AdamW", "optax_ext._config.sam", lambda base: base),
+        (
+            "lion",
+            "optax_ext._config.decay_mask",
+            lambda params: {k: p.ndim > 1 for k, p in params.items()},
+        ),
+    ],
+)
+def test_config_exercises_each_piece(run, monkeypatch, optimizer, piece, fault):
+    text = f"OPTIMIZER: {optimizer}\nlearning_rate: 1e-3\nweight_decay: 0.1\nmodel: {{depth: 2}}\n"
+    Path("train.yaml").write_text(text, "utf-8-sig", newline="\r\n")
+    assert run("check --config train.yaml --steps 6")[0] == 0
+    monkeypatch.setattr(piece, fault)
+    assert run("check --config train.yaml --steps 6")[0] == 1
+
+
+def test_config_lists_the_keys_that_it_ignores(run):
+    Path("train.yaml").write_text("Optimizer: lion\nlr: 0.5\nweight_decy: 0.3\n")
+    status, out, _ = run("check --config train.yaml --steps 2")
+    assert status == 0
+    assert "Ignored in train.yaml: lr, weight_decy" in out
+
+
+def test_example_finds_its_mistake_and_mends_it(tmp_path, monkeypatch, capsys):
+    examples = Path(__file__).parents[2] / "examples"
+    monkeypatch.syspath_prepend(examples)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["check_your_pair.py"])
+    runpy.run_path(str(examples / "check_your_pair.py"), run_name="__main__")
+    first, second = capsys.readouterr().out.split("Mended:\n")
+    assert "Schedule off by one" in first
+    assert second.startswith("MATCH")
+    assert Path("out/check_your_pair.png").is_file()

@@ -1,0 +1,105 @@
+"""Wrong ports fail with the right hint, and correct ones pass. faults.py runs the long table."""
+
+from functools import partial
+
+import jax.numpy as jnp
+import optax
+import pytest
+from torch import optim
+
+import optax_ext
+from parity_tests import compare
+from tests.parity_tests.faults import ADAM, CORRECT, FAULTS, Row, clip, labels
+
+FEW = {"tall": (6, 4), "square": (16, 16), "bias": (3,), "zero": (2,), "tiny": (2,)}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_fault_is_found_and_named(name):
+    report = FAULTS[name].compare(steps=64 if "Drop" in name else 24, leaves=FEW)
+    assert not report.ok
+    assert labels(report) == FAULTS[name].labels
+
+
+@pytest.mark.parametrize(("seed", "name"), list(enumerate(CORRECT)))
+def test_correct_pair_passes_in_float32_and_float64(seed, name):
+    """A float32 comparison holds the float64 one to 1e-6, so that gets its own short run."""
+    assert CORRECT[name].compare(dtype="float32", seed=seed, steps=60)
+    assert CORRECT[name].compare(seed=seed, steps=30, leaves=FEW).max_error < 1e-9
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_fault_smaller_than_the_rounding_is_found(dtype):
+    report = FAULTS["AdamW, decay after the step"].compare(dtype=dtype, steps=5, leaves=FEW)
+    assert (report.measured_in, labels(report)) == ("float64", "Decay order")
+
+
+def test_lion_passes_in_bfloat16_despite_flipped_signs():
+    report = CORRECT["Lion"].compare(dtype="bfloat16", steps=60)
+    assert report.ok
+    assert report.max_error > 0.01
+
+
+def test_fault_that_only_float32_has_is_found():
+    def halve_float32(updates, params):
+        return {k: u / 2 if u.dtype == jnp.float32 else u for k, u in updates.items()}
+
+    tx = optax.chain(ADAM, optax.stateless(halve_float32))
+    report = compare(optim.Adam, tx, dtype="float32", steps=5, leaves=FEW)
+    assert (report.first_bad_step, report.measured_in) == (1, "float32")
+
+
+def test_first_bad_step_and_leaf():
+    def nudge(step, grads, state, params):
+        return {**grads, "bias": grads["bias"] + (step == 6)}, state
+
+    report = compare(optim.Adam, ADAM, optax_hook=nudge, steps=9, leaves=FEW, diagnose=False)
+    assert (report.first_bad_step, report.first_bad_leaf, report.hints) == (7, "bias", [])
+
+
+sgd = partial(optim.SGD, lr=0.1)
+OTHERS = {
+    "a float32 rate": Row(optim.Adam, optax.adam(jnp.float32(1e-3)), "Rounding"),
+    "too tight for float32": Row(
+        optim.Adam, ADAM, "Rounding", {"dtype": "float32", "tolerance": 1e-12}
+    ),
+    "clipping's own eps is not rounding": Row(
+        sgd,
+        optax.chain(optax.clip_by_global_norm(1), optax.sgd(0.1)),
+        "Clipping",
+        {"torch_hook": clip},
+    ),
+    "Adadelta's eps is not a rate": Row(optim.Adadelta, optax.adadelta(1, eps=1e-8), "Threshold"),
+    "a longer warm-up is not a rate": FAULTS["Warm-up a step early"]._replace(
+        tx=optax.adamw(optax.linear_schedule(0, 1e-3, 40), weight_decay=0.1),
+        labels="Step size",
+        options={"steps": 30},
+    ),
+    "noise is not eps": Row(sgd, optax.noisy_sgd(0.1, key=0), "Unknown"),
+    "accumulation is not momentum": Row(optim.Adam, optax.MultiSteps(ADAM, 2), "Unknown"),
+    "one cause found, one not": Row(
+        partial(optim.RMSprop, centered=True),
+        optax.chain(optax.rmsprop(1e-2, 0.99, eps_in_sqrt=False), optax.add_decayed_weights(-1e-3)),
+        "Weight decay + Unknown",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_look_alikes_are_told_apart(name):
+    row = OTHERS[name]
+    assert labels(row.compare(**{"steps": 8, "leaves": FEW, **row.options})) == row.labels
+
+
+def test_master_weights_give_no_wrong_hint():
+    report = compare(sgd, optax_ext.master_weights(optax.sgd(0.2)), steps=3, leaves=FEW)
+    assert labels(report) in ("Unknown", "Learning rate")
+
+
+def test_probe_that_raises_leaves_the_verdict():
+    def refuse_huge(step, optimizer):
+        if optimizer.param_groups[0]["params"][0].grad.abs().max() > 1e3:
+            raise OverflowError("huge")
+
+    report = compare(sgd, optax.sgd(0.2), torch_hook=refuse_huge, steps=2, leaves=FEW)
+    assert report.hints == ["Unknown: a probe could not run (OverflowError: huge)."]

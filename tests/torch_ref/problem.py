@@ -1,0 +1,79 @@
+"""Every optimizer of torch_ref, and a small problem to run them on."""
+
+from functools import partial
+
+import torch
+
+import torch_ref
+from tests.optimizer_table import TABLE
+
+# Each builds an optimizer from parameters.
+OPTIMIZERS = {
+    **{
+        name: partial(row.torch_class, **row.torch_options)
+        for name, row in TABLE.items()
+        if not row.is_twin
+    },
+    "adamw_scale_compound": partial(torch_ref.AdamWScale, lr=0.5, compound=True),
+    "sam": partial(torch_ref.SAM, base_optimizer=torch_ref.AdamWScale, lr=0.1, rho=0.5),
+    "sam_sophia_g": partial(
+        torch_ref.SAM, base_optimizer=torch_ref.SophiaG, lr=0.02, adaptive=True, bs=500
+    ),
+}
+SHAPES = ((5, 4), (3, 6), (7,), ())
+
+
+def pattern(shape, seed):
+    """Multiples of 1/16 in [-1, 1]: exact in every dtype, and free of any random generator."""
+    index = torch.arange(torch.Size(shape).numel(), dtype=torch.float64).reshape(shape)
+    return ((index * index * 3 + index * 7 + seed * 11 + 5) % 31 - 15) / 16
+
+
+def make_params(dtype=torch.float64, shapes=SHAPES):
+    return [torch.nn.Parameter(pattern(shape, i).to(dtype)) for i, shape in enumerate(shapes)]
+
+
+def params_of(optimizer):
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def bowl(param, step):
+    return param.detach() - pattern(param.shape, step % 3 + 9).to(param.dtype)
+
+
+def train(optimizer, steps, gradient=bowl):
+    """Take the steps numbered `steps`, refreshing the Hessian if there is one."""
+    for step in steps:
+
+        def backward(step=step):
+            for param in params_of(optimizer):
+                param.grad = gradient(param, step)
+
+        backward()
+        if hasattr(optimizer, "update_hessian") and step % 2 == 0:
+            optimizer.update_hessian()
+        optimizer.step(closure=backward)
+    return [param.detach().clone() for param in params_of(optimizer)]
+
+
+def assert_equal(actual, expected):
+    """Bit for bit, dtypes included, through any nesting of dicts and lists."""
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        for key in expected:
+            assert_equal(actual[key], expected[key])
+    elif isinstance(expected, list | tuple):
+        for left, right in zip(actual, expected, strict=True):
+            assert_equal(left, right)
+    elif isinstance(expected, torch.Tensor):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    else:
+        assert actual == expected
+
+
+def assert_same_path(actual, expected, start, tolerance=1e-9):
+    """Each leaf agrees to `tolerance` of the distance that it travelled, which is not zero."""
+    for ours, theirs, origin in zip(actual, expected, start, strict=True):
+        distance = (theirs - origin).detach().norm()
+        assert distance > 0
+        assert (ours - theirs).detach().norm() <= tolerance * distance
