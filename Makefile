@@ -7,7 +7,7 @@ PIP = -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 PYTEST = -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: parity test test-latest test-oldest accelerators bench claims
+.PHONY: parity test test-slow test-all test-latest test-oldest accelerators bench claims
 
 parity: .venv/.examples
 	$(BIN)/optax-parity check
@@ -17,13 +17,18 @@ test: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/python $(PYTEST)
+	$(BIN)/python $(PYTEST) -m 'not slow'
+
+test-slow: .venv/.dev
+	$(BIN)/python $(PYTEST) -m slow
+
+test-all: test test-slow
 
 # The JAX side on the newest JAX, Optax and Flax, with no PyTorch installed.
 test-latest:
 	$(LATEST_PYTHON) -m venv .venv-latest
 	.venv-latest/bin/python $(PIP) --upgrade jax optax flax orbax-checkpoint pytest pytest-xdist -e .
-	.venv-latest/bin/python $(PYTEST) tests/optax_ext
+	.venv-latest/bin/python $(PYTEST) tests/optax_ext --ignore tests/optax_ext/interop
 
 # The whole suite on the lower bounds in pyproject.toml.
 test-oldest:

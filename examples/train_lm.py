@@ -28,12 +28,9 @@ with needs_extra():
     from rich.progress import MofNCompleteColumn, Progress
 
     import optax_ext
+    from optax_ext._config import KEYS, ignored_keys
     from parity_tests import read_config
 
-CONFIG_KEYS = (
-    *("optimizer", "learning_rate", "beta1", "beta2", "eps", "weight_decay", "optimizer_kwargs"),
-    *("lr_scheduler", "warmup_steps", "total_steps", "lr_scheduler_kwargs"),
-)
 # Options that --resume does not compare, or compares by what they hold.
 NOT_RECORDED = {"config", "text", "steps", "out", "resume", "save_every", "log_every"}
 
@@ -69,9 +66,9 @@ def load_config(args: argparse.Namespace) -> dict[str, Any]:
     config = {str(key).strip().lower(): value for key, value in given.items()}
     if len(config) < len(given):
         fail(f"{args.config} gives a key twice, in different letter cases")
-    if ignored := [key for key in config if key not in CONFIG_KEYS]:
-        print(f"Ignored in {args.config}: {', '.join(ignored)}", file=sys.stderr)
-    config = {key: config[key] for key in CONFIG_KEYS if config.get(key) is not None}
+    if note := ignored_keys(args.config, config):
+        print(note, file=sys.stderr)
+    config = {key: config[key] for key in KEYS if config.get(key) is not None}
 
     steps = config.get("total_steps") if args.steps is None else args.steps
     try:

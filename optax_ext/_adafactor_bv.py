@@ -11,7 +11,6 @@ from jax.typing import DTypeLike
 from optax_ext._leaves import (
     Leaves,
     PyTree,
-    apart,
     counter,
     mean_square_along,
     placeholder,
@@ -19,6 +18,8 @@ from optax_ext._leaves import (
     round_to,
     rounded,
     state_like,
+    statistic,
+    unshared,
     widen,
     zeros,
     zeros_like,
@@ -91,11 +92,9 @@ def _rule(
     mu_dtype = float_dtype("momentum_dtype", momentum_dtype)
     dtype = float_dtype("state_dtype", state_dtype)
 
-    def statistic(p: jax.Array, which: int) -> jax.Array:
+    def factor(p: jax.Array, which: int) -> jax.Array:
         axes = factored_axes(p.shape, min_size)
-        if axes is None:
-            return placeholder()
-        return zeros_like(jnp.sum(p, axes[which], keepdims=True), dtype)  # Sharded as in update.
+        return statistic(p, axes[which] if axes else None, dtype)
 
     def unfactored(p: jax.Array) -> jax.Array:
         return placeholder() if factored_axes(p.shape, min_size) else zeros_like(p, dtype)
@@ -103,8 +102,8 @@ def _rule(
     def init(params: PyTree) -> AdafactorState:
         return AdafactorState(
             count=counter(),
-            v_row=state_like(lambda p: statistic(p, 1), params),
-            v_col=state_like(lambda p: statistic(p, 0), params),
+            v_row=state_like(lambda p: factor(p, 1), params),
+            v_col=state_like(lambda p: factor(p, 0), params),
             v=state_like(unfactored, params),
             mu=None if momentum is None else zeros(params, mu_dtype),
         )
@@ -114,7 +113,7 @@ def _rule(
         gain = jnp.maximum(1 - beta2_cap, age**-decay_rate)
         beta = 1 - gain
         rows, cols, vs = (read(x, step.grads) for x in (state.v_row, state.v_col, state.v))
-        directions, again = [], apart(step.grads)
+        directions, again = [], unshared(step.grads)
         for k, (g, g_dtype) in enumerate(zip(step.grads, step.grad_dtypes, strict=True)):
             tiny = eps if eps is not None else 1e-7 if g_dtype == jnp.float16 else 1e-30
             if axes := factored_axes(g.shape, min_size):

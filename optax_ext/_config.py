@@ -1,7 +1,7 @@
 """An optimizer and its schedule from a training config."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -125,6 +125,12 @@ def get_schedule(config: Any) -> optax.Schedule:
     if not warmup:
         return after
     return sequential_lr([linear_lr(base, start_factor=1e-8, total_iters=warmup), after], [warmup])
+
+
+def ignored_keys(source: object, config: Mapping[Any, Any]) -> str | None:
+    """A line for the user that lists the keys of a config that the factories do not read."""
+    ignored = [str(key) for key in config if str(key).strip().lower() not in KEYS]
+    return f"Ignored in {source}: {', '.join(ignored)}" if ignored else None
 
 
 def _read(config: Any) -> dict[str, Any]:

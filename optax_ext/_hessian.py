@@ -8,7 +8,17 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optax_ext._leaves import Leaves, PyTree, ema, float_leaves, read, restore, unbox, widen
+from optax_ext._leaves import (
+    Leaves,
+    PyTree,
+    ema,
+    float_leaves,
+    read,
+    restore,
+    unbox,
+    wide_leaves,
+    widen,
+)
 from optax_ext._masks import is_function
 from optax_ext._options import integer
 from optax_ext._scalars import AxisName, total, weak
@@ -68,7 +78,7 @@ def update_hessian(
 
 
 def _refresh(state: SophiaState, estimate: PyTree, due: Any, axis_name: AxisName) -> SophiaState:
-    old = [widen(jnp.asarray(h)) for h in jax.tree.leaves(state.hessian)]
+    old = wide_leaves(state.hessian)
     values = _own_leaves(state.hessian, estimate)
     new = ema(old, read(values, old), weak(state.b2))
     finite = total((jnp.any(~jnp.isfinite(x)) for x in values), axis_name) == 0

@@ -62,6 +62,11 @@ def widen(x: jax.Array) -> jax.Array:
     return x.astype(working_dtype(x))
 
 
+def wide_leaves(tree: PyTree) -> Leaves:
+    """The leaves of a tree of state, each in the dtype of its own arithmetic."""
+    return [widen(jnp.asarray(x)) for x in jax.tree.leaves(tree)]
+
+
 def rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     """x rounded to a narrower dtype, in its own. On a GPU, XLA may drop a cast down and up."""
     have, want = jnp.finfo(x.dtype), jnp.finfo(dtype)
@@ -76,7 +81,7 @@ def round_to(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     return rounded(x, dtype).astype(dtype)
 
 
-def apart(tree: PyTree) -> PyTree:
+def unshared(tree: PyTree) -> PyTree:
     """The same values, but XLA will not share what is computed from them with other uses.
 
     This is for speed. On a CPU, XLA writes a shared intermediate such as g² to memory, which costs
@@ -136,6 +141,11 @@ def zeros_like(p: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
 def zeros(params: PyTree, dtype: DTypeLike | None = None) -> PyTree:
     """Zero state for every parameter."""
     return jax.tree.map(lambda p: zeros_like(p, dtype), params)
+
+
+def statistic(p: jax.Array, axis: int | None, dtype: DTypeLike | None) -> jax.Array:
+    """Zero state for a mean along one axis of p, sharded as that mean is. None needs no state."""
+    return placeholder() if axis is None else zeros_like(jnp.sum(p, axis, keepdims=True), dtype)
 
 
 def scalar(params: PyTree, value: Scalar) -> jax.Array:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from parity_tests._compare import DEFAULT_STEPS, DTYPES
+from parity_tests._cli._targets import find_pairs
 from parity_tests._extras import require
+from parity_tests._optimizer._compare import DEFAULT_STEPS, DTYPES
 from parity_tests._report import printable
-from parity_tests._targets import find_pairs
 
 _SETTINGS = ("steps", "dtype", "tolerance", "seed", "device")
 
@@ -50,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
 def _run(args: argparse.Namespace) -> bool:
     pairs = find_pairs(getattr(args, "names", []), getattr(args, "config", []))
     require("rich")
-    from parity_tests import _commands
+    from parity_tests._cli import _commands
 
     if args.command == "list":
         _commands.list_pairs(pairs)

@@ -17,6 +17,15 @@ DTYPES: dict[torch.dtype, np.dtype] = {
 }
 
 
+def plain(value: Any) -> Any:
+    """An option as a Python value, since PyTorch allows tensors."""
+    if isinstance(value, tuple | list):
+        return tuple(map(plain, value))
+    if isinstance(value, torch.dtype):
+        return DTYPES[value].name
+    return value.item() if isinstance(value, Tensor | np.generic) else value
+
+
 def tensor_fault(tensor: Any) -> str | None:
     """Why this is not a tensor that can be read and written here, if it is not."""
     if type(tensor) not in (Tensor, torch.nn.Parameter):

@@ -7,17 +7,18 @@ from typing import Any
 import optax
 
 from optax_ext._leaves import PyTree
-from optax_ext.interop._call import Call
-from optax_ext.interop._links import Link
-from optax_ext.interop._optimizers import Source
-from optax_ext.interop._parts import Part
-from optax_ext.interop._recipe import FROZEN
-from optax_ext.interop._timing import Timing
+
+from ._call import Call
+from ._mapping import ModelMapping
+from ._optax_side._merging import MergedGroup
+from ._optax_side._transformation import FROZEN
+from ._plan import OptimizerPlan
+from ._schedulers import Timing
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Run:
-    """A run that has come from PyTorch. Print it to review the mapping and the recipe.
+    """A run that has come from PyTorch. Print it to review the mapping and the optimizer.
 
     Attributes:
         params: The parameters, in the tree of `like`, or in a dict by PyTorch's names.
@@ -39,20 +40,16 @@ class Run:
 
 
 def table(
-    source: Source,
-    links: Sequence[Link],
-    buffers: Sequence[Link],
-    parts: Sequence[Part],
-    timing: Timing,
+    mapping: ModelMapping, plan: OptimizerPlan, groups: Sequence[MergedGroup], timing: Timing
 ) -> str:
     """One row for each leaf, then one line for each transformation."""
-    roles = {link.name: "buffer" for link in buffers}
-    for part in parts:
-        for link in part.links:
-            exempt = part.decayed and link.name not in part.decayed
-            roles[link.name] = f"{part.label}, no decay" if exempt else part.label
+    roles = {link.name: "buffer" for link in mapping.buffers}
+    for merged in groups:
+        for link in merged.links:
+            exempt = merged.decayed and link.name not in merged.decayed
+            roles[link.name] = f"{merged.label}, no decay" if exempt else merged.label
     rows = [("PyTorch", "shape", "leaf", "shape", "layout", "optimizer")]
-    for link in (*links, *buffers):
+    for link in (*mapping.params, *mapping.buffers):
         layout = f"{link.layout}, split" if len(link.leaves) > 1 else str(link.layout)
         left = " = ".join(link.names), str(link.shape)
         right = layout, roles.get(link.name, FROZEN)
@@ -61,19 +58,19 @@ def table(
             left = right = "", ""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    lines += ["", *(_describe(source, part, timing) for part in parts)]
-    if source.sam is not None:
-        lines.append(f"All inside sam(rho={source.sam['rho']}, adaptive={source.sam['adaptive']})")
+    lines += ["", *(_describe(plan, merged, timing) for merged in groups)]
+    if plan.sam is not None:
+        lines.append(f"All inside sam(rho={plan.sam['rho']}, adaptive={plan.sam['adaptive']})")
     return "\n".join(lines)
 
 
-def _describe(source: Source, part: Part, timing: Timing) -> str:
-    notes = [f"{part.label}: {Call(source.kind.factory, (part.curves.rate,), part.options)}"]
-    if "step" in source.kind.scalars:
-        notes.append(f"step {part.count}")
+def _describe(plan: OptimizerPlan, merged: MergedGroup, timing: Timing) -> str:
+    notes = [f"{merged.label}: {Call(plan.adapter.factory, (merged.curves.rate,), merged.options)}"]
+    if "step" in plan.adapter.scalars:
+        notes.append(f"step {merged.count}")
     if timing.position is not None:
         every = f", every {timing.period} steps" if timing.period > 1 else ""
         notes.append(f"schedule at {timing.position // timing.period}{every}")
-    if part.in_layout:
+    if merged.in_layout:
         notes.append("in PyTorch's layout")
     return ", ".join(notes)

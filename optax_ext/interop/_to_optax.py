@@ -11,25 +11,18 @@ from torch import nn
 from torch.optim import Optimizer
 
 from optax_ext._leaves import PyTree
-from optax_ext.interop._arrays import (
-    as_numpy,
-    loses_bits,
-    new_array,
-    sharding_of,
-    tensor_fault,
-)
-from optax_ext.interop._kind import entries_of
-from optax_ext.interop._links import Link
-from optax_ext.interop._mapping import link_model, warn_of_statistics
-from optax_ext.interop._names import Layouts, Rename
-from optax_ext.interop._optimizers import Source, examine
-from optax_ext.interop._parts import Part, divide, step_count
-from optax_ext.interop._problems import Problems, some
-from optax_ext.interop._recipe import transformation
-from optax_ext.interop._run import Run, table
-from optax_ext.interop._timing import timing
-from optax_ext.interop._trees import by_path, tree_of
-from optax_ext.interop._wrappers import ScheduledState
+from optax_ext._options import integer
+
+from ._arrays import as_numpy, loses_bits, new_array, sharding_of, tensor_fault
+from ._mapping import Layouts, Link, Rename, map_model
+from ._optax_side._merging import MergedGroup, merge_groups
+from ._optax_side._transformation import transformation
+from ._optimizers import Adapter
+from ._paths import by_path, from_paths
+from ._plan import make_plan
+from ._problems import Problems, some
+from ._run import Run, table
+from ._wrappers import ScheduledState
 
 
 def to_optax(
@@ -75,35 +68,32 @@ def to_optax(
     <BLANKLINE>
     group0: adamw(0.1), step 0
     """
-    problems = Problems()
-    links, buffer_links = link_model(model, like, buffers, rename, layouts, problems)
-    _check_placement(like, links, problems)
-    _check_placement(buffers, buffer_links, problems)
-    source = examine(model, optimizer, links, problems)
-    count: int | None = step_count(source) if source else 0
-    if source and count and "step" not in source.kind.scalars:
-        count = None
-    when = timing(optimizer, scheduler, count, step, steps_per_epoch, problems)
-    if source:
-        parts = divide(source, when, problems)
-        _check_state(source, parts, problems)
-        tx = transformation(source, links, parts, when, problems)
+    problems, step = Problems(), None if step is None else integer("step", step, 0)
+    mapping = map_model(model, like, buffers, rename, layouts, problems)
+    _check_placement(like, mapping.params, problems)
+    _check_placement(buffers, mapping.buffers, problems)
+    for plan in make_plan(mapping, [(optimizer, scheduler)], steps_per_epoch, problems).optimizers:
+        count = plan.step_count()
+        is_counted = "step" in plan.adapter.scalars or not count
+        timing = plan.scheduler.timing(count if is_counted else None, step, problems)
+        groups = merge_groups(plan, timing, problems)
+        _check_state(plan.adapter, groups, problems)
+        tx = transformation(plan, groups, timing, problems)
     problems.refuse()
-    assert source is not None
     if like is not None and buffers is None:
-        warn_of_statistics(model)
+        mapping.warn_of_statistics()
 
-    params = _copy(links, like)
+    params = _copy(mapping.params, like)
     # Compiled, `init` makes nothing but the state, and shards it like the parameters.
-    state = _fill(jax.jit(tx.init)(params), source, parts, when.position)
-    counted = max((part.count for part in parts), default=0) if count else 0
+    state = _fill(jax.jit(tx.init)(params), plan.adapter, groups, timing.position)
+    counted = max(merged.count for merged in groups) if is_counted and count else 0
     return Run(
         params=params,
         tx=tx,
         opt_state=state,
-        buffers=_copy(buffer_links, buffers),
-        step=counted or when.position or step or 0,
-        _table=table(source, links, buffer_links, parts, when),
+        buffers=_copy(mapping.buffers, buffers),
+        step=counted or timing.position or step or 0,
+        _table=table(mapping, plan, groups, timing),
     )
 
 
@@ -122,27 +112,25 @@ def _check_placement(like: PyTree, links: Sequence[Link], problems: Problems) ->
             problems.append(f"{path} is sharded over a mesh with no devices; use jax.set_mesh")
 
 
-def _check_state(source: Source, parts: Sequence[Part], problems: Problems) -> None:
-    kind = source.kind
-    for part, link in [(each, link) for each in parts for link in each.links]:
+def _check_state(adapter: Adapter, groups: Sequence[MergedGroup], problems: Problems) -> None:
+    for group, link in [(merged.group, link) for merged in groups for link in merged.seen_links()]:
         if tensor_fault(link.tensor):
             continue
-        entries = entries_of(source.optimizer, link.tensor)
-        if unknown := sorted(entries.keys() - {*kind.fields, *kind.scalars}):
+        entries = adapter.entries(link.tensor)
+        if unknown := sorted(entries.keys() - {*adapter.fields, *adapter.scalars}):
             problems.append(f"the state of {link.name} has {some(unknown)}, which Optax lacks")
-        options = kind.options(source.optimizer, part.group)
-        for key, shape in kind.slots(link.shape, options).items():
-            wanted = kind.slot_dtype(key, link.tensor, part.group)
-            if wanted != link.tensor.dtype:
-                _check_width({f"{key} of {link.name}": wanted}, problems)
+        for key, dtype, _, slot in adapter.slots(link, group):
+            name = f"{key} of {link.name}"
+            if dtype != link.tensor.dtype:
+                _check_width({name: dtype}, problems)
             if key not in entries:
                 continue
             if fault := tensor_fault(entries[key]):
-                problems.append(f"{key} of {link.name} {fault}")
-            elif (found := tuple(kind.unpacked(key, entries[key], shape).shape)) != shape:
-                problems.append(f"{key} of {link.name} must have shape {shape}, got {found}")
-            elif loses_bits(entries[key], wanted):
-                problems.append(f"{key} of {link.name} must be {wanted}, got {entries[key].dtype}")
+                problems.append(f"{name} {fault}")
+            elif (found := adapter.unpacked(key, entries[key], slot.shape).shape) != slot.shape:
+                problems.append(f"{name} must have shape {slot.shape}, got {tuple(found)}")
+            elif loses_bits(entries[key], dtype):
+                problems.append(f"{name} must be {dtype}, got {entries[key].dtype}")
 
 
 def _copy(links: Sequence[Link], like: PyTree) -> PyTree:
@@ -150,36 +138,35 @@ def _copy(links: Sequence[Link], like: PyTree) -> PyTree:
     for link in links:
         for path, values in zip(link.leaves, link.split(as_numpy(link.tensor)), strict=True):
             arrays[path] = new_array(values, values.dtype, sharding_of(places.get(path)))
-    return arrays if like is None else tree_of(arrays, like)
+    return arrays if like is None else from_paths(arrays, like)
 
 
-def _fill(state: Any, source: Source, parts: Sequence[Part], position: int | None) -> Any:
+def _fill(state: Any, adapter: Adapter, groups: Sequence[MergedGroup], position: int | None) -> Any:
     """A new state with PyTorch's values. Each of its leaves is freed as it is replaced."""
     if isinstance(state, optax.PartitionState):
-        inner = {p.label: _fill(state.inner_states[p.label], source, [p], position) for p in parts}
-        return state._replace(inner_states={**state.inner_states, **inner})
+        old = state.inner_states
+        new = {each.label: _fill(old[each.label], adapter, [each], position) for each in groups}
+        return state._replace(inner_states={**old, **new})
     if isinstance(state, ScheduledState):
         state = state._replace(position=_replace(state.position, position))
     if "inner_state" in state._fields:
-        return state._replace(inner_state=_fill(state.inner_state, source, parts, position))
-    if not parts:
+        return state._replace(inner_state=_fill(state.inner_state, adapter, groups, position))
+    if not groups:
         return state
 
-    (part,), kind = parts, source.kind
-    options = kind.options(source.optimizer, part.group)
-    fields = {field: by_path(getattr(state, field)) for field in kind.fields.values()}
-    for link in part.seen_links():
-        entries = entries_of(source.optimizer, link.tensor)
-        for key, shape in kind.slots(link.shape, options).items():
+    (merged,) = groups
+    fields = {field: by_path(getattr(state, field)) for field in adapter.fields.values()}
+    for link in merged.seen_links():
+        entries = adapter.entries(link.tensor)
+        for key, _, field, slot in adapter.slots(link, merged.group):
             if key in entries:
-                field, slot = kind.slot_link(key, link, options)
-                pieces = slot.split(as_numpy(kind.unpacked(key, entries[key], shape)))
+                pieces = slot.split(as_numpy(adapter.unpacked(key, entries[key], slot.shape)))
                 for path, values in zip(slot.leaves, pieces, strict=True):
                     fields[field][path] = _replace(fields[field][path], values)
-    scalars = kind.read(source.optimizer, part.group, part.links, part.count)
-    scalars["count"] = part.count
+    scalars = adapter.read_scalars(merged.group, merged.links, merged.count)
+    scalars["count"] = merged.count
     return state._replace(
-        **{field: tree_of(leaves, getattr(state, field)) for field, leaves in fields.items()},
+        **{field: from_paths(leaves, getattr(state, field)) for field, leaves in fields.items()},
         **{name: _replace(getattr(state, name), value) for name, value in scalars.items()},
     )
 

@@ -8,17 +8,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from optax_ext._leaves import PyTree
-from optax_ext.interop._arrays import array_fault, fetch, loses_bits, new_tensor, tensor_fault
-from optax_ext.interop._held import Holder, holders
-from optax_ext.interop._kind import Group
-from optax_ext.interop._links import Link
-from optax_ext.interop._mapping import link_model, warn_of_statistics
-from optax_ext.interop._names import Layouts, Rename
-from optax_ext.interop._optimizers import Source, examine
-from optax_ext.interop._problems import Problems, some
-from optax_ext.interop._seek import check_seekable, seek, set_rate
-from optax_ext.interop._timing import optax_schedules, period_of, value_at
-from optax_ext.interop._trees import by_path
+
+from ._arrays import array_fault, fetch, loses_bits, new_tensor, tensor_fault
+from ._mapping import Layouts, Link, Rename, map_model
+from ._optax_side._state_search import FoundState, find_states
+from ._optimizers import Adapter, Group
+from ._paths import by_path
+from ._plan import OptimizerPlan, make_plan
+from ._problems import Problems, some
 
 
 class _Copy(NamedTuple):
@@ -37,7 +34,7 @@ class _State(NamedTuple):
 
     param: Tensor
     group: Group
-    holder: Holder
+    found: FoundState
     slots: dict[str, _Copy]
 
 
@@ -84,40 +81,32 @@ def to_torch(
     """
     if params is None:
         raise TypeError("params must be a tree of arrays, got None")
-    problems, period = Problems(), period_of(steps_per_epoch)
-    links, buffer_links = link_model(
-        model, params, {} if buffers is None else buffers, rename, layouts, problems
-    )
+    problems = Problems()
+    buffer_tree = {} if buffers is None else buffers
+    mapping = map_model(model, params, buffer_tree, rename, layouts, problems)
+    trees = (mapping.params, by_path(params)), (mapping.buffers, by_path(buffers))
     copies = [
         _checked(link.name, link, leaves, link.tensor.dtype, problems)
-        for some_links, leaves in ((links, by_path(params)), (buffer_links, by_path(buffers)))
-        for link in some_links
+        for links, leaves in trees
+        for link in links
         if not tensor_fault(link.tensor)
     ]
-    source = examine(model, optimizer, links, problems)
-    held = holders(opt_state, source.kind, problems) if source else []
-    states = _states(source, links, held, problems) if source and held else []
-    own = optax_schedules(optimizer, scheduler, problems)
-    check_seekable(scheduler, problems)
-    positions = sorted({int(holder.position) for holder in held})
-    if scheduler is not None and len(positions) > 1:
-        problems.append(f"the schedules in opt_state are at different positions, {positions}")
+    for plan in make_plan(mapping, [(optimizer, scheduler)], steps_per_epoch, problems).optimizers:
+        found = find_states(opt_state, plan.adapter, problems)
+        states = _states(plan, found, problems) if found else []
+        positions = sorted({int(each.position) for each in found})
+        if scheduler is not None and len(positions) > 1:
+            problems.append(f"the schedules in opt_state are at different positions, {positions}")
     problems.refuse()
-    assert source is not None
     if buffers is None:
-        warn_of_statistics(model)
+        mapping.warn_of_statistics()
 
-    if own:
-        rates = [value_at(schedule, positions[0], period) for schedule in own]
-        for group, rate in zip(optimizer.param_groups, rates, strict=True):
-            set_rate(group, rate)
-    elif scheduler is not None:
-        seek(scheduler, positions[0] // period, problems)  # The one write that can fail.
-        problems.refuse()
+    plan.scheduler.seek(positions[0], problems)  # The one write that can fail.
+    problems.refuse()
     with torch.no_grad():
         for copy in copies:
             copy.link.tensor.copy_(copy.tensor())
-        _write(source, states, held)
+        _write(plan.adapter, states, found)
 
 
 def _checked(
@@ -135,48 +124,40 @@ def _checked(
     return _Copy(link, [tree.get(path) for path in link.leaves], dtype)
 
 
-def _states(
-    source: Source, links: Sequence[Link], held: Sequence[Holder], problems: Problems
-) -> list[_State]:
-    groups = source.optimizer.param_groups
-    trained = {link.name: index for index in source.moving() for link in source.members[index]}
-    states, frozen = [], []
-    for link in links:
-        found = [(holder, seen) for holder in held if (seen := holder.link(link))]
-        if link.name not in trained:
-            frozen += [link.name] if found else []
-            continue
-        group = groups[trained[link.name]]
-        if len(found) == 1 and not tensor_fault(link.tensor):
-            slots = _slots(source, group, *found[0], problems)
-            states.append(_State(link.tensor, group, found[0][0], slots))
-        elif found or source.kind.slots(link.shape, source.kind.options(source.optimizer, group)):
-            problems.append(f"{link.name} must have one state in opt_state, got {len(found)}")
+def _states(plan: OptimizerPlan, found: Sequence[FoundState], problems: Problems) -> list[_State]:
+    adapter, states, frozen = plan.adapter, [], []
+    trained = {link.name: group for _, group, members in plan.moving_groups() for link in members}
+    for link in plan.links:
+        own = [(each, seen) for each in found if (seen := each.link(link))]
+        if (group := trained.get(link.name)) is None:
+            frozen += [link.name] if own else []
+        elif len(own) == 1 and not tensor_fault(link.tensor):
+            slots = _slots(adapter, group, *own[0], problems)
+            states.append(_State(link.tensor, group, own[0][0], slots))
+        elif own or adapter.slots(link.in_torch_layout(), group):
+            problems.append(f"{link.name} must have one state in opt_state, got {len(own)}")
     if frozen:
         problems.append(f"opt_state has state for {some(frozen)}, which PyTorch would not train")
-    if source.kind.together and len(held) > 1:
-        problems.append(f"opt_state has {len(held)} estimates, but PyTorch has one for all groups")
-    if source.kind.apart:
-        pairs = {(id(state.group), id(state.holder)) for state in states}
-        if not len(pairs) == len({g for g, _ in pairs}) == len({h for _, h in pairs}):
+    if adapter.one_estimate and len(found) > 1:
+        problems.append(f"opt_state has {len(found)} estimates, but PyTorch has one for all groups")
+    if adapter.norm_per_group:
+        pairs = {(id(state.group), id(state.found)) for state in states}
+        if not len(pairs) == len({g for g, _ in pairs}) == len({f for _, f in pairs}):
             problems.append("each group has its own norm, but opt_state is divided differently")
     return states
 
 
 def _slots(
-    source: Source, group: Group, holder: Holder, link: Link, problems: Problems
+    adapter: Adapter, group: Group, found: FoundState, link: Link, problems: Problems
 ) -> dict[str, _Copy]:
-    kind, options = source.kind, source.kind.options(source.optimizer, group)
-    if kind.needs_layout(link, options):
+    if adapter.needs_layout(link, adapter.options(group)):
         problems.append(
-            f"{kind.factory.__name__} depends on the layout of {link.name}, but did not run in "
+            f"{adapter.factory.__name__} depends on the layout of {link.name}, but did not run in "
             "PyTorch's; see optax_ext.in_layout"
         )
         return {}
-    slots, spare = {}, dict(holder.fields)
-    for key in kind.slots(link.shape, options):
-        field, slot = kind.slot_link(key, link, options)
-        dtype = kind.slot_dtype(key, link.tensor, group)
+    slots, spare = {}, dict(found.fields)
+    for key, dtype, field, slot in adapter.slots(link, group):
         slots[key] = _checked(f"{key} of {link.name}", slot, spare.pop(field), dtype, problems)
     for field, tree in spare.items():
         if any(path in tree and tree[path].ndim for path in link.leaves):
@@ -186,15 +167,15 @@ def _slots(
     return slots
 
 
-def _write(source: Source, states: Sequence[_State], held: Sequence[Holder]) -> None:
-    kind, optimizer = source.kind, source.optimizer
-    for param, group, holder, slots in states:
+def _write(adapter: Adapter, states: Sequence[_State], found: Sequence[FoundState]) -> None:
+    optimizer = adapter.optimizer
+    for param, group, own, slots in states:
         optimizer.state.pop(param, None)
-        if kind.has_begun(holder.state):
-            optimizer.state[param] = kind.scalar_entries(holder.state, param, group) | {
-                key: kind.packed(key, copy.tensor()).to(param.device) for key, copy in slots.items()
+        if adapter.has_begun(own.state):
+            optimizer.state[param] = adapter.scalar_entries(own.state, param, group) | {
+                key: adapter.packed(key, x.tensor()).to(param.device) for key, x in slots.items()
             }
     for group in optimizer.param_groups:
-        own = [state.holder for state in states if state.group is group][:1]
-        if own or not kind.apart:
-            kind.write(optimizer, group, [holder.state for holder in (*own, *held)])
+        first = [state.found for state in states if state.group is group][:1]
+        if first or not adapter.norm_per_group:
+            adapter.write_group(group, [each.state for each in (*first, *found)])

@@ -9,12 +9,15 @@ import optax
 
 from optax_ext._leaves import PyTree, counter, widen
 from optax_ext._scalars import Scalar, norm
-from optax_ext.interop._trees import by_path
+
+from ._paths import by_path
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 
 
 class ScheduledState(NamedTuple):
+    """A pickled `Run.opt_state` names this class by its module, so it stays in this file."""
+
     position: jax.Array  # The steps that the schedule has run.
     inner_state: Any
 

@@ -11,12 +11,13 @@ from jax.typing import DTypeLike
 from optax_ext._leaves import (
     Leaves,
     PyTree,
-    apart,
     counter,
     mean_square_along,
     placeholder,
     read,
     state_like,
+    statistic,
+    unshared,
     zeros_like,
 )
 from optax_ext._masks import Mask
@@ -86,16 +87,11 @@ def adafactor(
     eps2, d = number("eps2", eps2, "[0, inf)"), number("d", d, "[1, inf]")
     dtype = float_dtype("state_dtype", state_dtype)
 
-    def statistic(p: jax.Array, axis: int) -> jax.Array:
-        if p.ndim < 2:
-            return placeholder()
-        return zeros_like(jnp.sum(p, axis, keepdims=True), dtype)  # Sharded as in update.
-
     def init(params: PyTree) -> AdafactorState:
         return AdafactorState(
             count=counter(),
-            v_row=state_like(lambda p: statistic(p, -1), params),
-            v_col=state_like(lambda p: statistic(p, -2), params),
+            v_row=state_like(lambda p: statistic(p, -1 if p.ndim > 1 else None, dtype), params),
+            v_col=state_like(lambda p: statistic(p, -2 if p.ndim > 1 else None, dtype), params),
             v=state_like(lambda p: placeholder() if p.ndim > 1 else zeros_like(p, dtype), params),
         )
 
@@ -103,7 +99,7 @@ def adafactor(
         gain = step.n**beta2_decay
         beta, rate = 1 - gain, jnp.minimum(step.rate, lax.rsqrt(step.n))
         rows, cols, vs = (read(x, step.grads) for x in (state.v_row, state.v_col, state.v))
-        updates, grads_again = [], apart(step.grads)
+        updates, grads_again = [], unshared(step.grads)
         for k, (g, p) in enumerate(zip(step.grads, step.params, strict=True)):
             floor = weak(float(jnp.finfo(step.param_dtypes[k]).eps) if eps1 is None else eps1)
             if g.ndim > 1:
@@ -115,7 +111,7 @@ def adafactor(
                 vs[k] = beta * vs[k] + gain * g * g
                 factors = lax.rsqrt(vs[k]), weak(1.0)
             u = _direction(g, *factors, 1 / floor)
-            again = _direction(g, *apart((*factors, 1 / floor)))
+            again = _direction(g, *unshared((*factors, 1 / floor)))
             size = jnp.fmax(eps2, _rms(p))
             updates.append(-rate * size / jnp.fmax(1, _rms(again) / d) * u)
         return step.decayed(updates, -step.rate), state._replace(v_row=rows, v_col=cols, v=vs)

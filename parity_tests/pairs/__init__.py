@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 
 from parity_tests._extras import require
-from parity_tests._pair import Pair
+from parity_tests._optimizer._pair import Pair
 
 __all__ = ["load_pairs"]
 

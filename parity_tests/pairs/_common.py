@@ -13,7 +13,7 @@ import torch
 
 import optax_ext
 import torch_ref
-from parity_tests._pair import Case
+from parity_tests._optimizer._pair import Case
 
 # Each pair runs on all the awkward leaves at least once. Its other cases save time with these.
 FEW_LEAVES: Mapping[str, Any] = {"leaves": {"tall": (6, 4), "zero": (5,), "tiny": (2, 3)}}
@@ -89,6 +89,12 @@ def optax_factory(factory: Callable[..., Any]) -> Callable[..., Any]:
         return factory(**options)
 
     return make
+
+
+def optimizer_and_scheduler(params: Mapping[str, Any], config: Mapping[str, Any]) -> Any:
+    """What torch_ref's factories build from a config."""
+    optimizer = torch_ref.get_optimizer(torch.nn.ParameterDict(params), config)
+    return optimizer, torch_ref.get_scheduler(optimizer, config)
 
 
 @jax.jit

@@ -1,14 +1,9 @@
 """The config factory. A case's options are the config."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
-
-import torch
 
 import optax_ext
-import torch_ref
-from parity_tests._pair import Case, Pair
+from parity_tests._optimizer._pair import Case, Pair
 from parity_tests.pairs import _common as common
 
 # One leaf decays. Of the others, one is exempt for its axes and two for their names.
@@ -18,14 +13,9 @@ _SPAN = dict(warmup_steps=10, total_steps=150)
 _COSINE = dict(_SPAN, optimizer="adamw", lr_scheduler="cosine")
 
 
-def _make_torch(params: Mapping[str, Any], **config: Any) -> Any:
-    optimizer = torch_ref.get_optimizer(torch.nn.ParameterDict(params), config)
-    return optimizer, torch_ref.get_scheduler(optimizer, config)
-
-
 PAIRS = {
     "config": Pair(
-        _make_torch,
+        lambda params, **config: common.optimizer_and_scheduler(params, config),
         lambda **config: optax_ext.get_optimizer(config),
         settings={"named": True, "leaves": _LEAVES},
         cases=[

@@ -10,7 +10,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from optax_ext import torch_optim
-from parity_tests._pair import Case, Pair
+from parity_tests._optimizer._pair import Case, Pair
 from parity_tests.pairs._common import matrices
 
 Params = Mapping[str, torch.Tensor]

@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from parity_tests._runners import OptaxRunner, Recipe, TorchRunner, trajectory
+from parity_tests._optimizer._runners import OptaxRunner, Sides, TorchRunner
 from parity_tests.pairs._common import TORCH_NAMES, hessian_every, matrices
+from parity_tests.suite.one_side import trajectory
 from parity_tests.suite.ours import PAIRS
 
 FOLDER = Path(__file__).parent / "golden"
@@ -16,6 +17,10 @@ with np.load(FOLDER / "traces.npz") as file:
     TRACES = dict(file)
 START = {key.split("/")[1]: TRACES[key] for key in sorted(TRACES) if key.startswith("start/")}
 OPTAX_NAMES = {torch_name: name for name, torch_name in TORCH_NAMES.items()}
+RECORDED = {
+    *("lion", "sophia", "sophia_g", "prodigy", "adafactor_bv", "xadam", "adamw_scale"),
+    *("sam", "config"),
+}
 BASES = {"Lion": "lion", "AdamWScale": "adamw_scale"}
 
 
@@ -48,7 +53,7 @@ def pair_options(case):
 
 def test_no_recording_has_gone_missing():
     assert len(CASES) == 58
-    assert {case["name"].split("-")[0] for case in CASES} == PAIRS.keys()
+    assert {case["name"].split("-")[0] for case in CASES} == RECORDED
 
 
 @pytest.mark.parametrize("side", [TorchRunner, OptaxRunner], ids=["torch", "optax"])
@@ -56,14 +61,14 @@ def test_no_recording_has_gone_missing():
 def test_a_recorded_run_is_reproduced(case, side):
     name, tolerance = case["name"], case["tolerance"]
     pair, options = PAIRS[name.split("-")[0]], pair_options(case)
-    recipe = Recipe(
+    sides = Sides(
         lambda params: pair.make_torch(params, **options),
         pair.make_optax(**options),
         named=True,
         closure="sam" in case or options.get("optimizer") == "sam_adamw",
         **(hessian_every(case["hessian_every"]) if "hessian_every" in case else {}),
     )
-    path = np.array([flatten(p) for p in trajectory(side, recipe, START, gradients, case["steps"])])
+    path = np.array([flatten(p) for p in trajectory(side, sides, START, gradients, case["steps"])])
 
     distances = TRACES[f"distance/{name}"]
     travelled = np.linalg.norm(path - flatten(START), axis=1)

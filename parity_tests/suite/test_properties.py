@@ -1,15 +1,15 @@
 """The pairs agree on shapes and hyperparameters that nobody chose."""
 
+from collections import defaultdict
+
 import pytest
-from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from parity_tests import Case
 from parity_tests.pairs._common import matrices
 from parity_tests.suite.ours import PAIRS, assert_ok
 from torch_ref._schedules import XADAM_SCHEDULES
-
-EXAMPLES = 5
 
 
 def powers_of_ten(low, high):
@@ -98,13 +98,21 @@ OPTIONS = {
 }
 
 
+def options_of(name):
+    """The ranges above. A pair that has none draws its exact cases' values in new combinations."""
+    if name in OPTIONS:
+        return st.fixed_dictionaries(OPTIONS[name])
+    values = defaultdict(list)
+    for case in PAIRS[name].cases:
+        for key, value in () if "min_tolerance" in case.settings else case.options.items():
+            values[key].append(value)
+    return st.fixed_dictionaries({}, optional={k: st.sampled_from(v) for k, v in values.items()})
+
+
 @pytest.mark.parametrize("name", PAIRS)
-def test_no_mismatch_is_found(name):
-    @seed(0)
-    @settings(
-        max_examples=EXAMPLES, deadline=None, database=None, suppress_health_check=list(HealthCheck)
-    )
-    @given(st.fixed_dictionaries(OPTIONS[name]), LEAVES, st.integers(0, 99))
+def test_no_mismatch_is_found(name, search):
+    @search
+    @given(options_of(name), LEAVES, st.integers(0, 99))
     def check(options, leaves, problem):
         case = Case("drawn", options)
         assert_ok(PAIRS[name].compare(case, leaves=leaves, seed=problem, steps=25, diagnose=False))

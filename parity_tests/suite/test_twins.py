@@ -15,9 +15,10 @@ from benchmarks.porting_table import PORTS, errors
 from optax_ext import torch_optim
 from optax_ext.torch_optim import _muon
 from parity_tests import assert_parity, compare
-from parity_tests._problem import bowl, starting_point
-from parity_tests._runners import Recipe, TorchRunner, trajectory
+from parity_tests._optimizer._problem import bowl, starting_point
+from parity_tests._optimizer._runners import Sides, TorchRunner
 from parity_tests.pairs.torch_optim import PAIRS
+from parity_tests.suite.one_side import trajectory
 
 CLASSES = {
     name.lower(): getattr(torch.optim, name)
@@ -38,8 +39,9 @@ def every_case():
 
 @pytest.mark.parametrize(("name", "pair", "case"), list(every_case()))
 def test_equal_in_float64(name, pair, case):
-    # test_twins_schedules.py follows each schedule to twice its length.
-    steps = 1000 if name in CLASSES or name.startswith("clip") else 160
+    # As for our own pairs, the first case alone is long. A schedule is followed past its end here,
+    # and to twice its length in test_twins_schedules.py.
+    steps = 1000 if name in CLASSES and case is pair.cases[0] else 100 if name in CLASSES else 160
     report = pair.compare(case, steps=steps, diagnose=False)
     assert report.ok, report
 
@@ -80,8 +82,8 @@ def test_decay_that_drowns_the_gradient_is_chaotic_in_pytorch_itself():
     def end(decay):
         rng = np.random.default_rng(0)
         start = starting_point({"tiny": (4, 4)}, rng)
-        recipe = Recipe(lambda ps: torch.optim.NAdam(ps, 0.01, (0.8, 0.95), 1e-6, decay), None)
-        *_, last = trajectory(TorchRunner, recipe, start, bowl(start, rng), 400)
+        sides = Sides(lambda ps: torch.optim.NAdam(ps, 0.01, (0.8, 0.95), 1e-6, decay), None)
+        *_, last = trajectory(TorchRunner, sides, start, bowl(start, rng), 400)
         return last["tiny"]
 
     assert np.abs(end(0.1) - end(math.nextafter(0.1, 1))).max() > 1e-7

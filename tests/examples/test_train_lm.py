@@ -31,6 +31,7 @@ def saved_bytes(folder):
     return {jax.tree_util.keystr(k): x.tobytes() for k, x in jax.tree.leaves_with_path(tree)}
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_bits(tmp_path):
     """With every feature on: SophiaG, accumulation, bfloat16 and two devices."""
     options = "--steps 150 --width 16 --layers 1 --context 8 --batch 4 --accumulate 2 --bfloat16"

@@ -42,6 +42,10 @@ TRANSFORMS = {
 quick_jit = partial(jax.jit, compiler_options=quick_options())
 every_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
 every_transform = pytest.mark.parametrize("name", TRANSFORMS)
+# A `scale_by_` form is its optimizer's own rule, so one of them stands for all.
+every_rule = pytest.mark.parametrize(
+    "name", [name for name in TRANSFORMS if "scale_by_" not in name or name == "scale_by_lion"]
+)
 
 
 def make_params(dtype=None):

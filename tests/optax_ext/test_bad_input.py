@@ -15,7 +15,6 @@ from tests.optax_ext.problem import (
     RATE,
     TRANSFORMS,
     every_optimizer,
-    every_transform,
     make_params,
 )
 
@@ -26,17 +25,36 @@ BAD_LEAVES = {
 }
 
 
-@every_transform
-def test_nan_is_refused_for_every_number(name):
+def arguments(name):
     factory = TRANSFORMS[name]
     given = inspect.signature(factory.func).bind(*factory.args, **factory.keywords)
     given.apply_defaults()
-    for option, value in given.arguments.items():
-        if isinstance(value, float):
-            with pytest.raises(ValueError, match=f"{option} must be in .* got nan"):
-                factory.func(**given.arguments | {option: math.nan})
-            with pytest.raises(TypeError, match=f"{option} must be a number .* got 'x'"):
-                factory.func(**given.arguments | {option: "x"})
+    return given.arguments
+
+
+NUMBERS = [(n, key) for n in TRANSFORMS for key, x in arguments(n).items() if isinstance(x, float)]
+WRAPPERS = {"sam": "base", "master_weights": "tx", "in_layout": "tx"}
+
+
+@pytest.mark.parametrize("name", dict(NUMBERS))
+def test_nan_is_refused_for_every_number(name):
+    for option in (key for each, key in NUMBERS if each == name):
+        with pytest.raises(ValueError, match=f"{option} must be in .* got nan"):
+            TRANSFORMS[name].func(**arguments(name) | {option: math.nan})
+        with pytest.raises(TypeError, match=f"{option} must be a number .* got 'x'"):
+            TRANSFORMS[name].func(**arguments(name) | {option: "x"})
+
+
+@pytest.mark.parametrize("name", WRAPPERS)
+def test_a_wrapper_refuses_what_is_no_transformation_and_bad_leaves(name):
+    with pytest.raises(TypeError, match=f"{WRAPPERS[name]} must be an Optax transformation"):
+        TRANSFORMS[name].func(**arguments(name) | {WRAPPERS[name]: optax.adam})
+    with pytest.raises(TypeError, match=r"params\['w'\] is int32"):
+        TRANSFORMS[name]().init({"w": BAD_LEAVES["int32"]()})
+
+
+def test_every_transformation_has_bad_input_to_refuse():
+    assert {*dict(NUMBERS), *WRAPPERS} == TRANSFORMS.keys()
 
 
 @pytest.mark.parametrize("kind", BAD_LEAVES)
@@ -86,12 +104,6 @@ def test_bad_options(name, options, message):
 def test_a_mask_must_fit_the_parameters():
     with pytest.raises(ValueError, match="weight_decay_mask must be a prefix of params"):
         optax_ext.lion(weight_decay_mask={"other": True}).init(make_params())
-
-
-@pytest.mark.parametrize("wrap", [optax_ext.sam, optax_ext.master_weights])
-def test_a_factory_is_not_a_transformation(wrap):
-    with pytest.raises(TypeError, match="must be an Optax transformation"):
-        wrap(optax.adam)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Every transformation inside Optax's wrappers and JAX's transforms equals its plain run."""
 
+import re
 from collections import namedtuple
 from functools import partial
 
@@ -14,6 +15,7 @@ from tests.optax_ext.problem import (
     TRANSFORMS,
     assert_identical,
     assert_same_path,
+    every_rule,
     every_transform,
     gradient,
     make_params,
@@ -23,8 +25,25 @@ from tests.optax_ext.problem import (
     step,
     types,
 )
+from tests.optimizer_table import TABLE
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = pytest.mark.usefixtures("x64", "quick_compiles")
+# Optax's wrappers and JAX's loops see an optimizer only through the shared `_rule.py`. So they are
+# run on one of each form: state with scalars, state of other shapes, a direction, and all that does
+# not use that file. What depends on an optimizer's own code is run on every one.
+each_form = pytest.mark.parametrize(
+    "name",
+    [
+        "prodigy-sliced",
+        "adafactor_bv",
+        "scale_by_lion",
+        *(
+            name
+            for name in TRANSFORMS
+            if name not in TABLE and not re.match("scale_by|prodigy", name)
+        ),
+    ],
+)
 
 
 def test_the_table_holds_every_exported_transformation():
@@ -36,16 +55,18 @@ def test_the_table_holds_every_exported_transformation():
         is optax.GradientTransformationExtraArgs
     }
     assert exported - set(TRANSFORMS) == {"get_optimizer"}
+    is_optimizer = {k for k, f in TRANSFORMS.items() if "weight_decay" in f.func.__annotations__}
+    assert is_optimizer - {"prodigy-sliced"} == TABLE.keys()
 
 
-@every_transform
+@each_form
 def test_chain(name):
     tx = optax.chain(optax.identity(), TRANSFORMS[name](), optax.scale(2.0), optax.scale(0.5))
     assert_same_path(run(tx, make_params())[0], plain_run(name), make_params())
 
 
 @pytest.mark.parametrize("wrapper", ["partition", "masked"])
-@every_transform
+@each_form
 def test_on_part_of_a_tree(name, wrapper):
     params, tx = {"ours": make_params(), "other": jnp.ones(3)}, TRANSFORMS[name]()
     if wrapper == "partition":
@@ -59,13 +80,13 @@ def test_on_part_of_a_tree(name, wrapper):
         assert_same_path(run(tx, params)[0]["ours"], plain_run(name), make_params())
 
 
-@every_transform
+@each_form
 def test_multi_steps(name):
     tx = optax.MultiSteps(TRANSFORMS[name](), 2, accumulator_dtype=jnp.float64)
     assert_same_path(run(tx, make_params(), 6)[0], plain_run(name), make_params())
 
 
-@every_transform
+@each_form
 def test_apply_if_finite(name):
     tx, params = optax.apply_if_finite(TRANSFORMS[name](), 5), make_params()
     state = tx.init(params)
@@ -94,7 +115,7 @@ def test_map_params_finds_the_state_that_belongs_to_parameters(name):
         assert leaf.size <= params[owner].size if owner else leaf.shape == ()
 
 
-@every_transform
+@each_form
 def test_scan(name):
     tx, params = TRANSFORMS[name](), make_params()
     loop = partial(jax.lax.scan, lambda carry, _: (step(tx, *carry), None), length=3)
@@ -102,7 +123,7 @@ def test_scan(name):
     assert_same_path(end, plain_run(name), params)
 
 
-@every_transform
+@every_rule
 def test_vmap_keeps_runs_apart(name):
     tx, params = TRANSFORMS[name](), make_params()
     both = jax.tree.map(lambda p: jnp.stack([p, 7 * p]), params)
@@ -112,7 +133,7 @@ def test_vmap_keeps_runs_apart(name):
     assert_same_path(jax.tree.map(lambda p: p[0], both), plain_run(name), params)
 
 
-@every_transform
+@every_rule
 def test_donation_without_a_retrace(name):
     tx, params, traces = TRANSFORMS[name](), make_params(), []
 
@@ -158,7 +179,7 @@ class Module:
         return cls(*children)
 
 
-@every_transform
+@each_form
 def test_any_tree_as_parameters(name):
     flat = make_params()
     params = Pair((flat["thin"], None, {}), [Module(flat["wide"])])

@@ -22,7 +22,7 @@ from tests.optax_ext.problem import (
     TRANSFORMS,
     assert_same_path,
     every_optimizer,
-    every_transform,
+    every_rule,
     make_params,
     plain_run,
     quick_jit,
@@ -31,7 +31,7 @@ from tests.optax_ext.problem import (
 )
 from tests.optimizer_table import TABLE
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = pytest.mark.usefixtures("x64", "quick_compiles")
 SPECS = {"thin": P(None, "x"), "wide": P("x", None)}
 both_axis_types = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 
@@ -45,7 +45,7 @@ def sharded_params(mesh, specs=SPECS):
 
 
 @both_axis_types
-@every_transform
+@every_rule
 def test_jit_over_a_mesh(name, kind):
     mesh, tx = make_mesh(kind), TRANSFORMS[name]()
     params = sharded_params(mesh)
@@ -133,6 +133,7 @@ def test_one_shards_bad_estimate_is_skipped_on_all():
     assert numbers == {"sophia_skipped_estimates": 1, "sophia_unclipped": 1}
 
 
+@pytest.mark.slow
 def test_two_processes(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

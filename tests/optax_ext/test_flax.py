@@ -17,7 +17,7 @@ from tests.optax_ext.problem import (
     TRANSFORMS,
     assert_identical,
     assert_same_path,
-    every_transform,
+    every_rule,
     gradient,
     make_params,
     plain_run,
@@ -25,6 +25,8 @@ from tests.optax_ext.problem import (
     reordered_bound,
     run,
 )
+
+pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 X = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)
 
@@ -48,7 +50,7 @@ def train(tx, model):
     return nnx.state(model), optimizer
 
 
-@every_transform
+@every_rule
 def test_nnx_optimizer_with_sharded_parameters(name, x64):
     with jax.set_mesh(jax.make_mesh((2, 2), ("x", "y"), (AxisType.Auto,) * 2)):
         end, optimizer = train(TRANSFORMS[name](), Weights(out_sharding=("x", "y")))

@@ -3,12 +3,17 @@
 from functools import partial
 
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from torch import optim
 
 import optax_ext
 from parity_tests import compare
+from parity_tests._optimizer._diagnose._probes import Probes
+from parity_tests._optimizer._problem import Packing
+from parity_tests._optimizer._runners import OptaxRunner, Sides, TorchRunner
+from parity_tests._report import Kind
 from tests.parity_tests.faults import ADAM, CORRECT, FAULTS, Row, clip, labels
 
 FEW = {"tall": (6, 4), "square": (16, 16), "bias": (3,), "zero": (2,), "tiny": (2,)}
@@ -19,6 +24,7 @@ def test_fault_is_found_and_named(name):
     report = FAULTS[name].compare(steps=64 if "Drop" in name else 24, leaves=FEW)
     assert not report.ok
     assert labels(report) == FAULTS[name].labels
+    assert report.hints == [str(finding) for finding in report.findings]
 
 
 @pytest.mark.parametrize(("seed", "name"), list(enumerate(CORRECT)))
@@ -103,3 +109,24 @@ def test_probe_that_raises_leaves_the_verdict():
 
     report = compare(sgd, optax.sgd(0.2), torch_hook=refuse_huge, steps=2, leaves=FEW)
     assert report.hints == ["Unknown: a probe could not run (OverflowError: huge)."]
+
+
+def test_a_finding_has_a_kind_and_a_place():
+    def finding(name):
+        (found,) = FAULTS[name].compare(steps=24, leaves=FEW).findings
+        return found
+
+    mask, late = finding("AdamW, mask left out"), finding("Cosine a step late")
+    assert (mask.kind, mask.leaves) == (Kind.WEIGHT_DECAY, ["bias"])
+    assert (late.kind, late.leaves, late.offset) == (Kind.SCHEDULE_OFFSET, [], -1)
+    assert mask.kind == "Weight decay"
+
+
+@pytest.mark.parametrize("probe", [{"gradient": "randon"}, {"gradient": "zero", "point": "hold"}])
+def test_a_mistyped_probe_is_an_error(probe):
+    sides, packing = Sides(sgd, ADAM), Packing({"w": np.ones(2)})
+    runners = [kind(sides, packing, "float64") for kind in (TorchRunner, OptaxRunner)]
+    for runner in runners:
+        runner.reset(np.ones(2))
+    with pytest.raises(KeyError, match=r"randon|hold"):
+        Probes(*runners, 1, 1)(**probe)

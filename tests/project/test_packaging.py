@@ -3,9 +3,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_the_command_runs_from_a_wheel_outside_the_checkout(tmp_path):
     site = tmp_path / "site"
 

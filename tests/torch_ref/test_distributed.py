@@ -34,6 +34,7 @@ def results(tmp_path_factory):
 
 
 @pytest.mark.parametrize("scenario", two_ranks.SCENARIOS)
+@pytest.mark.slow
 def test_two_ranks_equal_one_process(results, scenario):
     for result in (of_rank[scenario] for of_rank in results):
         if isinstance(result, str):

@@ -92,17 +92,20 @@ def test_without_pytorch_it_says_what_to_install(monkeypatch):
         runpy.run_path(interop.__file__)
 
 
+@pytest.mark.slow
 def test_it_imports_no_other_framework_or_optimizer_package(fresh_process):
     assert fresh_process["imported"] == []
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_peak_memory_is_the_result_and_about_one_leaf(fresh_process):
     spare = fresh_process["spare_leaves"]
     print(f"leaves beyond the result: {spare}")
     assert all(-1 < leaves < 2 for leaves in spare.values()), spare
 
 
+@pytest.mark.slow
 def test_parameters_and_state_are_sharded_like_the_target(fresh_process):
     assert len(fresh_process["sharded"]) == 5
     for case, found in fresh_process["sharded"].items():

@@ -8,6 +8,7 @@ import torch
 import torch_ref
 from optax_ext import interop, torch_optim
 from optax_ext.interop._optimizers import ADAPTERS
+from optax_ext.interop._schedulers._closed_forms import CLOSED_FORMS
 from tests.optax_ext.interop import network as net
 from tests.optax_ext.interop.setups import SETUPS
 
@@ -61,3 +62,13 @@ def test_every_optimizer_has_a_setup():
     assert {x for x in exported if isinstance(x, type)} <= classes
     twins = {x for n, x in vars(torch.optim).items() if n.lower() in torch_optim.__all__}
     assert {x for x in twins if isinstance(x, type)} <= classes
+
+
+def test_every_twin_of_a_scheduler_has_a_closed_form():
+    def key(name):
+        return name.rpartition(".")[2].replace("_", "").lower()
+
+    classes = set(map(key, torch.optim.lr_scheduler.__all__))
+    assert set(map(key, torch_optim.__all__)) & classes == set(map(key, CLOSED_FORMS)) - {
+        "warmuplr"
+    }

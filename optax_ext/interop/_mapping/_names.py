@@ -1,0 +1,65 @@
+"""The user's `rename` and `layouts`, and the spellings of a path that count as the same."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from ._links import Layout
+
+Rename = Mapping[str, str | Sequence[str]] | Callable[[str], str | Sequence[str]] | None
+Layouts = Mapping[Any, Layout | Sequence[int]] | None
+
+
+def canonical(path: str) -> str:
+    """One spelling for `net.0`, NNX's `net.layers.0` and Linen's `params.net.layers_0`."""
+    path = re.sub(r"_(\d+)(?=\.|_\d|$)", r".\1", path.removeprefix("params."))
+    return re.sub(r"(^|\.)(layers\.)+(?=\d)", r"\1", path)
+
+
+def ends_with(name: str, end: str) -> bool:
+    return f".{name}".endswith(f".{end}")
+
+
+def renamed(name: str, rename: Rename) -> tuple[str, ...]:
+    """What a name becomes. Several names mean that the tensor is split."""
+    if callable(rename):
+        return _strings(rename(name))
+    if rename is not None and not isinstance(rename, Mapping):
+        raise TypeError(f"rename must be a mapping or a function of a name, got {rename!r}")
+    table, rest, results = rename or {}, name.split("."), [""]
+    while rest:
+        runs = (".".join(rest[:length]) for length in range(len(rest), 0, -1))
+        key = next((run for run in runs if run in table), rest[0])
+        results = [f"{done}.{new}" for done in results for new in _strings(table.get(key, key))]
+        del rest[: key.count(".") + 1]
+    return tuple(".".join(filter(None, re.split(r"[./]", result))) for result in results)
+
+
+def _strings(value: Any) -> tuple[str, ...]:
+    values = tuple(value) if isinstance(value, tuple | list) else (value,)
+    if not values or not all(isinstance(x, str) for x in values):
+        raise TypeError(f"rename must give a name or a tuple of names, got {value!r}")
+    return values
+
+
+def checked_layouts(layouts: Layouts) -> dict[Any, Layout]:
+    if layouts is not None and not isinstance(layouts, Mapping):
+        raise TypeError(f"layouts must be a mapping, got {layouts!r}")
+    for key in layouts or {}:
+        if not isinstance(key, str | type):
+            raise TypeError(f"each key of layouts must be a name or a module class, got {key!r}")
+    items: Any = (layouts or {}).items()
+    return {key: value if isinstance(value, Layout) else Layout(value) for key, value in items}
+
+
+def layout_keys(layouts: Mapping[Any, Layout], module: nn.Module, name: str, x: Tensor) -> list:
+    """The keys of `layouts` that apply to a tensor, the most specific first.
+
+    The name or class of a module applies to its matrices, and not to its biases.
+    """
+    names = [name, name.rpartition(".")[0]] if x.ndim > 1 else [name]
+    strings = sorted((key for key in layouts if isinstance(key, str)), key=len, reverse=True)
+    classes = [cls for cls in type(module).__mro__ if cls in layouts and x.ndim > 1]
+    return [*(key for whole in names for key in strings if ends_with(whole, key)), *classes]

@@ -1,0 +1,94 @@
+"""Merging PyTorch's groups into as few Optax transformations as take the same steps."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._arrays import plain
+from .._mapping import Link
+from .._optimizers import Group, Options
+from .._plan import OptimizerPlan
+from .._problems import Problems, some
+from .._schedulers import Curves, Timing
+
+
+@dataclass
+class MergedGroup:
+    """One transformation. Groups that differ only in whether they decay can share it."""
+
+    label: str  # Its key under `optax.partition`.
+    group: Group  # The first of its groups.
+    options: Options
+    curves: Curves
+    count: int
+    traits: dict[str, Any]  # All that must be equal in a parameter that joins it.
+    links: list[Link] = field(default_factory=list)
+    decayed: set[str] = field(default_factory=set)
+    in_layout: bool = False
+
+    def seen_links(self) -> list[Link]:
+        """The links to the leaves that the optimizer sees."""
+        return [link.in_torch_layout() if self.in_layout else link for link in self.links]
+
+    def admits(self, traits: dict[str, Any], decay: float) -> bool:
+        return traits == self.traits and (not decay or self.options["weight_decay"] in (0, decay))
+
+
+def merge_groups(plan: OptimizerPlan, timing: Timing, problems: Problems) -> list[MergedGroup]:
+    adapter, most = plan.adapter, max(timing.position or 0, plan.step_count())
+    dtypes = {link.tensor.dtype for links in plan.members for link in links}
+    # PyTorch's state is as narrow as its parameter. One state for mixed dtypes is widened.
+    may_be_narrow = not (adapter.float32_state or (adapter.one_estimate and len(dtypes) > 1))
+    result: list[MergedGroup] = []
+    for index, group, links in plan.moving_groups():
+        curves, options = timing.curves[index], adapter.options(group)
+        if curves.momentum:
+            options["b1" if "b1" in options else "momentum"] = curves.momentum
+        decay, by_steps = options.pop("weight_decay"), defaultdict(list)
+        for link in links:
+            by_steps[adapter.steps(link.tensor)].append(link.name)
+        if len(by_steps) > 1 and adapter.count_matters(options):
+            problems.append(_uneven(index, by_steps))
+        count = most if adapter.count_is_position else max(by_steps)
+        common = options | {
+            "lr": curves.rate,
+            "step": max(by_steps) if adapter.count_matters(options) else count,
+            "group": index if adapter.norm_per_group else None,
+        }
+        for link in links:
+            dtype = plain(link.tensor.dtype) if link.tensor.element_size() == 2 else None
+            narrow = {"state_dtype": dtype if may_be_narrow else None}
+            merged = next((each for each in result if each.admits(common | narrow, decay)), None)
+            if merged is None:
+                taken = any(each.label == f"group{index}" for each in result)
+                label = f"group{index}_{plain(link.tensor.dtype)}" if taken else f"group{index}"
+                own = options | {"weight_decay": 0.0} | narrow
+                merged = MergedGroup(label, group, own, curves, count, common | narrow)
+                result.append(merged)
+            merged.links.append(link)
+            merged.in_layout |= adapter.needs_layout(link, options)
+            if decay:
+                merged.options["weight_decay"] = decay
+                merged.decayed.add(link.name)
+    if adapter.one_estimate and len(result) > 1:
+        problems.append(_not_one(adapter.factory.__name__, result))
+    return result
+
+
+def _uneven(index: int, by_steps: dict[int, list[str]]) -> str:
+    found = "; ".join(f"{some(names)} at {count}" for count, names in sorted(by_steps.items()))
+    return (
+        f"the parameters of group {index} are at different step counts ({found}), and Optax "
+        "keeps one. Give them groups of their own, or freeze those that get no gradient with "
+        "requires_grad_(False)"
+    )
+
+
+def _not_one(name: str, groups: list[MergedGroup]) -> str:
+    differing = [k for k, v in groups[0].traits.items() if any(g.traits[k] != v for g in groups)]
+    if len({group.options["weight_decay"] for group in groups} - {0}) > 1:
+        differing.append("weight_decay")
+    return (
+        f"{name} has one estimate for all groups, so they may differ only in having no weight "
+        f"decay or lr=0, but they differ in {', '.join(differing)}"
+    )

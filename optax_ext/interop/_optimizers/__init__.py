@@ -1,0 +1,12 @@
+"""One adapter for each PyTorch optimizer: its options and its state, on both sides.
+
+Most optimizers need only a row in a module's `ADAPTERS`. One whose options or state differ in form
+between the frameworks subclasses `Adapter`.
+"""
+
+from . import _prodigy, _references, _torch_optim
+from ._adapter import Adapter, Group, Options, Slot
+
+ADAPTERS = _torch_optim.ADAPTERS | _prodigy.ADAPTERS | _references.ADAPTERS
+
+__all__ = ["ADAPTERS", "Adapter", "Group", "Options", "Slot"]

@@ -1,0 +1,147 @@
+"""How one PyTorch optimizer and its Optax factory correspond."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._arrays import plain
+from .._mapping import Link, Shape
+
+Group = dict[str, Any]  # One of PyTorch's parameter groups.
+Options = dict[str, Any]  # The factory's keyword arguments.
+Entries = dict[str, Any]  # What PyTorch holds for one parameter.
+
+_SPELLINGS = {"beta3": "b3", "e": "eps", "weight_decay_rate": "weight_decay", "bs": "batch_size"}
+# These choose among PyTorch's kernels, and leave the step as it is.
+_NO_EFFECT = ("foreach", "fused", "capturable", "differentiable")
+# The field of the Optax state that is there only if an option is set.
+_OPTIONAL = {"nu_max": "amsgrad", "grad_avg": "centered"}
+
+
+class Slot(NamedTuple):
+    """A tensor in a parameter's PyTorch state, such as `exp_avg`, and its place in Optax's."""
+
+    key: str
+    dtype: torch.dtype
+    field: str
+    link: Link  # From a tensor of the slot's shape to its leaves in that field.
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A row of a table, until `dataclasses.replace` gives it the user's optimizer."""
+
+    factory: Callable[..., Any]
+    fields: Mapping[str, str]  # For each slot, the field of the Optax state that holds it.
+    float32_state: bool = False  # PyTorch's slots are float32 even for narrower parameters.
+    uses_count: bool = True  # The step count enters the maths.
+    stock_state: type | None = None  # A state class of stock Optax that means the same.
+    optimizer: Any = None
+
+    own_options: ClassVar[tuple[str, ...]] = ()  # Those that a subclass maps or checks itself.
+    scalars: ClassVar[tuple[str, ...]] = ("step",)  # The keys of a parameter's state but slots.
+    count_is_position: ClassVar[bool] = False  # Optax's `count` serves only the schedule.
+    norm_per_group: ClassVar[bool] = False  # So groups cannot be merged, even if they are alike.
+    one_estimate: ClassVar[bool] = False  # It spans the groups, so they must all be merged.
+
+    def options(self, group: Group) -> Options:
+        """The factory's arguments for a group, but for the rate."""
+        given = {_SPELLINGS.get(key, key): value for key, value in group.items()}
+        given |= dict(zip(("b1", "b2"), group.get("betas", ()), strict=False))
+        return {key: plain(given[key]) for key in self._accepted() if key in given}
+
+    def unknown_options(self) -> list[str]:
+        """The class's options that are neither mapped nor known to have no effect.
+
+        Its options are the keys of `defaults`. It never reads a group's other keys, which are a
+        scheduler's notes or the user's labels.
+        """
+        known = {"lr", "betas", *self._accepted(), *self.own_options, *_NO_EFFECT}
+        return [key for key in self.optimizer.defaults if _SPELLINGS.get(key, key) not in known]
+
+    def _accepted(self) -> list[str]:
+        return list(inspect.signature(self.factory).parameters)[1:]
+
+    def state_classes(self) -> tuple[type | None, ...]:
+        matrix = jax.ShapeDtypeStruct((1, 1), np.float32)
+        return type(jax.eval_shape(self.factory(1.0).init, matrix)), self.stock_state
+
+    def build(self, learning_rate: Any, options: Options) -> Any:
+        return self.factory(learning_rate, **options)
+
+    def faults(self) -> Iterable[str]:
+        """What rules out this optimizer as a whole."""
+        return ()
+
+    def holds_still(self, group: Group) -> bool:
+        """Whether a group is frozen, although it has gradients."""
+        return False
+
+    def needs_layout(self, link: Link, options: Options) -> bool:
+        """Whether its steps on the leaves would differ from those on the tensor."""
+        return False
+
+    def count_matters(self, options: Options) -> bool:
+        return self.uses_count
+
+    def entries(self, param: Tensor) -> Entries:
+        """A parameter's state. To index `optimizer.state` would add to it."""
+        return {k: v for k, v in self.optimizer.state.get(param, {}).items() if v is not None}
+
+    def steps(self, param: Tensor) -> int:
+        """How many steps a parameter has taken."""
+        return int(self.entries(param).get("step", 0))
+
+    def slots(self, link: Link, group: Group) -> list[Slot]:
+        """The slots of a parameter. Both directions copy exactly these."""
+        options, least = self.options(group), torch.float32 if self.float32_state else None
+        dtype = torch.promote_types(link.tensor.dtype, least or link.tensor.dtype)
+        links = self.slot_links(link, options)
+        return [Slot(key, dtype, self.fields[key], each) for key, each in links.items()]
+
+    def slot_links(self, link: Link, options: Options) -> dict[str, Link]:
+        fields = self.fields.items()
+        return {key: link for key, field in fields if options.get(_OPTIONAL.get(field, ""), True)}
+
+    def unpacked(self, key: str, value: Tensor, shape: Shape) -> Tensor:
+        """A slot as PyTorch stores it, given its link's shape if it means the same."""
+        return value
+
+    def packed(self, key: str, value: Tensor) -> Tensor:
+        """The inverse of `unpacked`."""
+        return value
+
+    def read_scalars(self, group: Group, links: Sequence[Link], count: int) -> dict[str, Any]:
+        """The scalars of the Optax state, other than its count."""
+        return {}
+
+    def has_begun(self, state: Any) -> bool:
+        """Whether PyTorch would have made its state by the time of this Optax state."""
+        return int(state.count) > 0
+
+    def scalar_entries(self, state: Any, param: Tensor, group: Group) -> Entries:
+        """The values for the keys in `scalars`, from an Optax state."""
+        return {"step": self.scalar(int(state.count), param, group)}
+
+    def scalar(self, value: float, param: Tensor, group: Group) -> Any:
+        """A number in the form in which PyTorch keeps it in a parameter's state."""
+        single = self.float32_state or group.get("fused")
+        double = torch.get_default_dtype() == torch.float64 and not single
+        device = param.device if group.get("capturable") or group.get("fused") else "cpu"
+        return torch.tensor(value, dtype=torch.float64 if double else torch.float32, device=device)
+
+    def write_group(self, group: Group, states: Sequence[Any]) -> None:
+        """Write what PyTorch keeps outside the parameters' state. Its own state comes first."""
+
+
+def nearest(value: Any, *known: Any) -> float:
+    """A scalar of state as a Python float: a known one, if it is the rounding of that."""
+    value = np.asarray(value)
+    rounded = (x for x in known if x is not None and np.asarray(plain(x), value.dtype) == value)
+    return float(next(rounded, value))

@@ -1,0 +1,112 @@
+"""Prodigy, from `torch_ref` and from prodigyopt: one d for all groups, and flat slices."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from optax_ext import prodigy
+
+from .._arrays import plain
+from .._mapping import Link, Shape
+from ._adapter import Adapter, Entries, Group, Options, nearest
+from ._torch_optim import MOMENTS
+
+_ESTIMATE = ("d", "d_max", "d_numerator", "d_denom", "d_hat")
+_SHARED = ("betas", "beta3", "decouple", "use_bias_correction", "d_coef", "growth_rate")
+_SLICED = ("s", "p0")
+
+
+class _Prodigy(Adapter):
+    count_is_position = one_estimate = True
+    own_options = ("fsdp_in_use", *_ESTIMATE, "k")
+    from_first_group: tuple[str, ...] = (*_SHARED, "d0")
+
+    def options(self, group: Group) -> Options:
+        first = self.optimizer.param_groups[0]
+        return super().options(group | {k: first[k] for k in self.from_first_group})
+
+    def faults(self) -> Iterable[str]:
+        if any(group["fsdp_in_use"] for group in self.optimizer.param_groups):
+            yield "fsdp_in_use is set, so this process holds only a shard of the run"
+
+    def holds_still(self, group: Group) -> bool:
+        def stopped(group: Group) -> bool:
+            return group["lr"] == 0 == group.get("initial_lr", 0) == group.get("max_lr", 0)
+
+        return stopped(group) and not all(map(stopped, self.optimizer.param_groups))
+
+    def needs_layout(self, link: Link, options: Options) -> bool:
+        return options["slice_p"] > 1 and not link.keeps_order
+
+    def steps(self, param: Tensor) -> int:
+        return int(self.optimizer.param_groups[0]["k"])
+
+    def slot_links(self, link: Link, options: Options) -> dict[str, Link]:
+        sliced = link
+        if (stride := options["slice_p"]) > 1:
+            size = -(-link.tensor.numel() // stride)
+            sliced = link.in_torch_layout(next(iter(link.leaves))).resized((size,))
+        first = {"exp_avg": link} if options["b1"] > 0 else {}
+        return first | {"exp_avg_sq": link, "s": sliced, "p0": sliced}
+
+    def unpacked(self, key: str, value: Tensor, shape: Shape) -> Tensor:
+        if key == "p0" and value.ndim == 0:
+            return value.expand(shape)
+        fits = key in _SLICED and value.numel() == math.prod(shape)
+        return value.reshape(shape) if fits else value
+
+    def packed(self, key: str, value: Tensor) -> Tensor:
+        return value.flatten() if key in _SLICED else value
+
+    def read_scalars(self, group: Group, links: Sequence[Link], count: int) -> dict:
+        first = self.optimizer.param_groups[0]
+        scalars = {key: plain(first[key]) for key in (*_ESTIMATE, "k") if key in first}
+        # `diagnostics` reports the rate of the last step, which PyTorch does not keep. The rate of
+        # the coming step is stored instead. No update reads it.
+        rate, n, (b1, b2) = scalars["d"] * plain(group["lr"]), first["k"] + 1, plain(first["betas"])
+        if first["use_bias_correction"]:
+            rate *= math.sqrt(1 - b2**n) / (1 - b1**n)
+        return scalars | {"effective_rate": rate if count else 0.0}
+
+    def scalar_entries(self, state: Any, param: Tensor, group: Group) -> Entries:
+        return {"step": int(state.k)}
+
+    def write_group(self, group: Group, states: Sequence[Any]) -> None:
+        # The first estimate is exempt from `growth_rate`, and is known by d being exactly d0.
+        for key in _ESTIMATE:
+            if key in group or int(states[0].k):
+                group[key] = nearest(getattr(states[0], key), group.get(key), group["d0"])
+        group["k"] = int(states[0].k)
+
+
+class _Prodigyopt(_Prodigy):
+    from_first_group = _SHARED
+
+    def faults(self) -> Iterable[str]:
+        yield from super().faults()
+        for index, group in enumerate(self.optimizer.param_groups):
+            if self.holds_still(group) and self._drifts(group):
+                yield (
+                    f"group {index} has lr=0, but prodigyopt still moves it by its weight decay or "
+                    "momentum; load the state_dict into torch_ref.Prodigy, which freezes it"
+                )
+
+    def _drifts(self, group: Group) -> bool:
+        options = self.options(group)
+        momenta = (self.entries(p).get("exp_avg") for p in group["params"])
+        decays = options["decouple"] and options["weight_decay"] != 0
+        return decays or options["b1"] == 0 or any(m is not None and m.any() for m in momenta)
+
+    def packed(self, key: str, value: Tensor) -> Tensor:
+        is_zero = key == "p0" and not value.any()
+        return value.new_zeros(()) if is_zero else super().packed(key, value)
+
+
+_FIELDS = MOMENTS | {key: key for key in _SLICED}
+
+ADAPTERS: dict[str, Adapter] = {
+    "torch_ref.Prodigy": _Prodigy(prodigy, _FIELDS, float32_state=True, uses_count=False),
+    "prodigyopt.Prodigy": _Prodigyopt(prodigy, _FIELDS, uses_count=False),
+}

@@ -1,0 +1,128 @@
+"""The optimizers of `torch.optim`, and their twins."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import optax
+from torch import Tensor
+
+from optax_ext import torch_optim
+
+from .._arrays import plain
+from .._mapping import Link
+from ._adapter import Adapter, Entries, Group, Options
+
+MOMENTS = {"exp_avg": "mu", "exp_avg_sq": "nu"}
+ADAM = MOMENTS | {"max_exp_avg_sq": "nu_max"}
+
+
+class Uncounted(Adapter):
+    """PyTorch keeps no step count: all that is known is whether there has been a step."""
+
+    scalars = ()
+    count_is_position = True
+
+    def steps(self, param: Tensor) -> int:
+        return int(bool(self.entries(param)))
+
+    def scalar_entries(self, state: Any, param: Tensor, group: Group) -> Entries:
+        return {}
+
+
+class _HeavyBall(Adapter):
+    """There is no buffer at a momentum of zero."""
+
+    def options(self, group: Group) -> Options:
+        cycled = "max_momentum" in group
+        momentum = plain(group["momentum"]) or (0.0 if cycled else None)
+        return super().options(group) | {"momentum": momentum}
+
+    def slot_links(self, link: Link, options: Options) -> dict[str, Link]:
+        unused = "momentum_buffer" if options["momentum"] is None else None
+        return {key: link for key in super().slot_links(link, options) if key != unused}
+
+
+class _SGD(_HeavyBall, Uncounted):
+    def count_matters(self, options: Options) -> bool:
+        return options["dampening"] != 0  # The first gradient is not dampened.
+
+    def read_scalars(self, group: Group, links: Sequence[Link], count: int) -> dict:
+        return {"started": any(self.entries(link.tensor) for link in links)}
+
+    def has_begun(self, state: Any) -> bool:
+        return bool(state.started)
+
+
+class _AdamW(Adapter):
+    own_options = ("decoupled_weight_decay",)
+
+    def faults(self) -> Iterable[str]:
+        if not all(group["decoupled_weight_decay"] for group in self.optimizer.param_groups):
+            yield "a group of AdamW has decoupled_weight_decay=False; use Adam"
+
+
+class _NAdam(Adapter):
+    scalars = ("step", "mu_product")
+
+    def read_scalars(self, group: Group, links: Sequence[Link], count: int) -> dict:
+        return {"mu_product": plain(self.entries(links[0].tensor).get("mu_product", 1.0))}
+
+    def scalar_entries(self, state: Any, param: Tensor, group: Group) -> Entries:
+        product = self.scalar(float(state.mu_product), param, group)
+        return super().scalar_entries(state, param, group) | {"mu_product": product}
+
+
+class _Adagrad(Adapter):
+    def options(self, group: Group) -> Options:
+        key = "initial_accumulator_value"  # PyTorch ignores a group's own.
+        return super().options(group) | {key: plain(self.optimizer.defaults[key])}
+
+    def count_matters(self, options: Options) -> bool:
+        return options["lr_decay"] != 0
+
+    def has_begun(self, state: Any) -> bool:
+        return True  # Its constructor makes the state.
+
+
+class _Adafactor(Adapter):
+    own_options = ("eps",)
+
+    def options(self, group: Group) -> Options:
+        eps1, eps2 = plain(group["eps"])
+        return super().options(group) | {"eps1": eps1, "eps2": eps2}
+
+    def needs_layout(self, link: Link, options: Options) -> bool:
+        return not link.is_identity
+
+    def slot_links(self, link: Link, options: Options) -> dict[str, Link]:
+        if len(shape := link.shape) < 2:
+            return {"variance": link}
+        rows, columns = (*shape[:-1], 1), (*shape[:-2], 1, shape[-1])
+        return {"row_var": link.resized(rows), "col_var": link.resized(columns)}
+
+
+class _Muon(Uncounted):
+    def needs_layout(self, link: Link, options: Options) -> bool:
+        return not link.is_identity
+
+
+_BUFFER, _SQUARES = {"momentum_buffer": "mu"}, {"square_avg": "nu"}
+_FACTORS = {"row_var": "v_row", "col_var": "v_col", "variance": "v"}
+
+ADAPTERS: dict[str, Adapter] = {
+    "torch.optim.SGD": _SGD(torch_optim.sgd, _BUFFER),
+    "torch.optim.Adam": Adapter(torch_optim.adam, ADAM, stock_state=optax.ScaleByAdamState),
+    "torch.optim.AdamW": _AdamW(torch_optim.adamw, ADAM, stock_state=optax.ScaleByAdamState),
+    "torch.optim.Adamax": Adapter(torch_optim.adamax, {"exp_avg": "mu", "exp_inf": "nu"}),
+    "torch.optim.NAdam": _NAdam(torch_optim.nadam, MOMENTS),
+    "torch.optim.RAdam": Adapter(torch_optim.radam, MOMENTS),
+    "torch.optim.RMSprop": _HeavyBall(
+        torch_optim.rmsprop, _SQUARES | {"grad_avg": "grad_avg"} | _BUFFER, uses_count=False
+    ),
+    "torch.optim.Adagrad": _Adagrad(torch_optim.adagrad, {"sum": "nu"}),
+    "torch.optim.Adadelta": Adapter(
+        torch_optim.adadelta, _SQUARES | {"acc_delta": "acc_delta"}, uses_count=False
+    ),
+    "torch.optim.Adafactor": _Adafactor(torch_optim.adafactor, _FACTORS),
+    "torch.optim.Muon": _Muon(torch_optim.muon, _BUFFER, uses_count=False),
+}

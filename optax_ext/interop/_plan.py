@@ -1,0 +1,106 @@
+"""A mapping with its optimizers and their schedulers, checked as far as both directions agree."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from torch.optim import Optimizer
+
+from . import _internals
+from ._arrays import plain
+from ._mapping import Link, ModelMapping
+from ._optimizers import ADAPTERS, Adapter, Group, Options
+from ._problems import Problems, some
+from ._recognition import recognize
+from ._schedulers import SchedulerAdapter, adapt_scheduler
+
+_SAM, _SAM_OPTIONS = "torch_ref.SAM", ("rho", "sam_rho", "adaptive")
+_REMEDY = "use a class from torch.optim or torch_ref, and load this one's state_dict into it"
+
+
+class OptimizerPlan(NamedTuple):
+    adapter: Adapter  # Under SAM, that of its base.
+    scheduler: SchedulerAdapter
+    sam: Options | None
+    links: list[Link]  # All of the model's parameters.
+    members: list[list[Link]]  # For each group, the parameters that have gradients.
+
+    def moving_groups(self) -> list[tuple[int, Group, list[Link]]]:
+        """The groups that take steps, each with its index and members."""
+        return [
+            (index, group, self.members[index])
+            for index, group in enumerate(self.adapter.optimizer.param_groups)
+            if self.members[index] and not self.adapter.holds_still(group)
+        ]
+
+    def step_count(self) -> int:
+        """The most steps that any parameter is known to have taken."""
+        links = (link for _, _, members in self.moving_groups() for link in members)
+        return max((self.adapter.steps(link.tensor) for link in links), default=0)
+
+
+class Plan(NamedTuple):
+    mapping: ModelMapping
+    optimizers: list[OptimizerPlan]  # One that cannot be moved is left out, and is a problem.
+
+
+def make_plan(
+    mapping: ModelMapping,
+    optimizers: Iterable[tuple[Any, Any]],
+    steps_per_epoch: int | None,
+    problems: Problems,
+) -> Plan:
+    """`optimizers` holds any number of (optimizer, its scheduler or None)."""
+    plan, seen = Plan(mapping, []), set[int]()
+    for optimizer, scheduler in optimizers:
+        if not isinstance(optimizer, Optimizer):
+            found = type(optimizer).__name__
+            raise TypeError(f"optimizer must be a torch.optim.Optimizer, got a {found}")
+        members = _members(mapping, optimizer, seen, problems)
+        schedule = adapt_scheduler(optimizer, scheduler, steps_per_epoch)
+        problems.extend(schedule.faults())
+        name, sam = recognize(optimizer, [*ADAPTERS, _SAM], _REMEDY, problems), None
+        if name == _SAM:
+            sam = _sam_options(optimizer, members, problems)
+            optimizer = optimizer.base_optimizer  # type: ignore[attr-defined]
+            name = recognize(optimizer, ADAPTERS, _REMEDY, problems)
+        if name is not None:
+            adapter = replace(ADAPTERS[name], optimizer=optimizer)
+            problems.extend(adapter.faults())
+            if unknown := [k for k in adapter.unknown_options() if not (sam and k in _SAM_OPTIONS)]:
+                problems.append(f"{name} has {some(unknown)}, an option that is not known here")
+            plan.optimizers.append(OptimizerPlan(adapter, schedule, sam, mapping.params, members))
+    return plan
+
+
+def _members(
+    mapping: ModelMapping, optimizer: Optimizer, seen: set[int], problems: Problems
+) -> list[list[Link]]:
+    """By identity: the numbers in a `state_dict` follow the groups, not the model."""
+    names = {id(param): name for name, param in mapping.model.named_parameters()}
+    linked = {id(link.tensor): link for link in mapping.params}
+    members = []
+    for index, group in enumerate(optimizer.param_groups):
+        for place, param in enumerate(group["params"]):
+            if id(param) not in names:
+                problems.append(
+                    f"parameter {place} of group {index}, of shape {tuple(param.shape)}, is not "
+                    "one of the model's"
+                )
+            elif id(param) in seen:
+                problems.append(f"{names[id(param)]} is in the optimizer twice")
+            seen.add(id(param))
+        trained = (id(param) for param in group["params"] if param.requires_grad)
+        members.append([linked[key] for key in trained if key in linked])
+    return members
+
+
+def _sam_options(optimizer: Any, members: list[list[Link]], problems: Problems) -> Options:
+    if _internals.sam_is_mid_step(optimizer):
+        problems.append("SAM is between first_step and second_step; finish the step first")
+    pairs = zip(optimizer.param_groups, members, strict=True)
+    groups = [group for group, links in pairs if links] or optimizer.param_groups
+    found = sorted({(plain(g.get("sam_rho", g["rho"])), g["adaptive"]) for g in groups})
+    if len(found) > 1:
+        problems.append(f"SAM's (rho, adaptive) must be the same in every group, got {found}")
+    return dict(zip(("rho", "adaptive"), found[0], strict=True))

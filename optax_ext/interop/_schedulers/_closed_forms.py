@@ -1,0 +1,117 @@
+"""The closed form of a PyTorch scheduler, for one group."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from optax_ext import torch_optim
+from optax_ext._config import get_schedule
+
+from .. import _internals
+from .._arrays import plain
+from .._call import Call
+from .._problems import Problems
+from .._recognition import recognize
+
+_REMEDY = "pass an Optax schedule as scheduler, or a list of one for each group"
+
+
+class Curves(NamedTuple):
+    rate: Any  # A number, a schedule, or a Call that makes one.
+    momentum: Call | None = None
+
+
+def closed_form(scheduler: Any, index: int, problems: Problems) -> Curves | None:
+    """None if there is no closed form."""
+    name = recognize(scheduler, CLOSED_FORMS, _REMEDY, problems)
+    return None if name is None else CLOSED_FORMS[name](scheduler, index, problems)
+
+
+def _twin(twin: Callable[..., Any], scheduler: Any, index: int, problems: Problems) -> Curves:
+    """For a twin whose arguments, after the rate, are named like the scheduler's attributes."""
+    _, *keys = inspect.signature(twin).parameters
+    options = {key: plain(getattr(scheduler, key)) for key in keys}
+    if "milestones" in options:
+        options["milestones"] = sorted(scheduler.milestones.elements())
+    return Curves(Call(twin, (plain(scheduler.base_lrs[index]),), options))
+
+
+def _sequential(scheduler: Any, index: int, problems: Problems) -> Curves | None:
+    stages = [closed_form(stage, index, problems) for stage in _internals.stages(scheduler)]
+    if any(stage and stage.momentum for stage in stages):
+        problems.append("a stage of SequentialLR cycles the momentum, which has no closed form")
+    rates = [stage.rate for stage in stages if stage]
+    if len(rates) < len(stages):
+        return None
+    return Curves(Call(torch_optim.sequential_lr, (rates, _internals.milestones(scheduler))))
+
+
+def _cyclic(scheduler: Any, index: int, problems: Problems) -> Curves | None:
+    if _internals.has_own_scale_fn(scheduler):
+        problems.append(f"CyclicLR's scale_fn is Python code that JAX may not trace; {_REMEDY}")
+        return None
+    up = round(scheduler.total_size * scheduler.step_ratio, 6)
+    shape = dict(step_size_up=up, step_size_down=scheduler.total_size - up)
+    shape |= dict(mode=scheduler.mode, gamma=scheduler.gamma)
+    ends = plain((scheduler.base_lrs[index], scheduler.max_lrs[index]))
+    rate = Call(torch_optim.cyclic_lr, ends, shape)
+    if not scheduler.cycle_momentum:
+        return Curves(rate)
+    momenta = dict(
+        base_momentum=scheduler.base_momentums[index], max_momentum=scheduler.max_momentums[index]
+    )
+    return Curves(rate, Call(torch_optim.cyclic_momentum, (), momenta | shape))
+
+
+def _one_cycle(scheduler: Any, index: int, problems: Problems) -> Curves:
+    group = scheduler.optimizer.param_groups[index]
+    total, (ends, strategy) = scheduler.total_steps, _internals.phases(scheduler)
+    # PyTorch does not keep `pct_start`, so it is worked out from the end of the first phase, and
+    # rounded to a short decimal where that ends the phase at the very same step.
+    share = (ends[0] + 1) / total
+    short = round(share, 12)
+    shape = dict(
+        pct_start=short if short * total - 1 == ends[0] else share,
+        anneal_strategy=strategy,
+        three_phase=len(ends) == 3,
+    )
+    first, peak, last = plain([group[key] for key in ("initial_lr", "max_lr", "min_lr")])
+    divisors = dict(div_factor=_ratio(peak, first), final_div_factor=_ratio(first, last))
+    rate = Call(torch_optim.one_cycle_lr, (peak, total), shape | divisors)
+    if not scheduler.cycle_momentum:
+        return Curves(rate)
+    momenta = {key: plain(group[key]) for key in ("base_momentum", "max_momentum")}
+    return Curves(rate, Call(torch_optim.one_cycle_momentum, (total,), momenta | shape))
+
+
+def _ratio(top: float, bottom: float) -> float:
+    return float(f"{top / bottom:.15g}") if bottom else float("inf")
+
+
+def _from_config(scheduler: Any, index: int, problems: Problems) -> Curves:
+    config = dict(
+        learning_rate=plain(scheduler.base_lrs[index]),
+        lr_scheduler=scheduler.name,
+        warmup_steps=scheduler.warmup_steps,
+        total_steps=scheduler.warmup_steps + scheduler.decay_steps,
+        lr_scheduler_kwargs=dict(eta_min=scheduler.eta_min, power=scheduler.power),
+    )
+    return Curves(Call(get_schedule, (config,)))
+
+
+_TORCH: dict[str, Callable[[Any, int, Problems], Curves | None]] = {
+    "StepLR": partial(_twin, torch_optim.step_lr),
+    "MultiStepLR": partial(_twin, torch_optim.multi_step_lr),
+    "ConstantLR": partial(_twin, torch_optim.constant_lr),
+    "LinearLR": partial(_twin, torch_optim.linear_lr),
+    "ExponentialLR": partial(_twin, torch_optim.exponential_lr),
+    "PolynomialLR": partial(_twin, torch_optim.polynomial_lr),
+    "CosineAnnealingLR": partial(_twin, torch_optim.cosine_annealing_lr),
+    "CosineAnnealingWarmRestarts": partial(_twin, torch_optim.cosine_annealing_warm_restarts),
+    "SequentialLR": _sequential,
+    "CyclicLR": _cyclic,
+    "OneCycleLR": _one_cycle,
+}
+CLOSED_FORMS = {f"torch.optim.lr_scheduler.{name}": form for name, form in _TORCH.items()}
+CLOSED_FORMS["torch_ref._schedules.WarmupLR"] = _from_config

@@ -1,0 +1,153 @@
+"""What `optax-parity check` and `optax-parity list` do and print."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich import box, progress
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from parity_tests._extras import require
+from parity_tests._optimizer._judge import FLOAT64_TOLERANCE
+from parity_tests._optimizer._pair import Pair
+from parity_tests._report import Report, printable, write_json
+
+
+@dataclass
+class _Result:
+    """The reports of one pair by case, and the error that stopped it, if any."""
+
+    name: str
+    reports: list[tuple[str, Report]] = field(default_factory=list)
+    error: str | None = None
+
+    @property
+    def failures(self) -> list[tuple[str, Report]]:
+        return [(case, report) for case, report in self.reports if not report.ok]
+
+    def telling_case(self) -> tuple[str, Report]:
+        """Return the first case that failed, or else the one with the worst error."""
+        if self.failures:
+            return self.failures[0]
+        return max(self.reports, key=lambda item: item[1].max_error)
+
+    def row(self) -> tuple[Text | str, ...]:
+        errors = [report.max_error for _, report in self.reports]
+        verdict = Text("match", "green")
+        if self.error:
+            verdict = Text("could not run", "bold yellow")
+        elif self.failures:
+            verdict = Text(f"MISMATCH in {len(self.failures)}", "bold red")
+        worst = f"{np.max(errors):.1e}" if errors else ""
+        return Text(printable(self.name)), str(len(errors)), worst, verdict
+
+
+def _console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def _table(*columns: Column | str) -> Table:
+    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+
+
+def _prepare(json: Path | None, plot: Path | None) -> None:
+    """Refuse an output that cannot be written before the run, not after it."""
+    if plot:
+        require("matplotlib")
+        from matplotlib.backend_bases import FigureCanvasBase
+
+        if plot.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+            raise ValueError(f"--plot needs a name that ends in .png, .svg or .pdf, got {plot}")
+    if json and plot and json.resolve() == plot.resolve():
+        raise ValueError(f"--json and --plot both name {json}")
+    for path in filter(None, (json, plot)):
+        if path.is_dir():
+            raise ValueError(f"cannot write {path}: it is a folder")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ValueError(f"cannot make the folder of {path}: {error.strerror}") from None
+
+
+def _run(pairs: Mapping[str, Pair], settings: Mapping[str, Any]) -> list[_Result]:
+    console = _console(stderr=True)
+    bar = progress.Progress(
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    )
+    results = [_Result(name) for name in pairs]
+    with bar:
+        task = bar.add_task("", total=sum(len(pair.cases) for pair in pairs.values()))
+        for result, pair in zip(results, pairs.values(), strict=True):
+            bar.update(task, description=printable(result.name))
+            for case in pair.cases:
+                try:
+                    result.reports.append((case.description, pair.compare(case, **settings)))
+                except (Exception, SystemExit) as error:  # The other pairs are still worth a run.
+                    cause = f"{type(error).__name__}: {error}"
+                    result.error = result.error or f"{result.name} ({case.description}): {cause}"
+                bar.advance(task)
+    return results
+
+
+def _show(results: list[_Result]) -> None:
+    console = _console()
+    for result in results:
+        for case, report in result.failures:
+            console.print(printable(f"{result.name} ({case})"), style="bold", soft_wrap=True)
+            console.print(f"{report}\n", soft_wrap=True)
+    numbers = (Column(title, justify="right") for title in ("cases", "worst error"))
+    table = _table(Column("optimizer", overflow="fold"), *numbers, "verdict")
+    for result in results:
+        table.add_row(*result.row())
+    console.print(table)
+    reports = (report for result in results for _, report in result.reports)
+    if any(r.ok and r.dtype == "float64" and r.max_error > FLOAT64_TOLERANCE for r in reports):
+        console.print("A match above 1e-9 has a looser bound, as for state in lower precision.")
+
+
+def check(
+    pairs: Mapping[str, Pair], settings: Mapping[str, Any], json: Path | None, plot: Path | None
+) -> bool:
+    """Compare every case of `pairs`, and return whether all match. Raise if one cannot run."""
+    _prepare(json, plot)
+    results = _run(pairs, settings)
+    errors = [result.error for result in results if result.error]
+    ok = not errors and not any(result.failures for result in results)
+    ran = [result for result in results if result.reports]
+    if ran:
+        _show(results)
+    if json:
+        reports = [
+            {"pair": result.name, "case": case, **report.to_dict()}
+            for result in results
+            for case, report in result.reports
+        ]
+        write_json({"ok": ok, "errors": errors, "reports": reports}, json)
+    if plot and ran:
+        from parity_tests._report._plot import save_plot
+
+        panels = {result.name: result.telling_case() for result in ran}
+        save_plot({f"{name} ({case})": report for name, (case, report) in panels.items()}, plot)
+    if errors:
+        others = f" ({len(errors) - 1} more pairs could not run)" * (len(errors) > 1)
+        raise ValueError(errors[0] + others)
+    return ok
+
+
+def list_pairs(pairs: Mapping[str, Pair]) -> None:
+    """Print each pair with its cases."""
+    table = _table(Column("optimizer", no_wrap=True), Column("cases", justify="right"), "covers")
+    for name, pair in pairs.items():
+        covers = "; ".join(case.description for case in pair.cases)
+        table.add_row(name, str(len(pair.cases)), covers)
+    _console().print(table)

@@ -1,0 +1,32 @@
+"""The pair that the two config factories build from one config."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+import optax_ext
+import torch_ref
+from parity_tests._optimizer._pair import Case, Pair
+from parity_tests._optimizer._problem import LEAVES
+from parity_tests.pairs._common import hessian_every, optimizer_and_scheduler
+
+# Matrices that only their names exempt from decay.
+_LEAVES = {**LEAVES, "LayerNorm_scale": (2, 3), "position_bias": (3, 2)}
+
+
+def config_pair(config: Mapping[str, Any]) -> Pair:
+    """Return the pair for `config`, with Hessian updates or a closure if it needs them."""
+
+    make_torch = partial(optimizer_and_scheduler, config=config)
+    tx = optax_ext.get_optimizer(config)
+    optimizer, _ = make_torch({"weight": torch.nn.Parameter(torch.zeros(2, 2))})
+    settings: dict[str, Any] = {"leaves": _LEAVES, "named": True}
+    if isinstance(optimizer, torch_ref.SAM):
+        settings["closure"] = True
+    if hasattr(optimizer, "update_hessian"):
+        settings |= hessian_every(5)
+    if optimizer.defaults.get("momentum") and "16" in str(optimizer.defaults["momentum_dtype"]):
+        settings["min_tolerance"] = 1e-3  # A value on an edge may be rounded either way.
+    return Pair(make_torch, tx, cases=[Case(type(optimizer).__name__)], settings=settings)

@@ -1,5 +1,0 @@
-"""Name the cause of a mismatch, from how each side responds to small probes."""
-
-from parity_tests._diagnose._causes import find_causes
-
-__all__ = ["find_causes"]

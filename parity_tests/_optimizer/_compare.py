@@ -1,0 +1,187 @@
+"""The two public entry points."""
+
+import itertools
+import math
+import numbers
+import platform
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from parity_tests._extras import require
+from parity_tests._report import Report
+
+from ._judge import FLOAT64_TOLERANCE
+from ._problem import LEAVES, Gradients, bowl, starting_point
+
+DTYPES = ("float64", "float32", "bfloat16", "float16")
+DEFAULT_STEPS = 200
+
+
+def _dtype_name(dtype: Any) -> str:
+    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+    if name not in DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, got {dtype!r}")
+    return name
+
+
+def _check_number(name: str, value: Any, kind: Any, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, kind) or not least <= value < math.inf:
+        noun = "an integer" if kind is numbers.Integral else "a finite number"
+        raise ValueError(f"{name} must be {noun} of at least {least}, got {value!r}")
+
+
+def compare(
+    make_torch: Callable[[Any], Any],
+    tx: optax.GradientTransformation,
+    *,
+    steps: int | None = None,
+    dtype: Any = "float64",
+    tolerance: float | None = None,
+    min_tolerance: float = FLOAT64_TOLERANCE,
+    seed: int = 0,
+    device: Any = "cpu",
+    leaves: Mapping[str, Any] | None = None,
+    gradients: Gradients | None = None,
+    model: Any = None,
+    loss: Callable[[Any, Any], Any] | None = None,
+    batches: Iterable[Any] | None = None,
+    groups: Mapping[str, Mapping[str, Any]] | None = None,
+    named: bool = False,
+    closure: bool = False,
+    torch_hook: Callable[[int, Any], Any] | None = None,
+    optax_hook: Callable[[int, Any, Any, Any], tuple[Any, Any]] | None = None,
+    step_args: Mapping[str, Any] | None = None,
+    update_args: Mapping[str, Any] | None = None,
+    diagnose: bool = True,
+) -> Report:
+    """Feed the same gradients to a PyTorch optimizer and an Optax one, and compare every step.
+
+    A leaf's error is ‖θ_torch − θ_optax‖ / ‖θ_torch − θ₀‖, the divisor being the farthest that
+    the leaf has got. The Optax side sees a flat dict from leaf names to arrays.
+
+    Args:
+        make_torch: Takes a list of parameters; returns an optimizer or (optimizer, scheduler).
+            It is called several times, and must build new objects each time.
+        tx: Any Optax transformation.
+        steps: 200 by default, or fewer if `batches` ends first.
+        dtype: float64, float32, bfloat16 or float16, by name or as either framework's type.
+        tolerance: A fixed bound on the error. By default it is `min_tolerance` in float64, and
+            in other dtypes a multiple of PyTorch's measured rounding error.
+        min_tolerance: The least that the default tolerance may be. Raise it for an optimizer
+            that computes or stores something in low precision whatever the dtype.
+        seed: Seeds the built-in problem, or the model's dropout.
+        device: A PyTorch device. JAX uses the same GPU if it can, and otherwise the CPU.
+        leaves: Replaces the built-in leaves: names to shapes (tuples) or starting values.
+            A shape starts at zero if its name holds "zero"; "tiny" gets gradients near 1e-7.
+        gradients: Replaces the built-in gradients: `(params, step) -> grads`, NumPy dicts.
+        model: A `torch.nn.Module` to take leaves and gradients from. A copy is trained.
+        loss: `(model, batch) -> scalar tensor`.
+        batches: An iterable of batches, gone through again if `steps` asks for more.
+        groups: Glob patterns over leaf names to the options of a PyTorch parameter group,
+            such as `{"*bias": {"weight_decay": 0}}`. `make_torch` then gets a list of groups.
+        named: Give `make_torch` a dict from names to parameters instead of a list.
+        closure: Call `optimizer.step(closure)` and `tx.update(..., grad_fn=params -> grads)`.
+        torch_hook: `(step, optimizer)`, called once the gradients are set. Steps count from 0.
+        optax_hook: `(step, grads, state, params) -> (grads, state)`, called outside jit.
+        step_args: Keyword arguments for every `optimizer.step`.
+        update_args: Keyword arguments for every `tx.update`.
+        diagnose: After a mismatch, probe both sides for its cause.
+
+    Example:
+        >>> import optax, torch
+        >>> compare(lambda params: torch.optim.Adam(params, lr=1e-3), optax.adam(1e-3)).ok
+        True
+    """
+    require("torch")
+    import torch
+
+    from optax_ext import torch_optim
+
+    from ._diagnose import find_causes
+    from ._lanes import check_device, run
+    from ._model_gradients import ModelProblem, own_rng, seed_torch
+    from ._runners import Sides
+
+    if not callable(make_torch):
+        raise TypeError(
+            "make_torch must be a function from parameters to an optimizer, "
+            f"got {type(make_torch).__name__}"
+        )
+    if not (hasattr(tx, "init") and hasattr(tx, "update")):
+        raise TypeError(f"tx must be an Optax transformation, such as optax.adam(1e-3), got {tx!r}")
+    count = DEFAULT_STEPS if steps is None else steps
+    _check_number("steps", count, numbers.Integral, 1)
+    _check_number("seed", seed, numbers.Integral, 0)
+    _check_number("tolerance", 0 if tolerance is None else tolerance, numbers.Real, 0)
+    _check_number("min_tolerance", min_tolerance, numbers.Real, 0)
+    if len({model is None, loss is None, batches is None}) > 1:
+        raise ValueError("model, loss and batches go together: give all three or none")
+    if model is not None and (leaves is not None or gradients is not None):
+        raise ValueError("a model brings its own leaves and gradients: leave those out")
+    if groups and named:
+        raise ValueError("give groups or named=True, not both")
+    dtype, device, seed = _dtype_name(dtype), check_device(device), int(seed)
+    hooks, arguments = (torch_hook, optax_hook), (step_args or {}, update_args or {})
+    sides = Sides(make_torch, tx, groups, named, closure, *hooks, *arguments)
+
+    with own_rng(device):
+        seed_torch(seed, device)
+        stream: Iterable[Gradients]
+        if loss is not None and batches is not None:
+            problem = ModelProblem(model, loss, dtype, device)
+            start = problem.start
+            stream = problem.stream(batches, count, seed, repeat=steps is not None)
+        else:
+            rng = np.random.default_rng(seed)
+            start = starting_point(LEAVES if leaves is None else leaves, rng)
+            stream = itertools.repeat(gradients or bowl(start, rng), count)
+        bounds, real = (tolerance, min_tolerance), model is not None
+        outcome = run(sides, start, stream, count, dtype, device, *bounds, share_gradients=real)
+        record = outcome.decisive.record
+        findings = find_causes(outcome) if record.first_bad and diagnose else []
+
+    step, leaf = record.first_bad or (None, None)
+    kind = type(outcome.main.torch.optimizer)
+    name = kind.__name__.lower()
+    has_twin = name in torch_optim.__all__ and kind is getattr(torch.optim, kind.__name__, None)
+    return Report(
+        max_error=record.max_error,
+        first_bad_step=step,
+        first_bad_leaf=leaf,
+        findings=findings,
+        hints=list(map(str, findings)),
+        twin=f"optax_ext.torch_optim.{name}" if step and has_twin else None,
+        floor_multiple=outcome.floor_multiple,
+        steps=outcome.steps,
+        dtype=dtype,
+        measured_in=record.dtype,
+        seed=seed,
+        device={"torch": str(device), "jax": str(outcome.main.optax.device)},
+        versions={
+            "python": platform.python_version(),
+            **{module.__name__: str(module.__version__) for module in (torch, jax, optax, np)},
+        },
+        recorded_steps=record.steps[record.steps > 0].tolist(),
+        errors=record.by_leaf(record.errors),
+        tolerances=record.by_leaf(record.tolerances),
+    )
+
+
+def assert_parity(
+    make_torch: Callable[[Any], Any], tx: optax.GradientTransformation, **options: Any
+) -> Report:
+    """Run `compare` with the same arguments; raise its report as an AssertionError on a mismatch.
+
+    Example:
+        >>> import optax, torch
+        >>> report = assert_parity(lambda params: torch.optim.SGD(params, lr=0.1), optax.sgd(0.1))
+    """
+    __tracebackhide__ = True  # pytest then points at the caller.
+    report = compare(make_torch, tx, **options)
+    if not report.ok:
+        raise AssertionError(str(report))
+    return report

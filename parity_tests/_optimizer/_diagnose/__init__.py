@@ -1,0 +1,5 @@
+"""Name the cause of a mismatch, from how each side responds to small probes."""
+
+from ._causes import find_causes
+
+__all__ = ["find_causes"]

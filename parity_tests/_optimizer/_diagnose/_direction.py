@@ -1,0 +1,83 @@
+"""Causes that turn a step: the order of the axes, and the memory of past gradients."""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from parity_tests._report import Finding, Kind
+
+from .._judge import Both
+from ._probes import EARLY_STEPS, LARGE, Probes
+
+_CLEAR = 0.05  # A difference that not even bfloat16 arithmetic inside an optimizer explains.
+
+
+def layout(probes: Probes) -> list[Finding]:
+    """Test whether moving a leaf's weights about changes one side's steps, or aligns the sides."""
+    plain = probes("random")
+    gaps = probes.leaf_gaps(*plain)
+
+    def changes(moved: Both) -> list[np.ndarray]:
+        return [probes.leaf_gaps(a, b) * (gaps > _CLEAR) for a, b in zip(plain, moved, strict=True)]
+
+    def one_sided(verb: str, torch: np.ndarray, optax: np.ndarray) -> Iterator[Finding]:
+        for side, own, other in (("PyTorch", torch, optax), ("Optax", optax, torch)):
+            if (chosen := (own > _CLEAR) & (other <= probes.tolerance)).any():
+                yield from Kind.LAYOUT.found(
+                    f"{verb} {probes.names(chosen)} changes {side}'s step and not the other "
+                    f"side's. Look at how {side} uses axes and positions.",
+                    leaves=probes.only(chosen),
+                )
+
+    has_axes = np.array([len(shape) > 1 for shape in probes.packing.shapes.values()])
+    shuffled = changes(probes.shuffled())
+    # Transposing costs a compile, so it needs a sign that positions or shapes matter.
+    if np.max(shuffled) > _CLEAR or (gaps[~has_axes] <= probes.tolerance).all():
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):  # Tied to these shapes.
+            turned, differs = probes.transposed(), gaps > _CLEAR
+            aligned = probes.leaf_gaps(plain.torch, turned.optax) < gaps / 5
+            if differs.any() and aligned[differs].all():
+                return Kind.LAYOUT.found(
+                    f"the sides agree on {probes.names(differs)} once one of them gets "
+                    "the leaf transposed. They take its axes in opposite orders.",
+                    leaves=probes.only(differs),
+                )
+            if found := list(one_sided("transposing", *changes(turned))):
+                return found
+    return list(one_sided("shuffling the weights within", *shuffled))
+
+
+def _is_average(probes: Probes, steps: np.ndarray) -> bool:
+    """Whether steps on gradients of steady size are a weighted sum of them, or the sign of one."""
+    steps = steps[:EARLY_STEPS]
+    unit = probes("steady", LARGE).torch[:EARLY_STEPS].sum(0) / np.sign(
+        probes.gradient("steady", 0)
+    )
+    used = unit != 0
+    if not used.any():
+        return False
+    signs = np.array([np.sign(probes.gradient("signs", t))[used] for t in range(EARLY_STEPS)])
+    scaled = steps[:, used] / unit[used]
+    fitted = (signs.T @ np.linalg.lstsq(signs.T, scaled.T)[0]).T
+    is_linear = np.linalg.norm(fitted - scaled) <= 10 * probes.tolerance * np.linalg.norm(scaled)
+    return bool(is_linear or np.allclose(np.abs(scaled), np.abs(scaled[:, :1]), atol=0))
+
+
+def history(probes: Probes) -> list[Finding]:
+    """Test whether the sides differ only in what they remember, and in which average."""
+    if not probes.are_parallel(probes("steady", LARGE)):
+        return []
+    signs = probes("signs", LARGE)
+    if probes.are_parallel(signs):
+        return Kind.SECOND_MOMENT.found(
+            "the sides step the same way until a gradient's size changes. They "
+            "track its size differently: compare b2, and any running maximum as in AMSGrad."
+        )
+    skips = (signs.torch.any(1) != signs.optax.any(1)).any()
+    if not skips and all(_is_average(probes, steps) for steps in signs):
+        return Kind.MOMENTUM.found(
+            "the sides step the same way on a steady gradient, but give past gradients "
+            "different weights. Compare b1 or the momentum, its schedule, dampening and Nesterov."
+        )
+    return []

@@ -1,0 +1,106 @@
+"""Turn snapshots of the runs into errors, tolerances and a verdict, in constant memory."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from ._problem import Packing
+
+FLOAT64_TOLERANCE = 1e-9
+SHADOW_TOLERANCE = 1e-6  # The float64 run behind a narrower one may hold float32 constants.
+FLOOR_MULTIPLE = 8
+SCALAR_ROUNDING = 5e-4  # What float32 does to the root of 1 - β₂ᵗ when β₂ = 0.9999.
+HISTORY_ROWS = 1000
+
+
+class Both(NamedTuple):
+    """One float64 array for each side, such as its parameters as a flat vector."""
+
+    torch: np.ndarray
+    optax: np.ndarray
+
+
+def epsilon(dtype: str) -> float:
+    """Return the spacing of `dtype` at 1."""
+    return float(jnp.finfo(dtype).eps)
+
+
+class Meter:
+    """Measures the gap between two runs, per leaf, as a share of the distance travelled."""
+
+    def __init__(self, packing: Packing, start: np.ndarray) -> None:
+        self.packing, self.start = packing, start
+        self.travelled = np.zeros(len(packing.names))
+        # Adding a step to a float64 weight rounds. A shorter way than this, per step, cannot be
+        # resolved to the tolerance, so it counts as this long. It is 0 for an all-zero leaf.
+        self.resolution = 2 * epsilon("float64") / FLOAT64_TOLERANCE * packing.norms(start)
+
+    def errors(self, step: int, now: Both) -> np.ndarray:
+        """Return each leaf's error after `step` steps."""
+        gap = self.packing.norms(now.torch - now.optax)
+        self.travelled = np.maximum(self.travelled, self.packing.norms(now.torch - self.start))
+        distance = np.where(self.travelled == 0, gap, self.travelled)
+        self.distance = np.maximum(np.maximum(distance, step * self.resolution), 1e-308)
+        return np.where(np.isfinite(gap), gap / self.distance, np.nan)
+
+
+class Floor:
+    """The error that rounding may cause, measured between each side and its own float64 run."""
+
+    def __init__(self, meter: Meter, dtype: str) -> None:
+        self.meter, self.previous, self.eps = meter, meter.start, epsilon(dtype)
+        self.torch_gap = self.optax_gap = self.stride = np.zeros_like(meter.travelled)
+        self.multiple = 0.0
+
+    def tolerance(self, narrow: Both, exact: Both, stored: str) -> np.ndarray:
+        """Return each leaf's tolerance. PyTorch keeps state in `stored` even in float64."""
+        packing, distance = self.meter.packing, self.meter.distance
+        # One weight can round luckily for a while, so the floor is at least one rounding of it.
+        own = np.maximum(
+            packing.norms(narrow.torch - exact.torch), self.eps / 2 * packing.norms(exact.torch)
+        )
+        self.torch_gap = np.fmax(self.torch_gap, own)
+        floor = np.maximum(self.torch_gap / distance, epsilon(stored) / 4)
+
+        # A sign or a threshold can fall either way. That is too rare to show in the floor, so a
+        # few weights of a leaf are excused for up to one step in the opposite direction.
+        moved = np.maximum.reduceat(np.abs(exact.torch - self.previous), packing.offsets)
+        self.stride, self.previous = np.fmax(self.stride, moved), exact.torch
+        gaps = np.abs(narrow.torch - narrow.optax)
+        worst = np.fmin(np.maximum.reduceat(gaps, packing.offsets), 2 * self.stride)
+        flips = np.sqrt(1 + packing.sizes // 256) * worst / distance
+        multiples = (packing.norms(gaps) / distance - flips) / floor
+        self.multiple = float(np.maximum(self.multiple, multiples.max()))
+
+        # Optax rounds scalars such as 1 - β₂ᵗ to float32, where PyTorch has Python floats.
+        self.optax_gap = np.fmax(self.optax_gap, packing.norms(narrow.optax - exact.optax))
+        return FLOOR_MULTIPLE * floor + flips + np.fmin(self.optax_gap / distance, SCALAR_ROUNDING)
+
+
+class Record:
+    """The first failure, the worst error, and a history of bounded length."""
+
+    def __init__(self, names: list[str], steps: int, dtype: str) -> None:
+        self.names, self.dtype = names, dtype
+        self.stride = math.ceil(steps / HISTORY_ROWS)
+        self.errors = np.zeros((HISTORY_ROWS, len(names)))
+        self.tolerances = np.zeros_like(self.errors)
+        self.steps = np.zeros(HISTORY_ROWS, int)
+        self.max_error = 0.0
+        self.first_bad: tuple[int, str] | None = None
+
+    def add(self, step: int, errors: np.ndarray, tolerance: np.ndarray | float) -> None:
+        """Note the errors after `step` steps. A row keeps the worst of the steps that it spans."""
+        row = (step - 1) // self.stride
+        self.steps[row] = step
+        self.errors[row] = np.maximum(self.errors[row], errors)
+        self.tolerances[row] = np.fmax(self.tolerances[row], tolerance)
+        self.max_error = float(np.maximum(self.max_error, errors.max()))
+        if self.first_bad is None and not (good := errors <= tolerance).all():
+            self.first_bad = step, self.names[np.argmax(np.where(good, -1, errors))]
+
+    def by_leaf(self, table: np.ndarray) -> dict[str, list[float]]:
+        """Return the filled rows of `errors` or `tolerances`."""
+        return dict(zip(self.names, table[self.steps > 0].T.tolist(), strict=True))

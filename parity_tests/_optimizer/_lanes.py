@@ -1,0 +1,133 @@
+"""Step both sides together and judge them as they go."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+import torch
+
+from ._judge import SHADOW_TOLERANCE, Both, Floor, Meter, Record, epsilon
+from ._problem import Arrays, Gradients, Packing
+from ._runners import GradientAt, OptaxRunner, Sides, TorchRunner, gradient_at, rounded
+
+
+def check_device(name: str) -> torch.device:
+    """Return the PyTorch device called `name`, if it works."""
+    try:
+        return torch.zeros((), device=name).cpu().to(name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0]
+        raise ValueError(f"PyTorch cannot use device={name!r}: {reason}") from None
+
+
+def _jax_device(device: torch.device) -> jax.Device:
+    """Return the same GPU in JAX if it has one, or else the CPU."""
+    if device.type == "cuda" and jax.default_backend() == "gpu":
+        return jax.devices()[device.index or 0]
+    return jax.devices("cpu")[0]
+
+
+class Lane:
+    """Both sides in one dtype, fed the same gradients."""
+
+    def __init__(
+        self, sides: Sides, start: Arrays, dtype: str, device: torch.device, steps: int
+    ) -> None:
+        self.packing = packing = Packing(start)
+        self.torch = TorchRunner(sides, packing, dtype, str(device))
+        self.optax = OptaxRunner(sides, packing, dtype, _jax_device(device))
+        self.start = packing.flatten(start)
+        self.now = Both(self.start, self.start)
+        self.torch.reset(self.start)
+        self.optax.reset(self.start)
+        self.meter = Meter(packing, self.start)
+        self.record = Record(packing.names, steps, dtype)
+        self.moved: dict[str, int] = {}
+
+    def step(self, step: int, gradient: np.ndarray, evaluate: GradientAt) -> np.ndarray:
+        """Take step number `step`, counted from 1, and return each leaf's error."""
+        self.torch.step(step - 1, gradient, evaluate)
+        self.optax.step(step - 1, gradient, evaluate)
+        self.now = Both(self.torch.values(), self.optax.values())
+        for side, values in self.weights().items():
+            if side not in self.moved and (values != self.start).any():
+                self.moved[side] = step
+        with np.errstate(all="ignore"):
+            return self.meter.errors(step, self.now)
+
+    def weights(self) -> dict[str, np.ndarray]:
+        """Return each side's parameters."""
+        return {"PyTorch": self.now.torch, "Optax": self.now.optax}
+
+    def idle_sides(self) -> list[str]:
+        """Return the sides that have not changed any weight."""
+        return [side for side in self.weights() if side not in self.moved]
+
+    def broken_sides(self) -> list[str]:
+        """Return the sides that hold a NaN or an infinity."""
+        return [side for side, values in self.weights().items() if not np.isfinite(values).all()]
+
+
+@dataclass
+class Outcome:
+    """The finished runs. `main` and `exact` are the same lane in a float64 comparison."""
+
+    main: Lane
+    exact: Lane
+    steps: int
+    floor_multiple: float | None
+
+    @property
+    def decisive(self) -> Lane:
+        """The lane to report: float64 if it failed, since it sees a fault soonest."""
+        return self.exact if self.exact.record.first_bad else self.main
+
+
+def run(
+    sides: Sides,
+    start: Arrays,
+    stream: Iterable[Gradients],
+    steps: int,
+    dtype: str,
+    device: torch.device,
+    tolerance: float | None,
+    min_tolerance: float,
+    share_gradients: bool,
+) -> Outcome:
+    """Take one step for each item of `stream`, and stop early only at a non-finite weight.
+
+    Below float64, a float64 lane runs alongside. It gives the rounding floor, and it is judged
+    too, since rounding can hide a wrong formula. With `share_gradients` it reuses the main
+    lane's gradients instead of evaluating its own.
+    """
+    start = {name: rounded(leaf, dtype) for name, leaf in start.items()}
+    main = exact = Lane(sides, start, dtype, device, steps)
+    if dtype != "float64":
+        has_float64 = device.type in ("cpu", "cuda")
+        exact = Lane(sides, start, "float64", device if has_float64 else torch.device("cpu"), steps)
+    floor = Floor(main.meter, dtype)
+    least = min_tolerance if tolerance is None else tolerance
+    step = 0
+    for step, gradients in enumerate(stream, 1):
+        evaluate = gradient_at(gradients, main.packing, step - 1)
+        gradient = evaluate(main.now.torch)
+        errors = main.step(step, gradient, evaluate)
+        allowed: np.ndarray | float = least
+        if exact is not main:
+            gradient = gradient if share_gradients else evaluate(exact.now.torch)
+            exact_errors = exact.step(step, gradient, evaluate)
+            if step == 1:
+                stored = exact.torch.state_dtype()
+                coarse = max(epsilon(stored), epsilon(exact.optax.state_dtype()))
+            exact.record.add(step, exact_errors, max(least, SHADOW_TOLERANCE, coarse))
+            with np.errstate(all="ignore"):
+                measured = floor.tolerance(main.now, exact.now, stored)
+            allowed = np.fmax(measured, least) if tolerance is None else tolerance
+        main.record.add(step, errors, allowed)
+        if np.isnan(main.record.max_error) or np.isnan(exact.record.max_error):
+            break
+    if exact.idle_sides() and not exact.record.first_bad:
+        leaf = exact.packing.names[np.argmax(exact.packing.norms(np.subtract(*exact.now)))]
+        exact.record.first_bad = min(exact.moved.values(), default=1), leaf
+    return Outcome(main, exact, step, None if exact is main else floor.multiple)

@@ -1,0 +1,247 @@
+"""Drive one optimizer in each framework, with flat float64 NumPy vectors going in and out."""
+
+import fnmatch
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import torch
+
+from ._problem import Gradients, Packing
+
+GradientAt = Callable[[np.ndarray], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Sides:
+    """How to build and step both sides. The fields are the arguments of `compare`."""
+
+    make_torch: Callable[[Any], Any]
+    tx: Any
+    groups: Mapping[str, Mapping[str, Any]] | None = None
+    named: bool = False
+    closure: bool = False
+    torch_hook: Callable[..., Any] | None = None
+    optax_hook: Callable[..., Any] | None = None
+    step_args: Mapping[str, Any] = field(default_factory=dict)
+    update_args: Mapping[str, Any] = field(default_factory=dict)
+
+
+def rounded(vector: np.ndarray, dtype: str) -> np.ndarray:
+    """Round to `dtype` by way of float32, so that both frameworks get the very same numbers."""
+    if dtype == "float64":
+        return vector
+    with np.errstate(over="ignore"):
+        return vector.astype(np.float32).astype(jnp.dtype(dtype)).astype(np.float64)
+
+
+def _coarsest(dtypes: Iterable[str]) -> str:
+    known = {"float64", *dtypes} & {"float64", "float32", "float16", "bfloat16"}
+    return max(known, key=lambda dtype: float(jnp.finfo(dtype).eps))
+
+
+def _grouped(params: dict[str, Any], groups: Mapping[str, Mapping[str, Any]]) -> list[Any]:
+    """Put each leaf in the group of the first pattern that it matches; the rest come first."""
+    rest, matched = dict(params), []
+    for pattern, options in groups.items():
+        names = [name for name in rest if name == pattern or fnmatch.fnmatchcase(name, pattern)]
+        if not names:
+            raise ValueError(f"groups: {pattern!r} matches none of the leaves {list(rest)}")
+        matched.append({**options, "params": [rest.pop(name) for name in names]})
+    return [{"params": list(rest.values())}, *matched] if rest else matched
+
+
+class TorchRunner:
+    """A PyTorch optimizer, its scheduler and its parameters."""
+
+    def __init__(self, sides: Sides, packing: Packing, dtype: str, device: str = "cpu") -> None:
+        self.sides, self.packing, self.dtype, self.device = sides, packing, dtype, device
+
+    def reset(self, start: np.ndarray) -> None:
+        """Begin a new run at `start`."""
+        params = {name: torch.nn.Parameter(leaf) for name, leaf in self._tensors(start).items()}
+        self.params = params
+        if self.sides.named:
+            made = self.sides.make_torch(dict(params))
+        elif self.sides.groups:
+            made = self.sides.make_torch(_grouped(params, self.sides.groups))
+        else:
+            made = self.sides.make_torch(list(params.values()))
+        is_pair = isinstance(made, tuple | list) and len(made) == 2
+        self.optimizer: Any = made[0] if is_pair else made
+        self.scheduler: Any = made[1] if is_pair else None
+        if not hasattr(self.optimizer, "param_groups"):
+            raise TypeError(
+                f"make_torch must return an optimizer or (optimizer, scheduler), got {made!r}"
+            )
+
+    def _tensors(self, vector: np.ndarray) -> dict[str, torch.Tensor]:
+        dtype = getattr(torch, self.dtype)
+        return {
+            name: torch.tensor(leaf, dtype=dtype, device=self.device)
+            for name, leaf in self.packing.split(rounded(vector, self.dtype)).items()
+        }
+
+    def _set_gradient(self, gradient: np.ndarray) -> None:
+        for name, leaf in self._tensors(gradient).items():
+            self.params[name].grad = leaf
+
+    def step(self, step: int, gradient: np.ndarray, gradient_at: GradientAt) -> None:
+        """Take step number `step`, counted from 0. A closure evaluates `gradient_at`."""
+        sides = self.sides
+        self._set_gradient(gradient)
+        if sides.torch_hook:
+            sides.torch_hook(step, self.optimizer)
+        self.rate = max(float(group.get("lr") or 0) for group in self.optimizer.param_groups)
+        closure = [lambda: self._set_gradient(gradient_at(self.values()))] if sides.closure else []
+        self.optimizer.step(*closure, **sides.step_args)
+        if self.scheduler is not None:
+            self.scheduler.step()
+
+    def values(self) -> np.ndarray:
+        """Return a copy of the parameters."""
+        with torch.no_grad():
+            return torch.cat([p.reshape(-1) for p in self.params.values()]).cpu().double().numpy()
+
+    def move_to(self, values: np.ndarray) -> None:
+        """Overwrite the parameters and keep the optimizer's state."""
+        with torch.no_grad():
+            for name, leaf in self._tensors(values).items():
+                self.params[name].copy_(leaf)
+
+    def state_dtype(self) -> str:
+        """Return the coarsest dtype among the state's arrays, scalars aside."""
+        state = getattr(self.optimizer, "base_optimizer", self.optimizer).state
+        return _coarsest(
+            str(leaf.dtype).removeprefix("torch.")
+            for entry in state.values()
+            for leaf in jax.tree.leaves(entry)
+            if torch.is_tensor(leaf) and leaf.ndim
+        )
+
+
+def _in_own_precision(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Run a method of OptaxRunner on its device, with x64 on only if it is a float64 run."""
+
+    @functools.wraps(method)
+    def wrapper(self: "OptaxRunner", *args: Any) -> Any:
+        with jax.enable_x64(self.dtype == "float64"), jax.default_device(self.device):
+            return method(self, *args)
+
+    return wrapper
+
+
+@functools.cache
+def _quick_compile() -> dict[str, Any] | None:
+    """Return XLA options that compile four times as fast, where this version knows them."""
+    options = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+    try:
+        jax.jit(lambda: None, compiler_options=options).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return None
+    return options
+
+
+def _widen_counter(leaf: Any) -> Any:
+    is_counter = getattr(leaf, "dtype", None) == jnp.int32 and leaf.ndim == 0
+    return np.int64(leaf) if is_counter else leaf
+
+
+class OptaxRunner:
+    """An Optax transformation under jit. It compiles once, however often it is reset."""
+
+    params: np.ndarray
+
+    def __init__(self, sides: Sides, packing: Packing, dtype: str, device: Any = None) -> None:
+        self.sides, self.packing, self.dtype = sides, packing, dtype
+        self.device = device or jax.devices("cpu")[0]
+        is_small = self.device.platform == "cpu" and packing.sizes.sum() < 100_000
+        jit = functools.partial(jax.jit, compiler_options=_quick_compile() if is_small else None)
+        self._init = jit(lambda vector: sides.tx.init(packing.split(vector)))
+        self._advance = jit(self._update)
+        self._wide_counters = dtype == "float64"
+
+    def _array(self, vector: np.ndarray) -> np.ndarray:
+        return rounded(vector, self.dtype).astype(jnp.dtype(self.dtype))
+
+    def _join(self, leaves: Mapping[str, Any]) -> jax.Array:
+        return jnp.concatenate([jnp.ravel(leaves[name]) for name in self.packing.names])
+
+    @_in_own_precision
+    def reset(self, start: np.ndarray) -> None:
+        """Begin a new run at `start`."""
+        self.move_to(start)
+        # Strong types, as after a step, or the second step would compile again.
+        self.state = jax.tree.map(
+            lambda leaf: np.asarray(leaf) if jax.typeof(leaf).weak_type else leaf,
+            self._init(self.params),
+        )
+
+    def _grad_fn(self, params: Mapping[str, Any], *_: Any) -> dict[str, Any]:
+        """Fetch a gradient from the host, as bytes: the callback's thread may have x64 off."""
+        dtype = jnp.dtype(self.dtype)
+
+        def on_host(raw: Any) -> np.ndarray:
+            point = np.asarray(raw).view(dtype).astype(np.float64)
+            return self._array(self._gradient_at(point)).view(np.uint8)
+
+        raw = self._join(params).astype(dtype).view(jnp.uint8)
+        result = jax.pure_callback(on_host, jax.ShapeDtypeStruct(raw.shape, raw.dtype), raw)
+        return self.packing.split(result.view(dtype))
+
+    def _update(self, vector: jax.Array, state: Any, grads: Any) -> tuple[jax.Array, Any]:
+        sides, params = self.sides, self.packing.split(vector)
+        grads = grads if sides.optax_hook else self.packing.split(grads)
+        extra = {**sides.update_args, **({"grad_fn": self._grad_fn} if sides.closure else {})}
+        updates, state = sides.tx.update(grads, state, params, **extra)
+        return self._join(optax.apply_updates(params, updates)), state
+
+    @_in_own_precision
+    def step(self, step: int, gradient: np.ndarray, gradient_at: GradientAt) -> None:
+        """Take step number `step`, counted from 0. `grad_fn` evaluates `gradient_at`."""
+        self._gradient_at = gradient_at
+        grads, state = self._array(gradient), self.state
+        if hook := self.sides.optax_hook:
+            leaves = jax.device_put((self.packing.split(grads), self.packing.split(self.params)))
+            result = hook(step, leaves[0], state, leaves[1])
+            if type(result) is not tuple or len(result) != 2:
+                raise TypeError(f"optax_hook must return (grads, state), got {type(result)}")
+            grads, state = result
+        if step == 0 and self._wide_counters:
+            # JAX divides an int32 in float32 even under x64, which would round every schedule.
+            try:
+                return self._take(jax.tree.map(_widen_counter, state), grads)
+            except TypeError:  # The transformation insists on int32.
+                self._wide_counters = False
+        return self._take(state, grads)
+
+    def _take(self, state: Any, grads: Any) -> None:
+        params, self.state = self._advance(self.params, state, grads)
+        self.params = np.asarray(params)
+
+    def values(self) -> np.ndarray:
+        """Return a copy of the parameters."""
+        return self.params.astype(np.float64)
+
+    def move_to(self, values: np.ndarray) -> None:
+        """Overwrite the parameters and keep the optimizer's state."""
+        self.params = self._array(values)
+
+    def state_dtype(self) -> str:
+        """Return the coarsest dtype among the state's arrays, scalars aside."""
+        return _coarsest(str(leaf.dtype) for leaf in jax.tree.leaves(self.state) if leaf.ndim)
+
+
+def gradient_at(gradients: Gradients, packing: Packing, step: int) -> GradientAt:
+    """Fix the step of `gradients`, and make it take and return flat vectors."""
+
+    def evaluate(point: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"):  # A run that overflows is reported, not warned about.
+            return packing.flatten(gradients(packing.split(point.copy()), step))
+
+    return evaluate

@@ -1,0 +1,124 @@
+"""The result of a comparison, as data, text, HTML and JSON."""
+
+import dataclasses
+import html
+import json
+import os
+import textwrap
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from parity_tests._extras import require
+
+from ._results import Results, printable
+
+_LEAVES_SHOWN = 8
+
+
+def write_json(data: Any, path: str | os.PathLike[str]) -> None:
+    """Write `data` to `path`, creating its folder."""
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text(json.dumps(data, allow_nan=False) + "\n", encoding="utf-8")
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class Report(Results):
+    """What `compare` found. It is true if the two sides match.
+
+    Attributes:
+        max_error: The worst error of any leaf at any step; NaN if a weight was not finite.
+        first_bad_step: The first step past the tolerance, counted from 1; None for a match.
+        first_bad_leaf: The worst leaf at that step.
+        findings: The likely causes. Empty for a match.
+        hints: The findings as text, each "Label: evidence".
+        twin: After a mismatch, the exact Optax twin of a stock PyTorch optimizer.
+        floor_multiple: Below float64, the worst error as a multiple of PyTorch's own rounding
+            error, stray sign flips aside. None in float64.
+        steps: The number of steps taken.
+        dtype: The dtype that was asked for.
+        measured_in: The dtype of the run that the errors come from. It is float64 in place of
+            `dtype` when the float64 run that goes alongside fails.
+        seed: The seed of the problem.
+        device: Each framework's device.
+        versions: The versions of Python and the libraries.
+        recorded_steps: The steps of the history. A run of more than 1,000 steps is cut into
+            equal spans, each with its worst error.
+        errors: For each leaf, its error at each recorded step.
+        tolerances: For each leaf, its tolerance at each recorded step.
+    """
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return `ok` and every attribute as plain data, with None for a non-finite number."""
+        text = json.dumps({"ok": self.ok, **vars(self)}, default=vars)
+        return json.loads(text, parse_constant=lambda _: None)  # JSON has no NaN or infinity.
+
+    def save_json(self, path: str | os.PathLike[str]) -> None:
+        """Write `to_dict()` to `path`."""
+        write_json(self.to_dict(), path)
+
+    def save_plot(self, path: str | os.PathLike[str]) -> None:
+        """Draw each leaf's error against the step, with the tolerance. The suffix is the format."""
+        require("matplotlib")
+        from ._plot import save_plot
+
+        save_plot({"": self}, path)
+
+    def _notes(self) -> list[str]:
+        notes = [f"Worst error: {self.max_error:.1e} of the distance travelled."]
+        if self.measured_in != self.dtype:
+            notes[0] += f" These figures are from the float64 run beside the {self.dtype} one."
+        notes += self.hints
+        if self.twin:
+            notes.append(f"{self.twin} is the exact twin of this PyTorch optimizer.")
+        return notes
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        rows: list[tuple[str, ...]] = [("leaf", "worst error", "at step", "tolerance", "")]
+        for leaf in self._worst_leaves()[:_LEAVES_SHOWN]:
+            errors, tolerances = np.array(self.errors[leaf]), np.array(self.tolerances[leaf])
+            bad = ~(errors <= tolerances)
+            i = np.argmax(np.where(bad, errors, -1) if bad.any() else errors)
+            figures = f"{errors[i]:.1e}", str(self.recorded_steps[i]), f"{tolerances[i]:.1e}"
+            rows.append((printable(leaf), *figures, "FAIL" if bad.any() else "ok"))
+        if (more := len(self.errors) - _LEAVES_SHOWN) > 0:
+            rows.append((f"and {more} more", "", "", "", ""))
+        return rows
+
+    def _setting(self) -> list[str]:
+        steps = f"{self.steps} step{'s' * (self.steps > 1)}"
+        devices = f"PyTorch on {self.device['torch']}, JAX on {self.device['jax']}"
+        return [
+            f"{steps}, {self.dtype}, seed {self.seed}, {devices}",
+            ", ".join(f"{name} {version}" for name, version in self.versions.items()),
+        ]
+
+    def __repr__(self) -> str:
+        lines = [self._headline()]
+        for note in self._notes():
+            lines += textwrap.wrap(
+                printable(note), 78, initial_indent="- ", subsequent_indent="  ",
+                break_on_hyphens=False,
+            )  # fmt: skip
+        if not self.ok:
+            rows = self._rows()
+            width = max(len(row[0]) for row in rows)
+            template = f"  {{:{width}}}  {{:>11}}  {{:>7}}  {{:>9}}  {{}}"
+            lines += ["", *(template.format(*row).rstrip() for row in rows), ""]
+        return "\n".join([*lines, *self._setting()])
+
+    def _repr_html_(self) -> str:
+        def tagged(tag: str, texts: Any) -> str:
+            return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
+
+        header, *rows = self._rows()
+        body = "".join(f"<tr>{tagged('td', row)}</tr>" for row in rows)
+        return (
+            f"<div>{tagged('strong', [self._headline()])}<ul>{tagged('li', self._notes())}</ul>"
+            f"<table><tr>{tagged('th', header)}</tr>{body}</table>"
+            f"{tagged('small', ['; '.join(self._setting())])}</div>"
+        )

@@ -1,0 +1,102 @@
+"""The results of a comparison as plain data, which the text and the plot both read."""
+
+import dataclasses
+import enum
+from typing import Any
+
+import numpy as np
+
+
+class Kind(enum.StrEnum):
+    """What a finding is about. The value is its label."""
+
+    RATE = "Learning rate"
+    SIGN = "Flipped sign"
+    SCHEDULE_OFFSET = "Schedule off"
+    BIAS_CORRECTION = "Bias correction"
+    STEP_SIZE = "Step size"
+    WEIGHT_DECAY = "Weight decay"
+    COUPLED_DECAY = "Coupled decay"
+    DECAY_ORDER = "Decay order"
+    WEIGHT_SIZE = "Weight size"
+    EPS = "Eps"
+    CLIPPING = "Clipping"
+    THRESHOLD = "Threshold"
+    MOMENTUM = "Momentum"
+    SECOND_MOMENT = "Second moment"
+    LAYOUT = "Layout"
+    CLOSURE = "Closure"
+    ROUNDING = "Rounding"
+    NOT_FINITE = "Not finite"
+    NO_MOVEMENT = "No movement"
+    UNKNOWN = "Unknown"
+
+    def found(self, evidence: str, **place: Any) -> list["Finding"]:
+        """Return one finding of this kind, in a list, as every test of a cause does."""
+        return [Finding(self, evidence, **place)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """One conclusion of a check. As text it is "Label: evidence".
+
+    Attributes:
+        kind: A member of a string enum, equal to its label, such as "Weight decay".
+        evidence: What was seen, in sentences whose wording may change.
+        leaves: The leaves that it is confined to. Empty if it is not confined.
+        step: The step, counted from 1, if the finding is about one.
+        offset: For "Schedule off", the steps by which Optax's schedule is ahead.
+    """
+
+    kind: Kind
+    evidence: str
+    _: dataclasses.KW_ONLY
+    leaves: list[str] = dataclasses.field(default_factory=list)
+    step: int | None = None
+    offset: int = 0
+
+    def __str__(self) -> str:
+        amount = ("", " by one", " by two", " by three")[abs(self.offset)]
+        return f"{self.kind}{amount}: {self.evidence}"
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class Results:
+    """The fields of `Report`, which describes them."""
+
+    max_error: float
+    first_bad_step: int | None
+    first_bad_leaf: str | None
+    hints: list[str]
+    twin: str | None
+    floor_multiple: float | None
+    steps: int
+    dtype: str
+    measured_in: str
+    seed: int
+    device: dict[str, str]
+    versions: dict[str, str]
+    recorded_steps: list[int]
+    errors: dict[str, list[float]]
+    tolerances: dict[str, list[float]]
+    findings: list[Finding] = dataclasses.field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        """Whether every leaf was within the tolerance at every step."""
+        return self.first_bad_step is None
+
+    def _headline(self) -> str:
+        if self.ok:
+            return f"MATCH over {self.steps} {self.dtype} step{'s' * (self.steps > 1)}"
+        return f"MISMATCH from step {self.first_bad_step}, in leaf {self.first_bad_leaf!r}"
+
+    def _worst_leaves(self) -> list[str]:
+        """Return the leaves by falling error, after the first bad one."""
+        worst = {leaf: np.nan_to_num(np.max(e), nan=np.inf) for leaf, e in self.errors.items()}
+        return sorted(worst, key=lambda leaf: (leaf != self.first_bad_leaf, -worst[leaf]))
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name cannot steer the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
