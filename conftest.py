@@ -6,6 +6,8 @@ import os
 import jax
 import pytest
 
+from parity_tests._optimizer._compiling import quick_options
+
 # The tests are small and run two at a time, so handing work to other threads only costs.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 jax.config.update("jax_cpu_enable_async_dispatch", False)
@@ -13,19 +15,26 @@ jax.config.update("jax_cpu_enable_async_dispatch", False)
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)  # For the tests on a mesh.
 
+# With this flag XLA reads the variable again for each program.
+os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_flags_reset=true".strip()
+USUAL_OPTIONS = {"xla_backend_optimization_level": 3, "xla_cpu_use_fusion_emitters": True}
+
 
 def pytest_collection_finish():
     gc.freeze()  # Or every full collection would walk the frameworks' own objects again.
 
 
-@pytest.fixture
-def quick_compiles():
-    """For programs that are many and tiny. Tests of NaN and rounding compile as users do."""
-    name = "jax_disable_most_optimizations"
-    old = jax.config.read(name)
-    jax.config.update(name, True)
-    yield
-    jax.config.update(name, old)
+@pytest.fixture(autouse=True)
+def _compiler(request, monkeypatch):
+    """Most programs here are tiny, and compile in half the time without XLA's last passes.
+
+    A test that is marked `real_compiler` or `slow` is compiled as users' programs are.
+    """
+    if quick_options():
+        is_real = any(map(request.node.get_closest_marker, ("real_compiler", "slow")))
+        options = USUAL_OPTIONS if is_real else quick_options()
+        flags = [f"--{name}={str(value).lower()}" for name, value in options.items()]
+        monkeypatch.setenv("XLA_FLAGS", " ".join([os.environ["XLA_FLAGS"], *flags]))
 
 
 @pytest.fixture

@@ -2,15 +2,15 @@
 
 import importlib
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from parity_tests._config_file import read_config
 from parity_tests._extras import require
 from parity_tests._optimizer._pair import Pair
-from parity_tests._report import printable
 from parity_tests.pairs import load_pairs
+
+from ._config_target import config_target
 
 
 def _import(module: str) -> Any:
@@ -64,29 +64,9 @@ def _own_pairs(name: str) -> dict[str, Pair]:
     return chosen
 
 
-def _from_config(path: str) -> Pair:
-    config = read_config(path)
-    if "optimizer" not in (str(key).lower() for key in config):
-        sections = [key for key, value in config.items() if isinstance(value, Mapping)]
-        hint = f"; sections such as {sections[0]!r} are not searched" if sections else ""
-        raise ValueError(f"{path} has no key 'optimizer' at its top level{hint}")
-    require("torch")
-    from optax_ext._config import ignored_keys
-
-    from ._config_pair import config_pair
-
-    try:
-        pair = config_pair(config)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{path}: {error}") from error
-    if note := ignored_keys(path, config):
-        print(printable(note))
-    return pair
-
-
 def find_pairs(names: Sequence[str], configs: Sequence[str]) -> dict[str, Pair]:
     """Return the pairs for these names and config files; or all of ours if there are none."""
-    pairs = {path: _from_config(path) for path in configs}
+    pairs = {path: config_target(path) for path in configs}
     require("torch")
     for name in names:
         is_users = ":" in name or name.endswith(".py")

@@ -9,6 +9,8 @@ import optax_ext
 import torch_ref
 from torch_ref._schedules import XADAM_SCHEDULES
 
+pytestmark = pytest.mark.real_compiler
+
 
 def optax_rates(schedule, steps):
     return np.asarray(jax.jit(jax.vmap(schedule))(np.arange(steps, dtype=np.int32)))

@@ -137,6 +137,7 @@ def test_one_cycle_drives_adamw_with_clipping():
 @pytest.mark.parametrize(
     ("dtype", "grad_dtype"), [("bfloat16", "bfloat16"), ("float32", "bfloat16")]
 )
+@pytest.mark.real_compiler
 def test_adafactors_floor_follows_the_parameters_dtype(dtype, grad_dtype):
     theirs = torch.nn.Parameter(torch.zeros(3, dtype=getattr(torch, dtype)))
     theirs.grad = torch.full_like(theirs, 2**-10)  # Between the two machine epsilons.
@@ -147,6 +148,7 @@ def test_adafactors_floor_follows_the_parameters_dtype(dtype, grad_dtype):
 
 
 @pytest.mark.parametrize("norm_type", [2.0, 3.0, math.inf])
+@pytest.mark.real_compiler
 def test_clipping_treats_odd_gradients_as_pytorch_does(norm_type):
     update = jax.jit(torch_optim.clip_grad_norm(1.0, norm_type=norm_type).update)
     for odd in (0.0, math.nan, math.inf):

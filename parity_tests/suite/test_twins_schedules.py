@@ -13,6 +13,8 @@ from torch.optim import lr_scheduler
 
 from optax_ext import torch_optim
 
+pytestmark = pytest.mark.real_compiler
+
 RATE = 0.3
 CLASSES = {
     "step_lr": lr_scheduler.StepLR,

@@ -6,6 +6,8 @@ import pytest
 
 from tests.examples.conftest import EXAMPLES
 
+pytestmark = pytest.mark.real_compiler
+
 SCRIPTS = ["train_digits", "train_cnn", "train_lm"]
 
 

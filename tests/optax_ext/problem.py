@@ -11,7 +11,6 @@ import pytest
 
 import optax_ext
 from optax_ext import torch_optim
-from parity_tests._optimizer._compiling import quick_options
 from tests.optimizer_table import TABLE
 
 # Each takes a learning rate and options.
@@ -37,9 +36,6 @@ TRANSFORMS = {
 }
 
 
-# For the hundreds of small programs that test structure. The tests of NaN and rounding use the
-# compiler as users do.
-quick_jit = partial(jax.jit, compiler_options=quick_options())
 every_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
 every_transform = pytest.mark.parametrize("name", TRANSFORMS)
 # A `scale_by_` form is its optimizer's own rule, so one of them stands for all.
@@ -68,8 +64,8 @@ def step(tx, params, state, grads=None):
 
 def run(tx, params, steps=3, state=None):
     """The parameters and state after some jitted steps."""
-    state = quick_jit(tx.init)(params) if state is None else state
-    advance = quick_jit(partial(step, tx))
+    state = jax.jit(tx.init)(params) if state is None else state
+    advance = jax.jit(partial(step, tx))
     for _ in range(steps):
         params, state = advance(params, state)
     return params, state

@@ -20,14 +20,13 @@ from tests.optax_ext.problem import (
     gradient,
     make_params,
     plain_run,
-    quick_jit,
     run,
     step,
     types,
 )
 from tests.optimizer_table import TABLE
 
-pytestmark = pytest.mark.usefixtures("x64", "quick_compiles")
+pytestmark = pytest.mark.usefixtures("x64")
 # Optax's wrappers and JAX's loops see an optimizer only through the shared `_rule.py`. So they are
 # run on one of each form: state with scalars, state of other shapes, a direction, and all that does
 # not use that file. What depends on an optimizer's own code is run on every one.
@@ -90,7 +89,7 @@ def test_multi_steps(name):
 def test_apply_if_finite(name):
     tx, params = optax.apply_if_finite(TRANSFORMS[name](), 5), make_params()
     state = tx.init(params)
-    advance = quick_jit(lambda p, s, k: step(tx, p, s, optax.tree.scale(k, gradient(p))))
+    advance = jax.jit(lambda p, s, k: step(tx, p, s, optax.tree.scale(k, gradient(p))))
     for factor in (1.0, jnp.nan, 1.0, jnp.inf, 1.0):
         params, state = advance(params, state, factor)
     assert_same_path(params, plain_run(name), make_params())
@@ -119,7 +118,7 @@ def test_map_params_finds_the_state_that_belongs_to_parameters(name):
 def test_scan(name):
     tx, params = TRANSFORMS[name](), make_params()
     loop = partial(jax.lax.scan, lambda carry, _: (step(tx, *carry), None), length=3)
-    (end, _), _ = quick_jit(loop)((params, tx.init(params)))
+    (end, _), _ = jax.jit(loop)((params, tx.init(params)))
     assert_same_path(end, plain_run(name), params)
 
 
@@ -127,7 +126,7 @@ def test_scan(name):
 def test_vmap_keeps_runs_apart(name):
     tx, params = TRANSFORMS[name](), make_params()
     both = jax.tree.map(lambda p: jnp.stack([p, 7 * p]), params)
-    state, advance = quick_jit(jax.vmap(tx.init))(both), quick_jit(jax.vmap(partial(step, tx)))
+    state, advance = jax.jit(jax.vmap(tx.init))(both), jax.jit(jax.vmap(partial(step, tx)))
     for _ in range(3):
         both, state = advance(both, state)
     assert_same_path(jax.tree.map(lambda p: p[0], both), plain_run(name), params)
@@ -137,7 +136,7 @@ def test_vmap_keeps_runs_apart(name):
 def test_donation_without_a_retrace(name):
     tx, params, traces = TRANSFORMS[name](), make_params(), []
 
-    @partial(quick_jit, donate_argnums=(0, 1))
+    @partial(jax.jit, donate_argnums=(0, 1))
     def advance(params, state):
         traces.append(None)
         return step(tx, params, state)
@@ -228,6 +227,6 @@ def test_an_optimizer_is_its_direction_with_decay_and_a_rate(name):
 @pytest.mark.parametrize("inner", [lambda tx: tx, lambda tx: optax.MultiSteps(tx, 1)])
 def test_wrappers_forward_extra_arguments(wrap, inner):
     tx, params = wrap(inner(optax_ext.xadam(0.1))), make_params(jnp.float32)
-    update = quick_jit(partial(tx.update, grad_fn=gradient))
+    update = jax.jit(partial(tx.update, grad_fn=gradient))
     full, half = (update(params, tx.init(params), params, lr_scale=k)[0] for k in (1.0, 0.5))
     assert_identical(half, optax.tree.scale(0.5, full))

@@ -12,6 +12,8 @@ import pytest
 import optax_ext
 from tests.optax_ext.problem import assert_identical, assert_same_path, make_params, run, step
 
+pytestmark = pytest.mark.real_compiler
+
 
 def first_update(tx, grads):
     return jax.jit(tx.update)(grads, tx.init(grads), grads)[0]

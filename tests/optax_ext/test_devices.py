@@ -25,13 +25,12 @@ from tests.optax_ext.problem import (
     every_rule,
     make_params,
     plain_run,
-    quick_jit,
     run,
     step,
 )
 from tests.optimizer_table import TABLE
 
-pytestmark = pytest.mark.usefixtures("x64", "quick_compiles")
+pytestmark = pytest.mark.usefixtures("x64")
 SPECS = {"thin": P(None, "x"), "wide": P("x", None)}
 both_axis_types = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 
@@ -50,7 +49,7 @@ def test_jit_over_a_mesh(name, kind):
     mesh, tx = make_mesh(kind), TRANSFORMS[name]()
     params = sharded_params(mesh)
     with jax.set_mesh(mesh):
-        first = quick_jit(tx.init)(params)
+        first = jax.jit(tx.init)(params)
         end, last = run(tx, params, state=first)
     assert_same_path(end, plain_run(name), params)
     for leaf in jax.tree.leaves((first, last)):
@@ -80,10 +79,10 @@ def test_sophias_helpers_on_a_mesh(kind):
         _, state = step(optax_ext.sophia_g(), params, optax_ext.update_hessian(state, estimate))
         return state.hessian, optax_ext.diagnostics(state)["sophia_unclipped"]
 
-    wanted = quick_jit(program)(make_params())
+    wanted = jax.jit(program)(make_params())
     params = sharded_params(mesh := make_mesh(kind))
     with jax.set_mesh(mesh):
-        found = quick_jit(program)(params)
+        found = jax.jit(program)(params)
     assert_same_path(found, wanted, optax.tree.zeros_like(wanted))
 
 
@@ -96,7 +95,7 @@ def run_in_shards(tx, specs, **options):
 
     mesh = make_mesh()
     mapped = jax.shard_map(three_steps, mesh=mesh, in_specs=(specs,), out_specs=specs, **options)
-    return quick_jit(mapped)(sharded_params(mesh, specs))
+    return jax.jit(mapped)(sharded_params(mesh, specs))
 
 
 NEED_WHOLE_LEAVES = {name for name, row in TABLE.items() if row.whole_leaves}
@@ -128,7 +127,7 @@ def test_one_shards_bad_estimate_is_skipped_on_all():
         return state.hessian, optax_ext.diagnostics(state, axis_name="x")
 
     mapped = jax.shard_map(program, mesh=make_mesh(), in_specs=P("x"), out_specs=(P("x"), P()))
-    hessian, numbers = quick_jit(mapped)(jnp.ones(8), jnp.ones(8).at[7].set(jnp.nan))
+    hessian, numbers = jax.jit(mapped)(jnp.ones(8), jnp.ones(8).at[7].set(jnp.nan))
     np.testing.assert_array_equal(hessian, 0)
     assert numbers == {"sophia_skipped_estimates": 1, "sophia_unclipped": 1}
 

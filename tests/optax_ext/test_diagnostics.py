@@ -8,8 +8,6 @@ import optax_ext
 from optax_ext import diagnostics
 from tests.optax_ext.problem import make_params, run
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 
 def test_prodigy_in_a_nested_state():
     tx = optax.MultiSteps(optax.chain(optax.clip(9.0), optax_ext.prodigy(0.5)), 1)

@@ -21,12 +21,9 @@ from tests.optax_ext.problem import (
     gradient,
     make_params,
     plain_run,
-    quick_jit,
     reordered_bound,
     run,
 )
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 X = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)
 
@@ -37,7 +34,7 @@ class Weights(nnx.Module):
             setattr(self, name, nnx.Param(jnp.copy(value), **metadata))
 
 
-@quick_jit
+@jax.jit
 def nnx_step(model, optimizer):
     optimizer.update(model, gradient(nnx.state(model, nnx.Param)), grad_fn=gradient)
     return model, optimizer
@@ -130,7 +127,7 @@ def test_train_state_with_partitioned_parameters(name, x64):
     state = TrainState.create(apply_fn=None, params=params, tx=TRANSFORMS[name]())
     for box in jax.tree.leaves(state.opt_state, is_leaf=lambda x: isinstance(x, nn.Partitioned)):
         assert isinstance(box, nn.Partitioned) == (nn.unbox(box).shape in [(4, 8), (16, 20)])
-    advance = quick_jit(lambda s: s.apply_gradients(grads=gradient(s.params)))
+    advance = jax.jit(lambda s: s.apply_gradients(grads=gradient(s.params)))
     for _ in range(3):
         state = advance(state)
     assert_same_path(state.params, plain_run(name), params)
@@ -140,7 +137,7 @@ def test_train_state_with_sam_over_sophia(x64):
     def loss(params):
         return sum(jnp.sum(p**2 / 4 - jnp.cos(3 * p) / 3) for p in params.values())
 
-    @quick_jit
+    @jax.jit
     def advance(state):
         state = optax_ext.update_hessian(state, ones, every=100)
         return state.apply_gradients(grads=optax_ext.sam_value_and_grad(loss)(state.params)[1])

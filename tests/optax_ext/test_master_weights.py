@@ -12,17 +12,18 @@ from tests.optax_ext.problem import (
     assert_identical,
     every_optimizer,
     make_params,
-    quick_jit,
     run,
     step,
 )
+
+pytestmark = pytest.mark.real_compiler
 
 
 def descend(tx, params, steps, gradient):
     def advance(carry, _):
         return step(tx, *carry, gradient(carry[0])), None
 
-    return quick_jit(lambda p: jax.lax.scan(advance, (p, tx.init(p)), length=steps)[0])(params)
+    return jax.jit(lambda p: jax.lax.scan(advance, (p, tx.init(p)), length=steps)[0])(params)
 
 
 def test_prodigys_d_grows_in_bfloat16():
@@ -49,7 +50,7 @@ def test_lion_moves_bfloat16_weights():
 def test_the_copies_follow_the_float32_run(name):
     def five_steps(tx, start):
         # The gradient is an argument. XLA would sum a constant's norm in another order.
-        carry, advance = (start, tx.init(start)), quick_jit(partial(step, tx))
+        carry, advance = (start, tx.init(start)), jax.jit(partial(step, tx))
         for _ in range(5):
             carry = advance(*carry, start)
         return carry

@@ -21,8 +21,6 @@ from tests.optax_ext.problem import (
     run,
 )
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 # A pickled state names its classes, so each must stay where format 1 had it.
 PICKLED_CLASSES = {
     "_adafactor_bv": ["AdafactorState"],

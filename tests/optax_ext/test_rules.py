@@ -18,7 +18,6 @@ from tests.optax_ext.problem import (
     every_transform,
     gradient,
     make_params,
-    quick_jit,
     run,
     step,
     types,
@@ -85,6 +84,7 @@ def test_bfloat16_state_stays_near_the_float32_run(name):
 
 
 @every_optimizer
+@pytest.mark.real_compiler
 def test_float16_zero_and_huge_gradients_stay_finite_and_nan_gets_through(name):
     warm_up = optax.linear_schedule(0.0, RATE, 1)
     tx, params = OPTIMIZERS[name](warm_up), make_params(jnp.float16)
@@ -97,6 +97,7 @@ def test_float16_zero_and_huge_gradients_stay_finite_and_nan_gets_through(name):
 
 
 @pytest.mark.parametrize("options", [{"caution": True}, {"clipping_threshold": 1, "legacy": True}])
+@pytest.mark.real_compiler
 def test_nan_gets_through_adafactors_comparisons(options):
     tx, params = optax_ext.adafactor_bv(**options), jnp.ones(2)
     end, _ = jax.jit(partial(step, tx))(params, tx.init(params), jnp.array([jnp.nan, 1.0]))
@@ -108,7 +109,7 @@ def test_the_mask_chooses_the_leaves_that_decay(name):
     params = make_params()
     tx = OPTIMIZERS[name](RATE, weight_decay=0.5, weight_decay_mask={"thin": True, "wide": False})
     grads = {"thin": jnp.zeros((4, 8)).at[0, 0].set(1), "wide": jnp.zeros((16, 20))}
-    end, _ = quick_jit(partial(step, tx))(params, tx.init(params), grads)
+    end, _ = jax.jit(partial(step, tx))(params, tx.init(params), grads)
     assert np.abs(end["thin"][1:]).sum() < np.abs(params["thin"][1:]).sum()
     np.testing.assert_array_equal(end["wide"], params["wide"])
 

@@ -143,6 +143,7 @@ def test_leaves_sharded_along_both_explicit_axes(name, x64):
         ("adadelta", {}),
     ],
 )
+@pytest.mark.real_compiler
 def test_a_donated_step_needs_no_full_size_temporary(name, options):
     tx, leaf = getattr(torch_optim, name)(**options), jax.ShapeDtypeStruct((256, 512), "float32")
     advance = jax.jit(partial(step, tx), donate_argnums=(0, 1))
