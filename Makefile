@@ -5,18 +5,26 @@ BIN = .venv/bin
 PIP = -m pip install --quiet --no-compile
 # pip leaves modules to be compiled on first use, so that result has to be kept.
 unexport PYTHONDONTWRITEBYTECODE
+# The tests load timm's optimizers and schedulers alone, so they do without its torchvision.
+TIMM = $(PIP) --no-deps -c constraints.txt timm
 PYTEST = -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: parity test test-slow test-all test-latest test-oldest accelerators bench claims
+.PHONY: parity test test-types test-quick test-slow test-all test-latest test-oldest accelerators bench claims
 
 parity: .venv/.examples
 	$(BIN)/optax-parity check
 	$(BIN)/python examples/train_digits.py
 
+# The type check uses one core, so it runs beside the tests.
 test: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(MAKE) --no-print-directory --jobs 2 test-types test-quick
+
+test-types: .venv/.dev
 	$(BIN)/mypy
+
+test-quick: .venv/.dev
 	$(BIN)/python $(PYTEST) -m 'not slow'
 
 test-slow: .venv/.dev
@@ -33,8 +41,9 @@ test-latest:
 # The whole suite on the lower bounds in pyproject.toml.
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
-	grep -oE '[A-Za-z-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > .venv-oldest/bounds.txt
+	grep -oE '[A-Za-z_-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > .venv-oldest/bounds.txt
 	.venv-oldest/bin/python $(PIP) -c .venv-oldest/bounds.txt -e '.[dev]'
+	.venv-oldest/bin/python $(TIMM)
 	.venv-oldest/bin/python $(PYTEST)
 
 accelerators: .venv/.examples
@@ -49,4 +58,5 @@ claims: .venv/.examples
 .venv/.examples .venv/.dev: .venv/.%: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python $(PIP) -c constraints.txt -e '.[$*]'
+	$(if $(filter dev,$*),$(BIN)/python $(TIMM))
 	touch $@

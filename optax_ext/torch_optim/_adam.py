@@ -18,12 +18,24 @@ from optax_ext.torch_optim._momentum import Momentum, scheduled
 
 
 class AdamState(NamedTuple):
-    """The state of `adam`, `adamw`, `adamax` and `radam`."""
+    """The state of `adam` and `adamw`."""
 
     count: jax.Array  # type: ignore[assignment]
     mu: PyTree
     nu: PyTree
     nu_max: PyTree | None
+
+
+class AdamaxState(AdamState):
+    """The same fields, in a class of their own so that interop cannot take them for Adam's."""
+
+    __slots__ = ()
+
+
+class RAdamState(AdamState):
+    """As for `AdamaxState`."""
+
+    __slots__ = ()
 
 
 class NAdamState(NamedTuple):
@@ -40,12 +52,14 @@ def _checked(
     return b1_at, number("b2", b2, "[0, 1)"), number("eps", eps, "[0, inf)")
 
 
-def _init(state_dtype: DTypeLike | None, amsgrad: bool = False) -> Callable[[PyTree], AdamState]:
+def _init(
+    kind: type[AdamState], state_dtype: DTypeLike | None, amsgrad: bool = False
+) -> Callable[[PyTree], AdamState]:
     dtype = float_dtype("state_dtype", state_dtype)
 
     def init(params: PyTree) -> AdamState:
         nu_max = zeros(params, dtype) if amsgrad else None
-        return AdamState(counter(), zeros(params, dtype), zeros(params, dtype), nu_max)
+        return kind(counter(), zeros(params, dtype), zeros(params, dtype), nu_max)
 
     return init
 
@@ -100,7 +114,7 @@ def adam(
         directions, state = adam_step(state, grads, step.n, b1_at(state.count), b2, eps)
         return descend(directions), state
 
-    rule = Rule(_init(state_dtype, flag("amsgrad", amsgrad)), update)
+    rule = Rule(_init(AdamState, state_dtype, flag("amsgrad", amsgrad)), update)
     return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, maximize)
 
 
@@ -183,7 +197,7 @@ def adamax(
         updates = step.descend(directions, 1 / bias_correction(b1, step.n))
         return updates, state._replace(mu=mu, nu=nu)
 
-    rule = Rule(_init(state_dtype), update)
+    rule = Rule(_init(AdamaxState, state_dtype), update)
     return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, maximize)
 
 
@@ -292,7 +306,7 @@ def radam(
         ]
         return descend(directions), state._replace(mu=mu, nu=nu)
 
-    rule = Rule(_init(state_dtype), update)
+    rule = Rule(_init(RAdamState, state_dtype), update)
     return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, maximize)
 
 
