@@ -39,6 +39,7 @@ def compare(
     tx: optax.GradientTransformation,
     *,
     steps: int | None = None,
+    horizon: int | None = None,
     dtype: Any = "float64",
     tolerance: float | None = None,
     min_tolerance: float = FLOAT64_TOLERANCE,
@@ -68,6 +69,7 @@ def compare(
             It is called several times, and must build new objects each time.
         tx: Any Optax transformation.
         steps: 200 by default, or fewer if `batches` ends first.
+        horizon: The number of steps up to which the rates are compared. 0 turns looking ahead off.
         dtype: float64, float32, bfloat16 or float16, by name or as either framework's type.
         tolerance: A fixed bound on the error. By default it is `min_tolerance` in float64, and
             in other dtypes a multiple of PyTorch's measured rounding error.
@@ -115,6 +117,7 @@ def compare(
         raise TypeError(f"tx must be an Optax transformation, such as optax.adam(1e-3), got {tx!r}")
     count = DEFAULT_STEPS if steps is None else steps
     _check_number("steps", count, numbers.Integral, 1)
+    _check_number("horizon", 0 if horizon is None else horizon, numbers.Integral, 0)
     _check_number("seed", seed, numbers.Integral, 0)
     _check_number("tolerance", 0 if tolerance is None else tolerance, numbers.Real, 0)
     _check_number("min_tolerance", min_tolerance, numbers.Real, 0)
