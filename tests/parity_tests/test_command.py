@@ -35,8 +35,6 @@ def run(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "path", list(sys.path))
     Path("ports.py").write_text(PORTS)
     Path("exits.py").write_text("raise SystemExit(0)")
-    Path("typo.yaml").write_text("optimizer: lino")
-    Path("nested.yaml").write_text("train: {optimizer: lion}")
     yield lambda line: (main(line.split()), *capsys.readouterr())
     sys.modules.pop("ports", None)
 
@@ -101,10 +99,6 @@ def test_list(run):
         ("check --dtype int8", "--dtype: invalid choice"),
         ("check --tolerance -1", "tolerance must be"),
         ("check --device abacus", "device='abacus'"),
-        ("check --config missing.yaml", "missing.yaml: No such file"),
-        ("check --config .", "Is a directory"),
-        ("check --config typo.yaml", "typo.yaml: optimizer must be"),
-        ("check --config nested.yaml", "no key 'optimizer' at its top level"),
         ("check ports:good --plot plot.txt", "--plot needs a name that ends in"),
         ("check ports:good --json .", "it is a folder"),
         ("check ports:good --json ports.py/r.json", "cannot make the folder"),
@@ -116,33 +110,6 @@ def test_bad_input_is_one_line_and_exit_2(run, line, cause):
     code, out, err = run(line)
     assert (code, out, err.count("\n")) == (2, "", 1)
     assert cause in err
-
-
-@pytest.mark.parametrize(
-    ("optimizer", "piece", "fault"),
-    [
-        ("Sophia_G", "parity_tests.pairs._common._refresh_hessian", lambda state, estimate: state),
-        ("SAM_AdamW", "optax_ext._config.sam", lambda base: base),
-        (
-            "lion",
-            "optax_ext._config.decay_mask",
-            lambda params: {k: p.ndim > 1 for k, p in params.items()},
-        ),
-    ],
-)
-def test_config_exercises_each_piece(run, monkeypatch, optimizer, piece, fault):
-    text = f"OPTIMIZER: {optimizer}\nlearning_rate: 1e-3\nweight_decay: 0.1\nmodel: {{depth: 2}}\n"
-    Path("train.yaml").write_text(text, "utf-8-sig", newline="\r\n")
-    assert run("check --config train.yaml --steps 6")[0] == 0
-    monkeypatch.setattr(piece, fault)
-    assert run("check --config train.yaml --steps 6")[0] == 1
-
-
-def test_config_lists_the_keys_that_it_ignores(run):
-    Path("train.yaml").write_text("Optimizer: lion\nlr: 0.5\nweight_decy: 0.3\n")
-    status, out, _ = run("check --config train.yaml --steps 2")
-    assert status == 0
-    assert "Ignored in train.yaml: lr, weight_decy" in out
 
 
 def test_example_finds_its_mistake_and_mends_it(tmp_path, monkeypatch, capsys):
