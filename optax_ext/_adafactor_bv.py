@@ -5,9 +5,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 from jax.typing import DTypeLike
 
+from optax_ext._derivatives import rsqrt, sqrt
 from optax_ext._leaves import (
     Leaves,
     PyTree,
@@ -26,7 +26,7 @@ from optax_ext._leaves import (
 )
 from optax_ext._masks import Mask
 from optax_ext._options import flag, float_dtype, integer, number
-from optax_ext._rule import LearningRate, Rule, Step, direction, optimizer
+from optax_ext._rule import Rule, Step, direction, optimizer
 from optax_ext._scalars import Scalar
 
 
@@ -47,7 +47,7 @@ def factored_axes(shape: tuple[int, ...], min_size: int) -> tuple[int, int] | No
 
 
 def _clip(u: jax.Array, threshold: Scalar, legacy: bool) -> jax.Array:
-    rms = jnp.sqrt(jnp.mean(jnp.square(u)))
+    rms = sqrt(jnp.mean(jnp.square(u)))
     if legacy:
         return u / jnp.where(rms == 0, 1, jnp.minimum(1, rms * threshold))
     return u / jnp.maximum(1, rms / threshold)
@@ -122,10 +122,10 @@ def _rule(
                 cols[k] = beta * cols[k] + gain * (mean_square_along(again[k], i) + tiny)
                 mean = jnp.mean(rows[k], i - 1 if legacy and i > j else i, keepdims=True)
                 # Roots first: R / mean R underflows for a zero row beside huge ones.
-                u = g * (jnp.sqrt(mean) / jnp.sqrt(rows[k])) * lax.rsqrt(cols[k])
+                u = g * (jnp.sqrt(mean) / jnp.sqrt(rows[k])) * rsqrt(cols[k])
             else:
                 vs[k] = beta * vs[k] + gain * (g * g + tiny)
-                u = g * lax.rsqrt(vs[k])
+                u = g * rsqrt(vs[k])
             directions.append(
                 u if clipping_threshold is None else _clip(u, clipping_threshold, legacy)
             )
@@ -147,7 +147,7 @@ def _rule(
 
 
 def adafactor_bv(
-    learning_rate: LearningRate = 1.0,
+    learning_rate: optax.ScalarOrSchedule = 1.0,
     *,
     min_dim_size_to_factor: int | None = None,
     decay_rate: Scalar = 0.8,
@@ -156,8 +156,9 @@ def adafactor_bv(
     momentum: Scalar | None = 0.9,
     momentum_dtype: DTypeLike = "bfloat16",
     eps: Scalar | None = None,
-    weight_decay: Scalar = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Mask = None,
+    mask: Mask = None,
     clipping_threshold: Scalar | None = None,
     unscaled_wd: bool = False,
     caution: bool = False,
@@ -182,8 +183,9 @@ def adafactor_bv(
         momentum: μ, or None to store no momentum.
         momentum_dtype: The dtype of m, or its name.
         eps: By default 1e-30, or 1e-7 for a float16 gradient.
-        weight_decay: λ.
+        weight_decay: λ, a number or a schedule.
         weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
+        mask: Optax's name for `weight_decay_mask`.
         clipping_threshold: The largest root mean square of a leaf's direction.
         unscaled_wd: Decay by λθ, not by γλθ.
         caution: Drop the coordinates where m and g disagree in sign, and rescale the rest.
@@ -200,7 +202,7 @@ def adafactor_bv(
         min_dim_size_to_factor, decay_rate, decay_offset, beta2_cap, momentum, momentum_dtype,
         eps, clipping_threshold, caution, legacy, state_dtype, unscaled_wd,
     )  # fmt: skip
-    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask)
+    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask)
 
 
 def scale_by_adafactor_bv(

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from optax_ext._derivatives import sqrt
 from optax_ext._leaves import Leaves, PyTree, ema, read
 from optax_ext._scalars import Scalar, bias_correction, log
 
@@ -21,7 +22,7 @@ def running_max(tree: PyTree, values: Leaves, decay: Scalar = 1.0) -> Leaves:
 
 def normalized(mu: Leaves, nu: Leaves, eps: Scalar, scale: Scalar = 1.0) -> Leaves:
     """scale·m / (√v + eps)."""
-    return [scale * m / (jnp.sqrt(v) + eps) for m, v in zip(mu, nu, strict=True)]
+    return [scale * m / (sqrt(v) + eps) for m, v in zip(mu, nu, strict=True)]
 
 
 def adam_step(
@@ -41,8 +42,9 @@ def rectification(b2: Scalar, n: jax.Array, threshold: Scalar) -> tuple[jax.Arra
     a = -log(b2)
     # Early on, ρ∞ − 2n/expm1(na) is the difference of two near-equal numbers, too rough in float32
     # to be compared with the threshold. There it is expanded in a.
-    early = n + _coth_less_pole(a / 2) - n * _coth_less_pole(n * a / 2)
-    rho = jnp.where(n * a < 0.1, early, limit - 2 * n / jnp.expm1(n * a))
+    na = jnp.minimum(n * a, 80.0)  # By then ρ is ρ∞, and an overflow would spoil its derivative.
+    early = n + _coth_less_pole(a / 2) - n * _coth_less_pole(na / 2)
+    rho = jnp.where(na < 0.1, early, limit - 2 * n / jnp.expm1(na))
     ready = rho > threshold
     ratio = (rho - 4) * (rho - 2) * limit / (rho * (limit - 4) * (limit - 2))
     return ready, jnp.sqrt(jnp.where(ready, ratio, 0.0))

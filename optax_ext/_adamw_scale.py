@@ -11,7 +11,7 @@ from optax_ext._adam import adam_step
 from optax_ext._leaves import Leaves, PyTree, counter, scalar, zeros
 from optax_ext._masks import Mask
 from optax_ext._options import flag, float_dtype, number
-from optax_ext._rule import LearningRate, Rule, Step, optimizer
+from optax_ext._rule import Rule, Step, optimizer
 from optax_ext._scalars import AxisName, Scalar, norm, weak
 
 
@@ -24,13 +24,14 @@ class AdamWScaleState(NamedTuple):
 
 
 def adamw_scale(
-    learning_rate: LearningRate = 1e-3,
+    learning_rate: optax.ScalarOrSchedule = 1e-3,
     *,
     b1: Scalar = 0.9,
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
-    weight_decay: Scalar = 0.01,
+    weight_decay: optax.ScalarOrSchedule = 0.01,
     weight_decay_mask: Mask = None,
+    mask: Mask = None,
     amsgrad: bool = False,
     maximize: bool = False,
     scale_lr: bool = True,
@@ -47,8 +48,9 @@ def adamw_scale(
         b1: The decay of the first moment.
         b2: The decay of the second moment.
         eps: Added to the root.
-        weight_decay: Decoupled, and scaled like the step.
+        weight_decay: A number or a schedule. It is decoupled, and scaled like the step.
         weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
+        mask: Optax's name for `weight_decay_mask`.
         amsgrad: Divide by the largest second moment so far.
         maximize: Climb the gradient.
         scale_lr: If False, this is plain AdamW.
@@ -83,4 +85,5 @@ def adamw_scale(
             factor = factor * weak(state.factor)
         return step.descend(step.decayed(directions), factor), state._replace(factor=factor)
 
-    return optimizer(Rule(init, update), learning_rate, weight_decay, weight_decay_mask, maximize)
+    rule = Rule(init, update)
+    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize)

@@ -40,7 +40,8 @@ def update_hessian(
         opt_state: Any tree that holds the state of `sophia` or `sophia_g`, however deeply.
         estimate: A tree like the parameters, or a function of no arguments that returns one.
         every: Act only once per this many optimizer steps, from step 0. A function is then run
-            only when due, also under jit, and not again for later micro-batches of that step.
+            only when due, also under jit, and not again for later micro-batches of that step,
+            even if its estimate was not finite.
         axis_name: Under `shard_map`, the axes over which the parameters are sharded.
 
     Returns:
@@ -85,7 +86,7 @@ def _refresh(state: SophiaState, estimate: PyTree, due: Any, axis_name: AxisName
     accept = due & finite
     refreshed = state._replace(
         hessian=[jnp.where(accept, a, b) for a, b in zip(new, old, strict=True)],
-        refreshed_at=jnp.where(accept, state.count, state.refreshed_at),
+        refreshed_at=jnp.where(due, state.count, state.refreshed_at),
         skipped=jnp.where(due & ~finite, state.skipped + 1, state.skipped),
     )
     return restore(refreshed, state)

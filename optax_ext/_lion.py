@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from optax_ext._leaves import Leaves, PyTree, counter, ema, zeros
 from optax_ext._masks import Mask
 from optax_ext._options import float_dtype, number
-from optax_ext._rule import LearningRate, Rule, Step, direction, optimizer
+from optax_ext._rule import Rule, Step, direction, optimizer
 from optax_ext._scalars import Scalar
 
 
@@ -37,12 +37,13 @@ def _rule(b1: Scalar, b2: Scalar, state_dtype: DTypeLike | None) -> Rule:
 
 
 def lion(
-    learning_rate: LearningRate = 1e-4,
+    learning_rate: optax.ScalarOrSchedule = 1e-4,
     *,
     b1: Scalar = 0.9,
     b2: Scalar = 0.99,
-    weight_decay: Scalar = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Mask = None,
+    mask: Mask = None,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -54,8 +55,9 @@ def lion(
         learning_rate: γ, a number or a schedule.
         b1: β₁, the share of the momentum in the direction.
         b2: β₂, the decay of the momentum.
-        weight_decay: λ.
+        weight_decay: λ, a number or a schedule.
         weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
+        mask: Optax's name for `weight_decay_mask`.
         maximize: Climb the gradient.
         state_dtype: The dtype of m. By default float32, or float64 for float64 parameters.
 
@@ -64,7 +66,7 @@ def lion(
     [-0.5, 0.5]
     """
     rule = _rule(b1, b2, state_dtype)
-    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, maximize)
+    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize)
 
 
 def scale_by_lion(

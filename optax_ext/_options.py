@@ -1,7 +1,7 @@
 """Checks on the options of a factory. Each returns the option in the form that the maths uses."""
 
 import numbers
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -48,6 +48,16 @@ def number(name: str, value: Any, interval: str) -> Scalar:
             )
         raise ValueError(message)
     return weak(value) if isinstance(value, jax.Array) else float(value)
+
+
+def scheduled(
+    name: str, value: optax.ScalarOrSchedule, interval: str
+) -> Callable[[jax.Array], Scalar]:
+    """An option that is a number or a schedule, as a function of the step count."""
+    if callable(value):
+        return lambda count: weak(value(count))
+    constant = number(name, value, interval)
+    return lambda _: constant
 
 
 def _within(x: float, interval: str) -> bool:

@@ -10,6 +10,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from optax_ext._derivatives import sqrt, times
 from optax_ext._leaves import (
     Leaves,
     PyTree,
@@ -23,7 +24,7 @@ from optax_ext._leaves import (
 )
 from optax_ext._masks import Mask
 from optax_ext._options import flag, float_dtype, integer, number
-from optax_ext._rule import LearningRate, Rule, Step, optimizer
+from optax_ext._rule import Rule, Step, optimizer
 from optax_ext._scalars import AxisName, Scalar, bias_correction, is_zero, total, weak
 
 
@@ -56,14 +57,15 @@ def _slice(x: jax.Array, stride: int) -> jax.Array:
 
 
 def prodigy(
-    learning_rate: LearningRate = 1.0,
+    learning_rate: optax.ScalarOrSchedule = 1.0,
     *,
     b1: Scalar = 0.9,
     b2: Scalar = 0.999,
     b3: Scalar | None = None,
     eps: Scalar = 1e-8,
-    weight_decay: Scalar = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Mask = None,
+    mask: Mask = None,
     decouple: bool = True,
     use_bias_correction: bool = False,
     safeguard_warmup: bool = False,
@@ -89,8 +91,9 @@ def prodigy(
         b2: β₂.
         b3: β₃; by default √β₂.
         eps: Added to the root, times d.
-        weight_decay: λ.
+        weight_decay: λ, a number or a schedule.
         weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
+        mask: Optax's name for `weight_decay_mask`.
         decouple: If False, λθ is added to the gradient instead.
         use_bias_correction: Multiply a by Adam's bias correction.
         safeguard_warmup: Use d in place of a in s, so that a warm-up does not inflate d.
@@ -181,7 +184,7 @@ def prodigy(
         d_hat = d_coef * numerator / jnp.where(moving, denominator, 1.0)
         first = state.d == jnp.asarray(d0, state.d.dtype)
         d_max = jnp.maximum(weak(state.d_max), d_hat)
-        new_d = jnp.minimum(d_max, jnp.where(first, jnp.maximum(d, d_hat), d) * growth_rate)
+        new_d = jnp.minimum(d_max, times(jnp.where(first, jnp.maximum(d, d_hat), d), growth_rate))
         advanced = dict(
             d=new_d, d_max=d_max, d_numerator=numerator, d_denom=denominator, d_hat=d_hat
         )
@@ -196,7 +199,7 @@ def prodigy(
             renew = jnp.where(b1 > 0, 1.0, new_d / d)
             tops = [renew * m for m in mu]
         floor = new_d * eps
-        directions = [m / (jnp.sqrt(v) + floor) for m, v in zip(tops, nu, strict=True)]
+        directions = [m / (sqrt(v) + floor) for m, v in zip(tops, nu, strict=True)]
         return step.descend(step.decayed(directions) if decouple else directions, factor), (
             state._replace(
                 k=jnp.where(moving, optax.safe_increment(state.k), state.k),
@@ -208,4 +211,4 @@ def prodigy(
             )
         )
 
-    return optimizer(Rule(init, update), learning_rate, weight_decay, weight_decay_mask)
+    return optimizer(Rule(init, update), learning_rate, weight_decay, weight_decay_mask, mask)

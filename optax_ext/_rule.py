@@ -6,6 +6,7 @@ state back into their trees and dtypes.
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -23,10 +24,8 @@ from optax_ext._leaves import (
     widen,
 )
 from optax_ext._masks import Mask, selected
-from optax_ext._options import flag, number
+from optax_ext._options import flag, scheduled
 from optax_ext._scalars import Scalar, is_zero, weak
-
-LearningRate = Scalar | Callable[[Any], Any]
 
 
 class Step(NamedTuple):
@@ -66,23 +65,28 @@ class Rule(NamedTuple):
 
 def optimizer(
     rule: Rule,
-    learning_rate: LearningRate,
-    weight_decay: Scalar,
+    learning_rate: optax.ScalarOrSchedule,
+    weight_decay: optax.ScalarOrSchedule,
     weight_decay_mask: Mask,
+    mask: Mask,
     maximize: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """The full optimizer of a rule. Its state is the rule's, whatever the options."""
-    if not callable(learning_rate):
-        learning_rate = number("learning_rate", learning_rate, "[0, inf)")
-    weight_decay = number("weight_decay", weight_decay, "[0, inf)")
+    if mask is not None and weight_decay_mask is not None:
+        raise ValueError("mask and weight_decay_mask are two names for one option, got both")
+    named = ("weight_decay_mask", weight_decay_mask) if mask is None else ("mask", mask)
     return _transformation(
-        rule, learning_rate, weight_decay, weight_decay_mask, flag("maximize", maximize)
+        rule,
+        scheduled("learning_rate", learning_rate, "[0, inf)"),
+        scheduled("weight_decay", weight_decay, "[0, inf)"),
+        partial(selected, *named),
+        flag("maximize", maximize),
     )
 
 
 def direction(rule: Rule) -> optax.GradientTransformationExtraArgs:
     """The `scale_by_` form of a rule: a rate of −1 cancels the sign, and nothing decays."""
-    tx = _transformation(rule, -1.0, 0.0, None, False)
+    tx = _transformation(rule, lambda _: -1.0, lambda _: 0.0, partial(selected, "", None), False)
 
     def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
         return tx.update(grads, state, grads if params is None else params, **extra)
@@ -91,25 +95,27 @@ def direction(rule: Rule) -> optax.GradientTransformationExtraArgs:
 
 
 def _transformation(
-    rule: Rule, learning_rate: LearningRate, weight_decay: Scalar, mask: Mask, maximize: bool
+    rule: Rule,
+    rate_at: Callable[[jax.Array], Scalar],
+    decay_at: Callable[[jax.Array], Scalar],
+    decaying: Callable[[PyTree], list[bool]],
+    maximize: bool,
 ) -> optax.GradientTransformationExtraArgs:
     def init(params: PyTree) -> Any:
         leaves = float_leaves("params", params)
-        selected("weight_decay_mask", mask, params)
+        decaying(params)
         return rule.init(tree_of(leaves, params))
 
     def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
         gs, ps = paired_leaves(grads, params)
         wide = [widen(p) for p in ps]
-        count = optax.safe_increment(state.count)
+        count, decay = optax.safe_increment(state.count), decay_at(state.count)
         step = Step(
             grads=[-g if maximize else g for g in read(gs, wide)],
             params=wide,
             n=weak(count),
-            rate=weak(learning_rate(state.count)) if callable(learning_rate) else learning_rate,
-            decays=[
-                weight_decay if on else 0.0 for on in selected("weight_decay_mask", mask, params)
-            ],
+            rate=rate_at(state.count),
+            decays=[decay if on else 0.0 for on in decaying(params)],
             grad_dtypes=[g.dtype for g in gs],
             param_dtypes=[p.dtype for p in ps],
             extra=extra,

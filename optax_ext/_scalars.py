@@ -14,6 +14,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
+from optax_ext._derivatives import sqrt
+
 Scalar = float | jax.Array
 AxisName = str | tuple[str, ...] | None
 
@@ -37,7 +39,18 @@ def log(x: Scalar) -> Scalar:
 
 def bias_correction(decay: Scalar, n: jax.Array) -> jax.Array:
     """1 − decayⁿ. Written plainly, it would lose four of float32's seven digits at 0.999."""
+    if isinstance(decay, float):
+        return -jnp.expm1(n * log(decay))
+    return _traced_bias_correction(decay, n)
+
+
+@jax.custom_jvp
+def _traced_bias_correction(decay: jax.Array, n: jax.Array) -> jax.Array:
     return -jnp.expm1(n * log(decay))
+
+
+# The logarithm's own derivative is infinite at a decay of 0.
+_traced_bias_correction.defjvps(lambda change, _, decay, n: -n * decay ** (n - 1) * change, None)
 
 
 def total(parts: Iterable[jax.Array], axis_name: AxisName = None) -> jax.Array:
@@ -60,4 +73,4 @@ def _varying(x: jax.Array) -> frozenset[str]:
 
 def norm(leaves: Iterable[jax.Array], axis_name: AxisName = None) -> jax.Array:
     """The Euclidean norm of all the leaves together."""
-    return jnp.sqrt(total((jnp.sum(jnp.square(x)) for x in leaves), axis_name))
+    return sqrt(total((jnp.sum(jnp.square(x)) for x in leaves), axis_name))

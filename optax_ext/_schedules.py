@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optax_ext._options import choice, integer, number, static
+from optax_ext._options import choice, number, static
 from optax_ext._scalars import Scalar
 
 _NAMES = (
@@ -22,7 +22,7 @@ _NAMES = (
 
 
 def xadam_schedule(
-    name: str, peak_value: Scalar, total_steps: int, *, warmup: float = 0.0, ends: Scalar = 0.0
+    name: str, peak_value: Scalar, total_steps: float, *, warmup: float = 0.0, ends: Scalar = 0.0
 ) -> optax.Schedule:
     """One of DeBERTa's schedules: a linear warm-up from zero, then the shape that is named.
 
@@ -40,7 +40,7 @@ def xadam_schedule(
     Args:
         name: One of the above.
         peak_value: What the factor is multiplied by.
-        total_steps: The length of the run.
+        total_steps: The length of the run. It need not be a whole number.
         warmup: The share of the run spent warming up; −1 also means none.
         ends: The final factor.
 
@@ -49,10 +49,11 @@ def xadam_schedule(
     [0.0, 1.0, 1.5, 0.5]
     """
     name, peak = choice("name", name, _NAMES), number("peak_value", peak_value, "[0, inf)")
-    total, ends = integer("total_steps", total_steps, 1), number("ends", ends, "[0, 1]")
+    total = float(number("total_steps", static("total_steps", total_steps), "(0, inf)"))
+    total, ends = int(total) if total.is_integer() else total, number("ends", ends, "[0, 1]")
     w = 0.0 if static("warmup", warmup) == -1 else float(number("warmup", warmup, "[0, 1)"))
     # Decided here, in Python: compiled, t/T is t·(1/T), which can fall on the other side of w.
-    warm_steps = bisect.bisect_left(range(total + 1), w, key=lambda t: t / total)
+    warm_steps = bisect.bisect_left(range(math.ceil(total) + 1), w, key=lambda t: t / total)
     cyclic = name == "warmup_cyclic_linear_cosine"
     rest = total - math.floor(total * w)
     if cyclic and rest < 4:
@@ -74,14 +75,33 @@ def xadam_schedule(
         elif name == "warmup_linear_cosine":
             shape = jnp.sin(math.pi / 2 * left / (1 - w)) ** 2
         else:
-            period = rest // 4
+            period = int(rest // 4)
             k, r = (x.astype(float) for x in jnp.divmod(t - math.floor(rest * w), period))
             shape = jnp.maximum(0, 1 - k / 4 - (1 - jnp.cos(math.pi * r / period)) / 8)
         return ends + (1 - ends) * shape
 
+    def position(count: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The steps since the schedule last began, and whether it is still warming up."""
+        if cyclic or isinstance(total, int):
+            t = count if cyclic else count % total
+            return t, t < warm_steps
+        first = count < math.ceil(total)  # Only a later round begins between two steps.
+        t = jnp.where(first, count.astype(float), count.astype(float) % total)
+        return t, jnp.where(first, count < warm_steps, t < _end_of_warmup(total, w))
+
     def schedule(count: ArrayLike) -> jax.Array:
-        t = jnp.asarray(count) if cyclic else jnp.asarray(count) % total
+        t, warming = position(jnp.asarray(count))
         rising = t.astype(float) / (total * w or 1)
-        return peak * jnp.where(t < warm_steps, rising, after_warmup(t))
+        return peak * jnp.where(warming, rising, after_warmup(t))
 
     return schedule
+
+
+def _end_of_warmup(total: float, w: float) -> float:
+    """The least float t for which t/total is not below w."""
+    t = total * w
+    while t > 0 and t / total >= w:
+        t = math.nextafter(t, 0)
+    while t / total < w:
+        t = math.nextafter(t, math.inf)
+    return t

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from optax_ext._leaves import Leaves, PyTree, counter, ema, read, scalar, zeros
 from optax_ext._masks import Mask
 from optax_ext._options import float_dtype, number
-from optax_ext._rule import LearningRate, Rule, Step, direction, optimizer
+from optax_ext._rule import Rule, Step, direction, optimizer
 from optax_ext._scalars import Scalar, bias_correction
 
 
@@ -24,7 +24,7 @@ class SophiaState(NamedTuple):
     hessian: PyTree
     b2: jax.Array  # For `update_hessian`.
     threshold: jax.Array  # For `diagnostics`: the last step's argument of `ratio`.
-    refreshed_at: jax.Array  # The count at the last accepted estimate, or -1.
+    refreshed_at: jax.Array  # The count at the last estimate, finite or not, or -1.
     skipped: jax.Array  # How many estimates were not finite.
 
     @staticmethod
@@ -94,14 +94,15 @@ def _sophia_g(
 
 
 def sophia_g(
-    learning_rate: LearningRate = 1e-4,
+    learning_rate: optax.ScalarOrSchedule = 1e-4,
     *,
     b1: Scalar = 0.965,
     b2: Scalar = 0.99,
     rho: Scalar = 0.04,
     batch_size: Scalar = 5120,
-    weight_decay: Scalar = 0.1,
+    weight_decay: optax.ScalarOrSchedule = 0.1,
     weight_decay_mask: Mask = None,
+    mask: Mask = None,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -119,8 +120,9 @@ def sophia_g(
         rho: ρ. The larger it is, the fewer coordinates are clipped.
         batch_size: The number of examples or tokens behind a `gauss_newton_bartlett` estimate;
             1 for `hutchinson`.
-        weight_decay: λ.
+        weight_decay: λ, a number or a schedule.
         weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
+        mask: Optax's name for `weight_decay_mask`.
         maximize: Climb the gradient.
         state_dtype: The dtype of m and h. By default float32, or float64 for float64 parameters.
 
@@ -129,18 +131,19 @@ def sophia_g(
     [-0.5, 0.5]
     """
     rule = _sophia_g(b1, b2, rho, batch_size, state_dtype)
-    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, maximize)
+    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize)
 
 
 def sophia(
-    learning_rate: LearningRate = 1e-4,
+    learning_rate: optax.ScalarOrSchedule = 1e-4,
     *,
     b1: Scalar = 0.965,
     b2: Scalar = 0.99,
     rho: Scalar = 0.04,
     batch_size: Scalar = 5120,
-    weight_decay: Scalar = 0.1,
+    weight_decay: optax.ScalarOrSchedule = 0.1,
     weight_decay_mask: Mask = None,
+    mask: Mask = None,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -158,7 +161,7 @@ def sophia(
     """
     number("batch_size", batch_size, "(0, inf)")
     rule = _sophia(b1, b2, rho, state_dtype)
-    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, maximize)
+    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize)
 
 
 def scale_by_sophia_g(

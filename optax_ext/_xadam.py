@@ -11,7 +11,7 @@ from optax_ext._adam import normalized, rectification, running_max
 from optax_ext._leaves import Leaves, PyTree, accumulate, counter, zeros
 from optax_ext._masks import Mask
 from optax_ext._options import choice, flag, float_dtype, number
-from optax_ext._rule import LearningRate, Rule, Step, direction, optimizer
+from optax_ext._rule import Rule, Step, direction, optimizer
 from optax_ext._scalars import AxisName, Scalar, bias_correction, norm
 
 
@@ -36,7 +36,9 @@ def _rule(
     eps = number("eps", eps, "[0, inf)")
     limit = number("max_grad_norm", max_grad_norm, "(-inf, inf]")
     with_radam, radam_th = flag("with_radam", with_radam), number("radam_th", radam_th, "[4, inf)")
-    kind = choice("opt_type", "adam" if opt_type is None else opt_type, ("adam", "admax", "adamax"))
+    kind = choice(
+        "opt_type", "adam" if opt_type in (None, "") else opt_type, ("adam", "admax", "adamax")
+    )
     dtype = float_dtype("state_dtype", state_dtype)
     never = with_radam and 2 / (1 - b2) - 1 <= radam_th
     if not isinstance(never, jax.core.Tracer) and never:
@@ -52,7 +54,8 @@ def _rule(
         scale = 1 / number("grad_scale", step.extra.get("grad_scale", 1.0), "(0, inf)")
         factor = number("lr_scale", step.extra.get("lr_scale", 1.0), "[0, inf)")
         if not isinstance(limit, float) or limit > 0:
-            excess = scale * norm(step.grads, axis_name) / limit
+            divisor = limit if isinstance(limit, float) else jnp.where(limit > 0, limit, 1.0)
+            excess = scale * norm(step.grads, axis_name) / divisor
             scale = scale / jnp.where(limit > 0, jnp.maximum(1, excess), 1.0)
 
         # For speed, each moment scales g in its own way. XLA would write a shared scale·g to
@@ -74,13 +77,14 @@ def _rule(
 
 
 def xadam(
-    learning_rate: LearningRate,
+    learning_rate: optax.ScalarOrSchedule,
     *,
     b1: Scalar = 0.9,
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
-    weight_decay: Scalar = 0.01,
+    weight_decay: optax.ScalarOrSchedule = 0.01,
     weight_decay_mask: Mask = None,
+    mask: Mask = None,
     max_grad_norm: Scalar = 1.0,
     with_radam: bool = False,
     radam_th: Scalar = 4.0,
@@ -102,8 +106,9 @@ def xadam(
         b1: β₁.
         b2: β₂.
         eps: Added to the root.
-        weight_decay: λ.
+        weight_decay: λ, a number or a schedule.
         weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
+        mask: Optax's name for `weight_decay_mask`.
         max_grad_norm: The largest norm of the whole gradient; 0 or less turns clipping off.
         with_radam: Multiply γ by RAdam's factor. The first few steps then only fill the moments.
         radam_th: The length ρ of the variance's average at which RAdam starts to step.
@@ -116,7 +121,7 @@ def xadam(
     [0.5]
     """
     rule = _rule(b1, b2, eps, max_grad_norm, with_radam, radam_th, opt_type, state_dtype, axis_name)
-    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask)
+    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask)
 
 
 def scale_by_xadam(

@@ -8,6 +8,7 @@ import optax
 from jax import lax
 from jax.typing import DTypeLike
 
+from optax_ext._derivatives import rsqrt, sqrt, times
 from optax_ext._leaves import (
     Leaves,
     PyTree,
@@ -22,7 +23,7 @@ from optax_ext._leaves import (
 )
 from optax_ext._masks import Mask
 from optax_ext._options import float_dtype, number
-from optax_ext._rule import LearningRate, Rule, Step, optimizer
+from optax_ext._rule import Rule, Step, optimizer
 from optax_ext._scalars import Scalar, weak
 
 
@@ -36,22 +37,23 @@ class AdafactorState(NamedTuple):
 
 
 def _rms(x: jax.Array) -> jax.Array:
-    return jnp.sqrt(jnp.mean(jnp.square(x)))
+    return sqrt(jnp.mean(jnp.square(x)))
 
 
 def _direction(g: jax.Array, by_row: jax.Array, by_col: Scalar, largest: Scalar) -> jax.Array:
-    return g * jnp.minimum(by_row * by_col, largest)
+    return g * jnp.minimum(times(by_row, by_col), largest)
 
 
 def adafactor(
-    learning_rate: LearningRate = 1e-2,
+    learning_rate: optax.ScalarOrSchedule = 1e-2,
     *,
     beta2_decay: Scalar = -0.8,
     eps1: Scalar | None = None,
     eps2: Scalar = 1e-3,
     d: Scalar = 1.0,
-    weight_decay: Scalar = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Mask = None,
+    mask: Mask = None,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -72,8 +74,9 @@ def adafactor(
         eps1: ε₁, the first of PyTorch's `eps`. By default the machine epsilon of the leaf's dtype.
         eps2: ε₂, the second.
         d: The largest root mean square of a leaf's direction.
-        weight_decay: λ.
+        weight_decay: λ, a number or a schedule.
         weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
+        mask: Optax's name for `weight_decay_mask`.
         maximize: Climb the gradient.
         state_dtype: The dtype of the statistics. By default float32, or float64 for float64
             parameters.
@@ -106,14 +109,15 @@ def adafactor(
                 rows[k] = beta * rows[k] + gain * mean_square_along(g, -1)
                 cols[k] = beta * cols[k] + gain * mean_square_along(grads_again[k], -2)
                 mean = jnp.maximum(jnp.mean(rows[k], -2, keepdims=True), floor)
-                factors = jnp.sqrt(mean) * lax.rsqrt(rows[k]), lax.rsqrt(cols[k])
+                factors = times(sqrt(mean), rsqrt(rows[k])), rsqrt(cols[k])
             else:
                 vs[k] = beta * vs[k] + gain * g * g
-                factors = lax.rsqrt(vs[k]), weak(1.0)
+                factors = rsqrt(vs[k]), weak(1.0)
             u = _direction(g, *factors, 1 / floor)
             again = _direction(g, *unshared((*factors, 1 / floor)))
             size = jnp.fmax(eps2, _rms(p))
             updates.append(-rate * size / jnp.fmax(1, _rms(again) / d) * u)
         return step.decayed(updates, -step.rate), state._replace(v_row=rows, v_col=cols, v=vs)
 
-    return optimizer(Rule(init, update), learning_rate, weight_decay, weight_decay_mask, maximize)
+    rule = Rule(init, update)
+    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize)

@@ -9,12 +9,13 @@ import optax
 from jax.typing import DTypeLike
 
 from optax_ext._adam import adam_step, normalized, rectification, running_max, second_moment
+from optax_ext._derivatives import sqrt
 from optax_ext._leaves import Leaves, PyTree, accumulate, counter, ema, round_to, scalar, zeros
 from optax_ext._masks import Mask
-from optax_ext._options import flag, float_dtype, number
-from optax_ext._rule import LearningRate, Rule, Step, optimizer
+from optax_ext._options import flag, float_dtype, number, scheduled
+from optax_ext._rule import Rule, Step, optimizer
 from optax_ext._scalars import Scalar, bias_correction, weak
-from optax_ext.torch_optim._momentum import Momentum, scheduled
+from optax_ext.torch_optim._momentum import Momentum
 
 
 class AdamState(NamedTuple):
@@ -72,13 +73,14 @@ def _decay(step: Step, decoupled: bool) -> tuple[Leaves, Callable[[Leaves], Leav
 
 
 def adam(
-    learning_rate: LearningRate = 1e-3,
+    learning_rate: optax.ScalarOrSchedule = 1e-3,
     *,
     b1: Momentum = 0.9,
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
-    weight_decay: Scalar = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Mask = None,
+    mask: Mask = None,
     amsgrad: bool = False,
     decoupled_weight_decay: bool = False,
     maximize: bool = False,
@@ -95,8 +97,9 @@ def adam(
         b1: β₁, a number or a schedule.
         b2: β₂.
         eps: Added to the root.
-        weight_decay: λ.
+        weight_decay: λ, a number or a schedule.
         weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
+        mask: Optax's name for `weight_decay_mask`.
         amsgrad: Divide by the largest v so far.
         decoupled_weight_decay: Add λθ to the direction, as AdamW does, and not to g.
         maximize: Climb the gradient.
@@ -115,17 +118,18 @@ def adam(
         return descend(directions), state
 
     rule = Rule(_init(AdamState, state_dtype, flag("amsgrad", amsgrad)), update)
-    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, maximize)
+    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize)
 
 
 def adamw(
-    learning_rate: LearningRate = 1e-3,
+    learning_rate: optax.ScalarOrSchedule = 1e-3,
     *,
     b1: Momentum = 0.9,
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
-    weight_decay: Scalar = 0.01,
+    weight_decay: optax.ScalarOrSchedule = 0.01,
     weight_decay_mask: Mask = None,
+    mask: Mask = None,
     amsgrad: bool = False,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
@@ -139,8 +143,9 @@ def adamw(
         b1: β₁, a number or a schedule.
         b2: β₂.
         eps: Added to the root.
-        weight_decay: λ. The default is 100 times that of `optax.adamw`.
+        weight_decay: λ, a number or a schedule. The default is 100 times that of `optax.adamw`.
         weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
+        mask: Optax's name for `weight_decay_mask`.
         amsgrad: Divide by the largest v so far.
         maximize: Climb the gradient.
         state_dtype: The dtype of m and v. By default float32, or float64 for float64 parameters.
@@ -152,18 +157,19 @@ def adamw(
     return adam(
         learning_rate, b1=b1, b2=b2, eps=eps, weight_decay=weight_decay,
         weight_decay_mask=weight_decay_mask, amsgrad=amsgrad, decoupled_weight_decay=True,
-        maximize=maximize, state_dtype=state_dtype,
+        mask=mask, maximize=maximize, state_dtype=state_dtype,
     )  # fmt: skip
 
 
 def adamax(
-    learning_rate: LearningRate = 2e-3,
+    learning_rate: optax.ScalarOrSchedule = 2e-3,
     *,
     b1: Momentum = 0.9,
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
-    weight_decay: Scalar = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Mask = None,
+    mask: Mask = None,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -178,8 +184,9 @@ def adamax(
         b1: β₁, a number or a schedule.
         b2: β₂.
         eps: Added to |g|.
-        weight_decay: λ.
+        weight_decay: λ, a number or a schedule.
         weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
+        mask: Optax's name for `weight_decay_mask`.
         maximize: Climb the gradient.
         state_dtype: The dtype of m and v. By default float32, or float64 for float64 parameters.
 
@@ -198,17 +205,18 @@ def adamax(
         return updates, state._replace(mu=mu, nu=nu)
 
     rule = Rule(_init(AdamaxState, state_dtype), update)
-    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, maximize)
+    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize)
 
 
 def nadam(
-    learning_rate: LearningRate = 2e-3,
+    learning_rate: optax.ScalarOrSchedule = 2e-3,
     *,
     b1: Momentum = 0.9,
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
-    weight_decay: Scalar = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Mask = None,
+    mask: Mask = None,
     momentum_decay: Scalar = 4e-3,
     decoupled_weight_decay: bool = False,
     maximize: bool = False,
@@ -226,8 +234,9 @@ def nadam(
         b1: β₁, a number or a schedule.
         b2: β₂.
         eps: Added to the root.
-        weight_decay: λ.
+        weight_decay: λ, a number or a schedule.
         weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
+        mask: Optax's name for `weight_decay_mask`.
         momentum_decay: ψ.
         decoupled_weight_decay: Add λθ to the direction, as AdamW does, and not to g.
         maximize: Climb the gradient.
@@ -256,17 +265,19 @@ def nadam(
         directions = normalized(blend, nu, eps * root, root)
         return descend(directions), state._replace(mu=mu, nu=nu, mu_product=product)
 
-    return optimizer(Rule(init, update), learning_rate, weight_decay, weight_decay_mask, maximize)
+    rule = Rule(init, update)
+    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize)
 
 
 def radam(
-    learning_rate: LearningRate = 1e-3,
+    learning_rate: optax.ScalarOrSchedule = 1e-3,
     *,
     b1: Momentum = 0.9,
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
-    weight_decay: Scalar = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Mask = None,
+    mask: Mask = None,
     decoupled_weight_decay: bool = False,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
@@ -281,8 +292,9 @@ def radam(
         b1: β₁, a number or a schedule.
         b2: β₂.
         eps: Added to the root, before its bias correction.
-        weight_decay: λ.
+        weight_decay: λ, a number or a schedule.
         weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
+        mask: Optax's name for `weight_decay_mask`.
         decoupled_weight_decay: Add λθ to the direction, as AdamW does, and not to g.
         maximize: Climb the gradient.
         state_dtype: The dtype of m and v. By default float32, or float64 for float64 parameters.
@@ -302,12 +314,12 @@ def radam(
         scale = jnp.where(ready, r * jnp.sqrt(bias_correction(b2, step.n)), 1.0)
         scale = scale / bias_correction(b1, step.n)
         directions = [
-            scale * m / jnp.where(ready, jnp.sqrt(v) + eps, 1) for m, v in zip(mu, nu, strict=True)
+            scale * m / jnp.where(ready, sqrt(v) + eps, 1) for m, v in zip(mu, nu, strict=True)
         ]
         return descend(directions), state._replace(mu=mu, nu=nu)
 
     rule = Rule(_init(RAdamState, state_dtype), update)
-    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, maximize)
+    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize)
 
 
 def _single(x: jax.Array) -> jax.Array:

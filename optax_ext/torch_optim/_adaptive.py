@@ -10,10 +10,10 @@ from jax.typing import DTypeLike
 from optax_ext._adam import normalized, second_moment
 from optax_ext._leaves import Leaves, PyTree, accumulate, counter, ema, read, zeros
 from optax_ext._masks import Mask
-from optax_ext._options import flag, float_dtype, number
-from optax_ext._rule import LearningRate, Rule, Step, optimizer
+from optax_ext._options import flag, float_dtype, number, scheduled
+from optax_ext._rule import Rule, Step, optimizer
 from optax_ext._scalars import Scalar, is_zero
-from optax_ext.torch_optim._momentum import Momentum, heavy_ball, paused, scheduled
+from optax_ext.torch_optim._momentum import Momentum, heavy_ball, paused
 
 
 class RMSpropState(NamedTuple):
@@ -35,12 +35,13 @@ class AdadeltaState(NamedTuple):
 
 
 def rmsprop(
-    learning_rate: LearningRate = 1e-2,
+    learning_rate: optax.ScalarOrSchedule = 1e-2,
     *,
     alpha: Scalar = 0.99,
     eps: Scalar = 1e-8,
-    weight_decay: Scalar = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Mask = None,
+    mask: Mask = None,
     momentum: Momentum | None = None,
     centered: bool = False,
     maximize: bool = False,
@@ -56,8 +57,9 @@ def rmsprop(
         learning_rate: γ, a number or a schedule.
         alpha: α.
         eps: Added to the root.
-        weight_decay: λ.
+        weight_decay: λ, a number or a schedule.
         weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
+        mask: Optax's name for `weight_decay_mask`.
         momentum: μ, a number or a schedule. None takes the same steps as 0, and stores no m.
         centered: Divide by the standard deviation of g.
         maximize: Climb the gradient.
@@ -93,15 +95,17 @@ def rmsprop(
             directions = mu if is_zero(off) else accumulate(mu, 1 - off, off, directions)
         return step.descend(directions), state._replace(nu=nu, grad_avg=grad_avg, mu=mu)
 
-    return optimizer(Rule(init, update), learning_rate, weight_decay, weight_decay_mask, maximize)
+    rule = Rule(init, update)
+    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize)
 
 
 def adagrad(
-    learning_rate: LearningRate = 1e-2,
+    learning_rate: optax.ScalarOrSchedule = 1e-2,
     *,
     lr_decay: Scalar = 0.0,
-    weight_decay: Scalar = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Mask = None,
+    mask: Mask = None,
     initial_accumulator_value: Scalar = 0.0,
     eps: Scalar = 1e-10,
     maximize: bool = False,
@@ -115,8 +119,9 @@ def adagrad(
     Args:
         learning_rate: γ, a number or a schedule.
         lr_decay: η.
-        weight_decay: λ.
+        weight_decay: λ, a number or a schedule.
         weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
+        mask: Optax's name for `weight_decay_mask`.
         initial_accumulator_value: Where v starts.
         eps: Added to the root.
         maximize: Climb the gradient.
@@ -139,16 +144,18 @@ def adagrad(
         factor = 1 / (1 + (step.n - 1) * lr_decay)
         return step.descend(normalized(grads, nu, eps), factor), state._replace(nu=nu)
 
-    return optimizer(Rule(init, update), learning_rate, weight_decay, weight_decay_mask, maximize)
+    rule = Rule(init, update)
+    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize)
 
 
 def adadelta(
-    learning_rate: LearningRate = 1.0,
+    learning_rate: optax.ScalarOrSchedule = 1.0,
     *,
     rho: Scalar = 0.9,
     eps: Scalar = 1e-6,
-    weight_decay: Scalar = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Mask = None,
+    mask: Mask = None,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -161,8 +168,9 @@ def adadelta(
         learning_rate: γ, a number or a schedule.
         rho: ρ.
         eps: Added under both roots.
-        weight_decay: λ.
+        weight_decay: λ, a number or a schedule.
         weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
+        mask: Optax's name for `weight_decay_mask`.
         maximize: Climb the gradient.
         state_dtype: The dtype of v and a. By default float32, or float64 for float64 parameters.
 
@@ -191,4 +199,5 @@ def adadelta(
             averages.append(a)
         return step.descend(deltas), state._replace(nu=nu, acc_delta=averages)
 
-    return optimizer(Rule(init, update), learning_rate, weight_decay, weight_decay_mask, maximize)
+    rule = Rule(init, update)
+    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize)

@@ -35,9 +35,12 @@ def _p_norm(leaves: Leaves, p: Scalar, axis_name: AxisName) -> jax.Array:
     largest = functools.reduce(jnp.maximum, peaks, weak(0.0))
     if isinstance(p, float) and p == math.inf:
         return largest
-    # In units of the largest entry no power overflows, and a traced p may be infinite too.
+    # In units of the largest entry no power overflows.
     unit = jnp.where((largest > 0) & (largest < math.inf), largest, 1.0)
-    return largest * total((jnp.sum(jnp.abs(x / unit) ** p) for x in leaves), axis_name) ** (1 / p)
+    power = p if isinstance(p, float) else jnp.where(p < math.inf, p, 1.0)
+    powers = total((jnp.sum(jnp.abs(x / unit) ** power) for x in leaves), axis_name)
+    # A root of 0, or an infinite power, would make the derivative NaN.
+    return largest * jnp.where(largest > 0, powers, 1.0) ** (1 / p)
 
 
 def clip_grad_norm(
@@ -63,7 +66,9 @@ def clip_grad_norm(
     p = math.inf if infinite else number("norm_type", norm_type, "(0, inf]")
 
     def clip(grads: Leaves) -> Leaves:
-        scale = jnp.minimum(limit / (_p_norm(grads, p, axis_name) + 1e-6), 1.0)
+        size = _p_norm(grads, p, axis_name) + 1e-6
+        # An infinite limit is never divided, which would make the derivative NaN.
+        scale = jnp.where(size < limit, 1.0, jnp.minimum(limit, size) / size)
         return [scale * g for g in grads]
 
     return _stateless(clip)

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from optax_ext._options import integer
@@ -14,8 +15,9 @@ LAST_STEP = 2**31 - 1  # Where Optax's counters stop.
 
 
 def steps(name: str, value: Any, least: int = 1) -> int:
-    """An option that is a number of steps."""
-    count = integer(name, value, least)
+    """An option that is a number of steps. As in PyTorch, `0.5 * 100` will do."""
+    is_whole = isinstance(value, float | np.floating) and float(value).is_integer()
+    count = integer(name, int(value) if is_whole else value, least)
     if count > LAST_STEP:
         raise ValueError(f"{name} must be at most {LAST_STEP}, got {value}")
     return count

@@ -3,21 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
 from optax_ext._leaves import Leaves, PyTree, accumulate
-from optax_ext._options import number
 from optax_ext._scalars import Scalar, weak
 
 Momentum = Scalar | Callable[[Any], Any]
-
-
-def scheduled(name: str, value: Momentum, interval: str) -> Callable[[jax.Array], Scalar]:
-    """An option that is a number or a schedule, as a function of the step count."""
-    if callable(value):
-        return lambda count: weak(value(count))
-    constant = number(name, value, interval)
-    return lambda _: constant
 
 
 def paused(momentum: Scalar) -> Scalar:

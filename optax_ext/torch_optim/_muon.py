@@ -11,12 +11,13 @@ import optax
 from jax import lax
 from jax.typing import DTypeLike
 
+from optax_ext._derivatives import sqrt
 from optax_ext._leaves import Leaves, PyTree, counter, ema, widen, zeros
 from optax_ext._masks import Mask
-from optax_ext._options import choice, flag, float_dtype, integer, number
-from optax_ext._rule import LearningRate, Rule, Step, optimizer
+from optax_ext._options import choice, flag, float_dtype, integer, number, scheduled
+from optax_ext._rule import Rule, Step, optimizer
 from optax_ext._scalars import Scalar
-from optax_ext.torch_optim._momentum import Momentum, scheduled
+from optax_ext.torch_optim._momentum import Momentum
 
 _ADJUSTMENTS = {
     "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
@@ -40,7 +41,7 @@ def _orthogonalize(
     """The Newton–Schulz iteration, rounded to bfloat16 wherever PyTorch stores a result."""
     a, b, c = coefficients
     x = _narrow(matrix)
-    x = _narrow(x / _narrow(jnp.maximum(jnp.sqrt(jnp.sum(x * x)), eps)))
+    x = _narrow(x / _narrow(jnp.maximum(sqrt(jnp.sum(x * x)), eps)))
     tall = matrix.shape[0] > matrix.shape[1]
     x = x.T if tall else x
 
@@ -68,10 +69,11 @@ def _orthogonalize(
 
 
 def muon(
-    learning_rate: LearningRate = 1e-3,
+    learning_rate: optax.ScalarOrSchedule = 1e-3,
     *,
-    weight_decay: Scalar = 0.1,
+    weight_decay: optax.ScalarOrSchedule = 0.1,
     weight_decay_mask: Mask = None,
+    mask: Mask = None,
     momentum: Momentum = 0.95,
     nesterov: bool = True,
     ns_coefficients: Sequence[Scalar] = (3.4445, -4.775, 2.0315),
@@ -92,8 +94,9 @@ def muon(
 
     Args:
         learning_rate: γ, a number or a schedule.
-        weight_decay: λ.
+        weight_decay: λ, a number or a schedule.
         weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
+        mask: Optax's name for `weight_decay_mask`.
         momentum: μ, a number or a schedule.
         nesterov: Look ahead.
         ns_coefficients: a, b and c.
@@ -137,4 +140,4 @@ def muon(
         ]
         return step.descend(step.decayed(directions)), state._replace(mu=mu)
 
-    return optimizer(Rule(init, update), learning_rate, weight_decay, weight_decay_mask)
+    return optimizer(Rule(init, update), learning_rate, weight_decay, weight_decay_mask, mask)

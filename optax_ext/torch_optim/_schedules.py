@@ -79,14 +79,14 @@ def constant_lr(
     Args:
         learning_rate: The rate from step `total_iters` on.
         factor: The share before that.
-        total_iters: The number of steps at the lower rate.
+        total_iters: The number of steps at the lower rate. As in PyTorch, 0 means all of them.
 
     >>> [float(constant_lr(1.0, factor=0.5, total_iters=2)(t)) for t in range(3)]
     [0.5, 0.5, 1.0]
     """
     rate, factor = _rate(learning_rate), number("factor", factor, "[0, 1]")
-    total = steps("total_iters", total_iters)
-    return lambda count: rate * real(jnp.where(count < total, factor, 1.0))
+    total = steps("total_iters", total_iters, 0)
+    return lambda count: rate * real(jnp.where((count < total) | (total == 0), factor, 1.0))
 
 
 def linear_lr(
@@ -102,18 +102,18 @@ def linear_lr(
         learning_rate: What the factor multiplies.
         start_factor: The factor at step 0.
         end_factor: The factor from step `total_iters` on.
-        total_iters: The length of the line.
+        total_iters: The length of the line. As in PyTorch, at 0 the factor stays at its start.
 
     >>> [float(linear_lr(1.0, start_factor=0.5, total_iters=2)(t)) for t in range(4)]
     [0.5, 0.75, 1.0, 1.0]
     """
-    rate, total = _rate(learning_rate), steps("total_iters", total_iters)
+    rate, total = _rate(learning_rate), steps("total_iters", total_iters, 0)
     start = number("start_factor", start_factor, "(0, 1]")
     end = number("end_factor", end_factor, "[0, 1]")
 
     def schedule(count: ArrayLike) -> jax.Array:
         t = jnp.minimum(count, total)
-        return rate * between(start, end, t, total - t)
+        return rate * between(start, end, t, max(total, 1) - t)
 
     return schedule
 

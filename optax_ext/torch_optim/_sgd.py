@@ -9,10 +9,10 @@ from jax.typing import DTypeLike
 
 from optax_ext._leaves import Leaves, PyTree, accumulate, counter, zeros
 from optax_ext._masks import Mask
-from optax_ext._options import flag, float_dtype, number
-from optax_ext._rule import LearningRate, Rule, Step, optimizer
+from optax_ext._options import flag, float_dtype, number, scheduled
+from optax_ext._rule import Rule, Step, optimizer
 from optax_ext._scalars import Scalar, is_zero
-from optax_ext.torch_optim._momentum import Momentum, heavy_ball, paused, scheduled
+from optax_ext.torch_optim._momentum import Momentum, heavy_ball, paused
 
 
 class SGDState(NamedTuple):
@@ -22,12 +22,13 @@ class SGDState(NamedTuple):
 
 
 def sgd(
-    learning_rate: LearningRate = 1e-3,
+    learning_rate: optax.ScalarOrSchedule = 1e-3,
     *,
     momentum: Momentum | None = None,
     dampening: Scalar = 0.0,
-    weight_decay: Scalar = 0.0,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Mask = None,
+    mask: Mask = None,
     nesterov: bool = False,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
@@ -42,8 +43,9 @@ def sgd(
         learning_rate: γ, a number or a schedule.
         momentum: μ, a number or a schedule. None takes the same steps as 0, and stores no m.
         dampening: τ.
-        weight_decay: λ.
+        weight_decay: λ, a number or a schedule.
         weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
+        mask: Optax's name for `weight_decay_mask`.
         nesterov: Look ahead. It needs momentum and no dampening.
         maximize: Climb the gradient.
         state_dtype: The dtype of m. By default float32, or float64 for float64 parameters.
@@ -81,4 +83,5 @@ def sgd(
         updates = step.descend(accumulate(mu, of_mu, of_grads, step.grads))
         return step.decayed(updates, -step.rate * of_grads), state
 
-    return optimizer(Rule(init, update), learning_rate, weight_decay, weight_decay_mask, maximize)
+    rule = Rule(init, update)
+    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize)

@@ -98,7 +98,8 @@ def test_every_option_is_varied_by_some_case(name):
         for option, default in defaults(getattr(optax_ext, name)).items()
         if all(case.options.get(option, default) == default for case in PAIRS[name].cases)
     }
-    assert unvaried <= {"axis_name"}  # That one needs several devices: see tests/optax_ext.
+    # One needs several devices, and the other is a second name: see tests/optax_ext.
+    assert unvaried <= ({"axis_name"} if name == "sam" else {"axis_name", "mask"})
 
 
 def test_every_name_in_the_config_has_a_case():

@@ -57,7 +57,8 @@ def test_close_in_float32(name):
 @pytest.mark.parametrize("name", torch_optim.__all__)
 def test_a_case_varies_every_option(name):
     varied = {key for case in PAIRS[f"torch_optim.{name}"].cases for key in case.options}
-    assert set(inspect.signature(getattr(torch_optim, name)).parameters) - varied <= {"axis_name"}
+    options = set(inspect.signature(getattr(torch_optim, name)).parameters)
+    assert options - varied <= {"axis_name", "mask"}  # tests/optax_ext has those.
 
 
 @pytest.mark.parametrize("name", CLASSES)
@@ -66,7 +67,7 @@ def test_options_and_defaults_are_pytorchs(name):
         return {key: p.default for key, p in inspect.signature(function).parameters.items()}
 
     wanted = {key: value for key, value in defaults(CLASSES[name]).items() if key not in NO_EFFECT}
-    wanted |= dict(learning_rate=wanted.pop("lr"), weight_decay_mask=None, state_dtype=None)
+    wanted |= dict(learning_rate=wanted.pop("lr"), weight_decay_mask=None, mask=None, state_dtype=None)
     if "betas" in wanted:
         wanted["b1"], wanted["b2"] = wanted.pop("betas")
     if name == "adafactor":

@@ -109,6 +109,25 @@ def test_an_estimate_that_is_not_finite_is_skipped_and_counted(sophia, bad):
     assert [diagnostics(s)["sophia_skipped_estimates"] for s in (state, after)] == [0, 1]
 
 
+def test_a_bad_estimate_is_not_retried_for_later_micro_batches():
+    tx, params, calls = optax.MultiSteps(optax_ext.sophia_g(), 3), jnp.ones(2), []
+
+    @jax.jit
+    def advance(params, state):
+        def estimate():
+            jax.debug.callback(lambda t: calls.append(int(t)), state.gradient_step)
+            return jnp.full(2, jnp.nan)
+
+        return step(tx, params, update_hessian(state, estimate, every=2))
+
+    state = tx.init(params)
+    for _ in range(9):
+        params, state = advance(params, state)
+    jax.effects_barrier()
+    assert calls == [0, 2]
+    assert diagnostics(state)["sophia_skipped_estimates"] == 2
+
+
 def test_bad_input():
     params = make_params()
     state = optax_ext.sophia().init(params)

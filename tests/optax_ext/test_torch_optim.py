@@ -47,7 +47,7 @@ BAD = [
     ("exponential_lr", (1, math.nan), {}, "gamma must be .*nan"),
     ("constant_lr", (1,), dict(factor=2), "factor must be .*2"),
     ("linear_lr", (1,), dict(start_factor=0), "start_factor must be .*0"),
-    ("linear_lr", (1,), dict(total_iters=0), "total_iters must be at least 1"),
+    ("linear_lr", (1,), dict(total_iters=-1), "total_iters must be at least 0"),
     ("polynomial_lr", (1,), dict(power=-1), "power must be .*-1"),
     ("cosine_annealing_lr", (1, 0), {}, "T_max must be at least 1"),
     ("cosine_annealing_warm_restarts", (1, 5), dict(T_mult=1.5), "T_mult must be an integer"),
