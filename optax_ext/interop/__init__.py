@@ -18,6 +18,8 @@ not raise. It adds a sentence to the plan's `Problems`, so that one error can li
 `to_optax` merges PyTorch's groups into as few transformations as it can (`_optax_side`), and fills
 their state. `to_torch` searches an Optax state for each parameter's share, and writes it back.
 
+The last check is a **trial** (`_trial`): both sides take a few steps on a miniature of the run.
+
 The tree of `Run.opt_state` is a stored format, so the merging and `_wrappers` must keep giving the
 same tree for the same run. Only `_internals` touches private attributes of other libraries.
 """

@@ -38,6 +38,15 @@ def tensor_fault(tensor: Any) -> str | None:
     return None
 
 
+def write_fault(tensor: Tensor) -> str | None:
+    """Why a tensor that can be read cannot be written, if it cannot."""
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        return "was made in inference mode, and cannot be written; make the model outside it"
+    if any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)):
+        return "is expanded, so its entries share memory; clone it"
+    return None
+
+
 def array_fault(array: Any) -> str | None:
     """Why the values of this leaf cannot be read, if they cannot."""
     if not isinstance(array, jax.Array | np.ndarray | np.generic):

@@ -9,6 +9,15 @@ def sam_is_mid_step(sam: Any) -> bool:
     return sam._origins is not None
 
 
+def has_step_hooks(optimizer: Any) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+
+
+def without_hooks(optimizer: Any) -> dict[str, Any]:
+    """Its attributes, but for its hooks and the wrapper that a scheduler puts over `step`."""
+    return {k: v for k, v in vars(optimizer).items() if k != "step" and not k.endswith("_hooks")}
+
+
 def lion_initial_rate(lion_pytorch: Any) -> float:
     return lion_pytorch._init_lr
 
@@ -16,6 +25,10 @@ def lion_initial_rate(lion_pytorch: Any) -> float:
 def stages(scheduler: Any) -> list[Any]:
     """The schedulers directly inside one, if any."""
     return list(getattr(scheduler, "_schedulers", ()))
+
+
+def set_stages(scheduler: Any, new: list[Any]) -> None:
+    scheduler._schedulers = new
 
 
 def milestones(sequential: Any) -> list[int]:
@@ -41,7 +54,7 @@ def restart(scheduler: Any) -> None:
     for stage in with_stages(scheduler):
         stage.last_epoch, stage._step_count = -1, 1
         if isinstance(stage, lr_scheduler.CosineAnnealingWarmRestarts):
-            stage.T_cur, stage.T_i = 0, stage.T_0
+            stage.T_cur, stage.T_i, stage._step_count = 0, stage.T_0, 0
     first = scheduler
     while isinstance(first, lr_scheduler.SequentialLR):
         first.last_epoch = 0

@@ -19,6 +19,7 @@ _REMEDY = "use a class from torch.optim or torch_ref, and load this one's state_
 
 
 class OptimizerPlan(NamedTuple):
+    optimizer: Any
     adapter: Adapter  # Under SAM, that of its base.
     scheduler: SchedulerAdapter
     sam: Options | None
@@ -37,6 +38,23 @@ class OptimizerPlan(NamedTuple):
         """The most steps that any parameter is known to have taken."""
         links = (link for _, _, members in self.moving_groups() for link in members)
         return max((self.adapter.steps(link.tensor) for link in links), default=0)
+
+    def doubts(self) -> Iterable[str]:
+        """What may be part of this run, and is not moved to Optax."""
+        if any(map(_internals.has_step_hooks, (self.optimizer, self.adapter.optimizer))):
+            yield "The optimizer has step hooks, which are not moved. Port any that change a step."
+        rates = {plain(group["lr"]) for group in self.optimizer.param_groups}
+        first = plain(self.optimizer.defaults["lr"])
+        if (
+            self.scheduler.scheduler is None
+            and len(rates) == 1
+            and 0 < (rate := rates.pop()) < first
+        ):
+            yield (
+                f"The rate is {rate:.6g}, below the {first:.6g} that the optimizer was made with, "
+                "and will stay constant. If ReduceLROnPlateau or your loop sets it, port that, or "
+                "pass an Optax schedule as scheduler."
+            )
 
 
 class Plan(NamedTuple):
@@ -60,16 +78,19 @@ def make_plan(
         schedule = adapt_scheduler(optimizer, scheduler, steps_per_epoch)
         problems.extend(schedule.faults())
         name, sam = recognize(optimizer, [*ADAPTERS, _SAM], _REMEDY, problems), None
+        base = optimizer
         if name == _SAM:
             sam = _sam_options(optimizer, members, problems)
-            optimizer = optimizer.base_optimizer  # type: ignore[attr-defined]
-            name = recognize(optimizer, ADAPTERS, _REMEDY, problems)
+            base = optimizer.base_optimizer  # type: ignore[attr-defined]
+            name = recognize(base, ADAPTERS, _REMEDY, problems)
         if name is not None:
-            adapter = replace(ADAPTERS[name], optimizer=optimizer)
+            adapter = replace(ADAPTERS[name], optimizer=base)
             problems.extend(adapter.faults())
             if unknown := [k for k in adapter.unknown_options() if not (sam and k in _SAM_OPTIONS)]:
                 problems.append(f"{name} has {some(unknown)}, an option that is not known here")
-            plan.optimizers.append(OptimizerPlan(adapter, schedule, sam, mapping.params, members))
+            plan.optimizers.append(
+                OptimizerPlan(optimizer, adapter, schedule, sam, mapping.params, members)
+            )
     return plan
 
 

@@ -1,14 +1,26 @@
-"""The reasons why a run cannot be moved, gathered so that the user sees them all at once."""
+"""What stands in the way of a move, gathered so that the user sees it all at once."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Sequence
 
 
 class Problems(list[str]):
+    """The reasons to refuse. A *doubt* is a mistake that is likely, but cannot be known."""
+
+    def __init__(self, problems: Iterable[str] = ()) -> None:
+        super().__init__(problems)
+        self.doubts: list[str] = []
+
     def refuse(self) -> None:
-        """Raise if there are any."""
+        """Raise if there are any problems."""
         if self:
             lines = "".join(f"\n  - {problem}" for problem in dict.fromkeys(self))
             raise ValueError(f"The run cannot be moved exactly, so nothing was changed:{lines}")
+
+    def warn(self) -> None:
+        """Tell the caller of `to_optax` or `to_torch` of each doubt."""
+        for doubt in dict.fromkeys(self.doubts):
+            warnings.warn(doubt, stacklevel=3)
 
 
 def some(names: Sequence[str]) -> str:

@@ -65,12 +65,12 @@ def table(
 
 
 def _describe(plan: OptimizerPlan, merged: MergedGroup, timing: Timing) -> str:
-    notes = [f"{merged.label}: {Call(plan.adapter.factory, (merged.curves.rate,), merged.options)}"]
+    factory = plan.adapter.factory_for(merged.options)
+    notes = [f"{merged.label}: {Call(factory, (merged.curves.rate,), merged.options)}"]
     if "step" in plan.adapter.scalars:
         notes.append(f"step {merged.count}")
     if timing.position is not None:
-        every = f", every {timing.period} steps" if timing.period > 1 else ""
-        notes.append(f"schedule at {timing.position // timing.period}{every}")
+        notes.append(f"schedule at {timing.position // timing.period}{timing.cadence}")
     if merged.in_layout:
         notes.append("in PyTorch's layout")
     return ", ".join(notes)

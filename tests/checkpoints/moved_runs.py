@@ -23,7 +23,7 @@ class Case(NamedTuple):
     bias_group: dict | None = None  # The options of a second group, if the bias has one.
     scheduler: Callable = lambda optimizer: None
     frozen_bias: bool = False
-    steps_per_epoch: int | None = None
+    steps_per_epoch: int = 1
 
     def make(self):
         model = torch.nn.Linear(3, 4, dtype=torch.float64)
@@ -34,7 +34,7 @@ class Case(NamedTuple):
         return model, optimizer, self.scheduler(optimizer)
 
     def train(self, objects, steps):
-        small.train(*objects, steps, every=self.steps_per_epoch or 1)
+        small.train(*objects, steps, every=self.steps_per_epoch)
 
     def to_optax(self, objects):
         model, optimizer, scheduler = objects

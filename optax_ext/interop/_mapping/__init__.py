@@ -7,6 +7,15 @@ values of that tensor's shape: the weights, or an optimizer's moments.
 
 from ._links import Layout, Link, Shape
 from ._matching import ModelMapping, map_model
-from ._names import Layouts, Rename
+from ._names import Layouts, Rename, bare
 
-__all__ = ["Layout", "Layouts", "Link", "ModelMapping", "Rename", "Shape", "map_model"]
+__all__ = [
+    "Layout",
+    "Layouts",
+    "Link",
+    "ModelMapping",
+    "Rename",
+    "Shape",
+    "bare",
+    "map_model",
+]

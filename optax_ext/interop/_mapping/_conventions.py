@@ -52,7 +52,7 @@ def convention(module: nn.Module, parent: nn.Module | None, name: str, x: Tensor
         return Convention([(name, ("embedding",))], same)
     if isinstance(module, _NORMS) and name in (ends := {"weight": "scale", "bias": "bias"}):
         return Convention([(name, (ends[name],))], same)
-    if isinstance(module, BATCH_NORMS) and name in STATISTICS:
-        return Convention([(name, (STATISTICS[name],))], same)
+    if name in STATISTICS:
+        return Convention([(name, (STATISTICS[name],)), *any_spelling(name)], same)
     # A vector has only one layout.
     return Convention(any_spelling(name), same if x.numel() == max(x.shape, default=1) else None)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 Shape = tuple[int, ...]
+_SMALL, _SHORT = 4096, 16  # A tensor of so few entries, and an axis so short, are not shrunk.
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class Link:
     def is_identity(self) -> bool:
         return self.only_transposes and self.layout == unchanged(self.tensor.ndim)
 
-    def in_torch_layout(self, path: str | None = None) -> "Link":
+    def as_is(self, path: str | None = None) -> "Link":
         """The link to one leaf that is just like the tensor."""
         layout = unchanged(self.tensor.ndim)
         return Link(self.names, self.tensor, layout, {path or self.name: self.shape})
@@ -111,6 +112,27 @@ class Link:
         layout = self.layout if len(shape) == self.tensor.ndim else unchanged(len(shape))
         leaves = {path: tuple(shape[axis] for axis in layout.axes) for path in self.leaves}
         return Link(self.names, torch.empty(shape, device="meta"), layout, leaves)
+
+    def shrunk(self) -> "Link":
+        """The link for a stand-in with short axes, which keep their order by size."""
+        if self.tensor.numel() <= _SMALL:
+            return self
+        # Each axis of the tensor and of a leaf is a product of some consecutive factors.
+        factors = {path: _factors(leaf, self._piece(leaf)) for path, leaf in self.leaves.items()}
+        long = sorted({n for sizes in factors.values() for n in sizes if n > _SHORT})
+        leaves, pieces = {}, []
+        for path, old in factors.items():
+            new = [_SHORT + 1 + long.index(n) if n > _SHORT else n for n in old]
+            leaves[path] = _regrouped(self.leaves[path], old, new)
+            pieces.append(_regrouped(self._piece(self.leaves[path]), old, new))
+        arranged = (*pieces[0][:-1], sum(piece[-1] for piece in pieces))
+        unflattened = tuple(arranged[axis] for axis in np.argsort(self.layout.axes))
+        shape, layout = unflattened, self.layout
+        if layout.unflatten:
+            shape = _regrouped(self.shape, layout.unflatten, unflattened)
+            layout = replace(layout, unflatten=unflattened)
+        small = Link(self.names, torch.empty(shape, device="meta"), layout, leaves)
+        return self if small.fault() else small
 
     def split(self, values: np.ndarray) -> Iterator[np.ndarray]:
         """The leaves for values shaped like the tensor."""
@@ -167,3 +189,16 @@ class Link:
 
 def _cuts(shape: Shape) -> set[int]:
     return set(itertools.accumulate(shape, operator.mul, initial=1))
+
+
+def _factors(one: Shape, other: Shape) -> list[int]:
+    """The coarsest shape that both are merged from."""
+    return [b // a for a, b in itertools.pairwise(sorted(_cuts(one) | _cuts(other)))]
+
+
+def _regrouped(shape: Shape, old: Sequence[int], new: Sequence[int]) -> Shape:
+    """A shape that is merged from the old factors, merged in the same way from the new ones."""
+    ends = list(itertools.accumulate(old, operator.mul))
+    bounds = itertools.pairwise(itertools.accumulate(shape, operator.mul, initial=1))
+    pairs = list(zip(ends, new, strict=True))
+    return tuple(math.prod(n for end, n in pairs if low < end <= high) for low, high in bounds)

@@ -1,7 +1,6 @@
 """Matching each of a model's tensors to its leaves, by name."""
 
 import itertools
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -16,7 +15,16 @@ from .._paths import by_path
 from .._problems import Problems, some
 from ._conventions import BATCH_NORMS, STATISTICS, Convention, any_spelling, convention
 from ._links import Layout, Link, unchanged
-from ._names import Layouts, Rename, canonical, checked_layouts, ends_with, layout_keys, renamed
+from ._names import (
+    Layouts,
+    Rename,
+    bare,
+    canonical,
+    checked_layouts,
+    ends_with,
+    layout_keys,
+    renamed,
+)
 
 
 class ModelMapping(NamedTuple):
@@ -24,14 +32,14 @@ class ModelMapping(NamedTuple):
     params: list[Link]
     buffers: list[Link]
 
-    def warn_of_statistics(self) -> None:
-        """Tell the caller of `to_optax` or `to_torch` that BatchNorm's statistics stay behind."""
+    def doubt_statistics(self, problems: Problems) -> None:
+        """Note the buffers that training changes, and that this mapping leaves behind."""
+        moved = {link.name for link in self.buffers}
         places = (tied[0] for tied in _places(self.model, "named_buffers"))
-        if names := [place.name for place in places if place.is_statistic]:
-            warnings.warn(
+        if names := [x.name for x in places if x.is_statistic and x.name not in moved]:
+            problems.doubts.append(
                 f"{some(names)} are not moved. Pass Flax's batch statistics as buffers, or "
-                "buffers={} to leave them.",
-                stacklevel=3,
+                "buffers={} to leave them."
             )
 
 
@@ -49,7 +57,13 @@ class _Place(NamedTuple):
 
     @property
     def is_statistic(self) -> bool:
-        return isinstance(self.module, BATCH_NORMS) and self.attribute in STATISTICS
+        """Whether training changes this buffer. Spectral norms keep two singular vectors."""
+        return self.attribute in (*STATISTICS, "weight_u", "weight_v", "_u", "_v")
+
+    @property
+    def needs_leaf(self) -> bool:
+        """Flax's other norms keep no statistics, so only BatchNorm's must be in a given tree."""
+        return self.is_statistic and isinstance(self.module, BATCH_NORMS)
 
 
 _Needed = Callable[[list[_Place]], bool]  # Whether a tensor must have a leaf.
@@ -83,12 +97,18 @@ def map_model(
         return _Matcher(tree, rename, stated, problems).match(tensors, needed)
 
     links = link(weights, params, lambda tied: True)
-    wanted = bool(by_path(buffers)) or (buffers is None and params is None)
-    buffer_links = link(others, buffers, lambda tied: tied[0].is_statistic) if wanted else []
+    buffer_links = []
+    if buffers is None and params is None:
+        buffer_links = link(others, None, lambda tied: tied[0].is_statistic)
+    elif by_path(buffers):
+        buffer_links = link(others, buffers, lambda tied: tied[0].needs_leaf)
     for each in (*links, *buffer_links):
         if fault := tensor_fault(each.tensor):
             problems.append(f"{each.name} {fault}")
-    return ModelMapping(model, links, buffer_links)
+    mapping = ModelMapping(model, links, buffer_links)
+    if buffers is None or by_path(buffers):
+        mapping.doubt_statistics(problems)
+    return mapping
 
 
 def _places(model: nn.Module, method: str) -> list[list[_Place]]:
@@ -132,8 +152,9 @@ class _Matcher:
             self.paths[canonical(path)].append(path)
 
     def match(self, tensors: list[list[_Place]], needed: _Needed) -> list[Link]:
-        names = {place.name for tied in tensors for place in tied}
-        flat = self.keys == set(self.shapes) <= names and not (self.rename or self.layouts)
+        names = {bare(place.name) for tied in tensors for place in tied}
+        flat = self.keys == set(self.shapes) and set(map(bare, self.keys)) <= names
+        flat = flat and not (self.rename or self.layouts)
         links = []
         for tied in tensors:
             tried = {

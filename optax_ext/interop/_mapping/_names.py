@@ -12,9 +12,14 @@ Rename = Mapping[str, str | Sequence[str]] | Callable[[str], str | Sequence[str]
 Layouts = Mapping[Any, Layout | Sequence[int]] | None
 
 
+def bare(name: str) -> str:
+    """A name without what `torch.compile` and `DistributedDataParallel` add to it."""
+    return re.sub(r"^(module\.)+", "", re.sub(r"(?<![^.])_orig_mod\.", "", name))
+
+
 def canonical(path: str) -> str:
     """One spelling for `net.0`, NNX's `net.layers.0` and Linen's `params.net.layers_0`."""
-    path = re.sub(r"_(\d+)(?=\.|_\d|$)", r".\1", path.removeprefix("params."))
+    path = re.sub(r"_(\d+)(?=\.|_\d|$)", r".\1", bare(path.removeprefix("params.")))
     return re.sub(r"(^|\.)(layers\.)+(?=\d)", r"\1", path)
 
 

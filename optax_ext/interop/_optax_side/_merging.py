@@ -28,7 +28,7 @@ class MergedGroup:
 
     def seen_links(self) -> list[Link]:
         """The links to the leaves that the optimizer sees."""
-        return [link.in_torch_layout() if self.in_layout else link for link in self.links]
+        return [link.as_is() if self.in_layout else link for link in self.links]
 
     def admits(self, traits: dict[str, Any], decay: float) -> bool:
         return traits == self.traits and (not decay or self.options["weight_decay"] in (0, decay))

@@ -10,7 +10,7 @@ from optax_ext._layout import InLayoutState
 from optax_ext._leaves import PyTree, unbox
 
 from .._arrays import array_fault
-from .._mapping import Link
+from .._mapping import Link, bare
 from .._optimizers import Adapter
 from .._paths import by_path, dotted
 from .._problems import Problems, some
@@ -23,45 +23,55 @@ class FoundState(NamedTuple):
     state: Any
     fields: dict[str, dict[str, Any]]  # The leaves of each tree in it.
     position: Any  # Of its schedule.
-    in_layout: bool
+    view_names: dict[str, str] | None  # Under `in_layout`, each leaf's path by its bare name.
+    path: tuple  # Where it lies in the whole state.
 
     def link(self, link: Link) -> Link | None:
         """The link to its leaves for a parameter, if it has them."""
         options = [link]
-        if self.in_layout:
-            paths = [link.name, *link.leaves] if len(link.leaves) == 1 else [link.name]
-            options = [link.in_torch_layout(path) for path in paths]
+        if self.view_names is not None:
+            name = self.view_names.get(bare(link.name), link.name)
+            paths = [name, *link.leaves] if len(link.leaves) == 1 else [name]
+            options = [link.as_is(path) for path in paths]
         trees = self.fields.values()
         return next((x for x in options if any(x.leaves.keys() <= t.keys() for t in trees)), None)
 
 
-def find_states(opt_state: PyTree, adapter: Adapter, problems: Problems) -> Sequence[FoundState]:
-    """Empty if the state cannot be read."""
+def find_states(
+    opt_state: PyTree, adapter: Adapter, has_tx: bool, problems: Problems
+) -> Sequence[FoundState]:
+    """Empty if the state cannot be read. `has_tx` if a trial will confirm whose state it is."""
     tree, others = unbox(opt_state), list[str]()
     faults = {path: fault for path, x in by_path(tree).items() if (fault := array_fault(x))}
     for fault in dict.fromkeys(faults.values()):
         problems.append(f"{some([p for p in faults if faults[p] == fault])} in opt_state {fault}")
-    classes = adapter.state_classes()
+    classes = adapter.state_classes(has_tx)
+    stops = (*classes, ScheduledState, InLayoutState)
+
+    def class_of(node: Any) -> type:
+        return getattr(type(node), "plain_class", type(node))  # See `with_epochs`.
 
     def search(tree: PyTree, root: tuple, position: Any, in_layout: bool) -> Iterator[FoundState]:
-        stops = (*classes, ScheduledState, InLayoutState)
-        for path, node in jax.tree.leaves_with_path(tree, is_leaf=lambda x: type(x) in stops):
+        for path, node in jax.tree.leaves_with_path(tree, is_leaf=lambda x: class_of(x) in stops):
+            path, inner = root + path, (*root, *path, jax.tree_util.GetAttrKey("inner_state"))
             if isinstance(node, ScheduledState):
-                yield from search(node.inner_state, root + path, node.position, in_layout)
+                yield from search(node.inner_state, inner, node.position, in_layout)
             elif isinstance(node, InLayoutState):
-                yield from search(node.inner_state, root + path, position, True)
-            elif type(node) in classes:
+                yield from search(node.inner_state, inner, position, True)
+            elif class_of(node) in classes:
                 fields = {key: by_path(getattr(node, key, None)) for key in adapter.fields.values()}
                 at = node.count if position is None else position
-                yield FoundState(node, fields, at, in_layout)
+                names = {bare(name): name for leaves in fields.values() for name in leaves}
+                yield FoundState(node, fields, at, names if in_layout else None, path)
             elif np.ndim(node):  # Scalars are the counts and hyperparameters of wrappers.
-                others.append(dotted(root + path))
+                others.append(dotted(path))
 
     found = list(search(tree, (), None, False))
     if not found:
+        could_be = adapter.state_classes(True) != classes
         problems.append(
             f"opt_state does not hold the state of {adapter.factory.__name__}, which is this "
-            "optimizer's equivalent"
+            "optimizer's equivalent" + "; if it means the same, pass tx= to show that" * could_be
         )
     elif others:
         problems.append(

@@ -1,5 +1,6 @@
 """How one PyTorch optimizer and its Optax factory correspond."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,8 +8,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
+import optax
 import torch
 from torch import Tensor
+
+from optax_ext.torch_optim._adam import AdamState
 
 from .._arrays import plain
 from .._mapping import Link, Shape
@@ -41,13 +45,13 @@ class Adapter:
     fields: Mapping[str, str]  # For each slot, the field of the Optax state that holds it.
     float32_state: bool = False  # PyTorch's slots are float32 even for narrower parameters.
     uses_count: bool = True  # The step count enters the maths.
-    stock_state: type | None = None  # A state class of stock Optax that means the same.
     optimizer: Any = None
 
     own_options: ClassVar[tuple[str, ...]] = ()  # Those that a subclass maps or checks itself.
     scalars: ClassVar[tuple[str, ...]] = ("step",)  # The keys of a parameter's state but slots.
     count_is_position: ClassVar[bool] = False  # Optax's `count` serves only the schedule.
     norm_per_group: ClassVar[bool] = False  # So groups cannot be merged, even if they are alike.
+    rounding: ClassVar[float] = 0.0  # The error of a step whose arithmetic is always narrow.
     one_estimate: ClassVar[bool] = False  # It spans the groups, so they must all be merged.
 
     def options(self, group: Group) -> Options:
@@ -66,14 +70,29 @@ class Adapter:
         return [key for key in self.optimizer.defaults if _SPELLINGS.get(key, key) not in known]
 
     def _accepted(self) -> list[str]:
-        return list(inspect.signature(self.factory).parameters)[1:]
+        return [key for key in _keywords(self.factory) if not key.endswith("mask")]
 
-    def state_classes(self) -> tuple[type | None, ...]:
+    def state_classes(self, has_tx: bool) -> list[type]:
+        """The classes of state that can be written. With `tx`, a trial tells look-alikes apart."""
         matrix = jax.ShapeDtypeStruct((1, 1), np.float32)
-        return type(jax.eval_shape(self.factory(1.0).init, matrix)), self.stock_state
+        own = type(jax.eval_shape(self.factory(1.0).init, matrix))
+        if has_tx and issubclass(own, AdamState):
+            return list(dict.fromkeys([own, AdamState, optax.ScaleByAdamState]))
+        return [own, optax.ScaleByAdamState] if own is AdamState else [own]
+
+    def factory_for(self, options: Options) -> Callable[..., Any]:
+        return self.factory
 
     def build(self, learning_rate: Any, options: Options) -> Any:
-        return self.factory(learning_rate, **options)
+        return self.factory_for(options)(learning_rate, **options)
+
+    def has_own_schedule(self) -> bool:
+        """Whether the optimizer itself multiplies the groups' rates by a schedule."""
+        return False
+
+    def held_options(self, state: Any) -> Options:
+        """The options that an Optax state holds."""
+        return {}
 
     def faults(self) -> Iterable[str]:
         """What rules out this optimizer as a whole."""
@@ -145,3 +164,8 @@ def nearest(value: Any, *known: Any) -> float:
     value = np.asarray(value)
     rounded = (x for x in known if x is not None and np.asarray(plain(x), value.dtype) == value)
     return float(next(rounded, value))
+
+
+@functools.cache
+def _keywords(factory: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(factory).parameters)[1:]

@@ -47,7 +47,7 @@ class _Prodigy(Adapter):
         sliced = link
         if (stride := options["slice_p"]) > 1:
             size = -(-link.tensor.numel() // stride)
-            sliced = link.in_torch_layout(next(iter(link.leaves))).resized((size,))
+            sliced = link.as_is(next(iter(link.leaves))).resized((size,))
         first = {"exp_avg": link} if options["b1"] > 0 else {}
         return first | {"exp_avg_sq": link, "s": sliced, "p0": sliced}
 

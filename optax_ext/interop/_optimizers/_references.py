@@ -43,6 +43,9 @@ class _Sophia(Adapter):
             "skipped": group["skipped_estimates"],
         }
 
+    def held_options(self, state: Any) -> Options:
+        return {"b2": state.b2}
+
     def has_begun(self, state: Any) -> bool:
         return int(state.count) > 0 or int(state.refreshed_at) >= 0
 
@@ -88,6 +91,9 @@ class _XAdam(Adapter):
         del rest["schedule"]
         base = learning_rate if callable(learning_rate) else lambda _: learning_rate
         return super().build(lambda count: base(count) * factor(count), rest)
+
+    def has_own_schedule(self) -> bool:
+        return any(group["t_total"] > 0 for group in self.optimizer.param_groups)
 
     def faults(self) -> Iterable[str]:
         now = self.optimizer.state.get("global_step", 0)

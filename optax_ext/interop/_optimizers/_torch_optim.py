@@ -1,9 +1,9 @@
 """The optimizers of `torch.optim`, and their twins."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import optax
+import torch
 from torch import Tensor
 
 from optax_ext import torch_optim
@@ -56,9 +56,14 @@ class _SGD(_HeavyBall, Uncounted):
 class _AdamW(Adapter):
     own_options = ("decoupled_weight_decay",)
 
-    def faults(self) -> Iterable[str]:
-        if not all(group["decoupled_weight_decay"] for group in self.optimizer.param_groups):
-            yield "a group of AdamW has decoupled_weight_decay=False; use Adam"
+    def options(self, group: Group) -> Options:
+        # A group with no decay follows the first that has some, so that the two can be merged.
+        decaying = (each for each in (group, *self.optimizer.param_groups) if each["weight_decay"])
+        is_coupled = not next(decaying, {}).get("decoupled_weight_decay", True)
+        return super().options(group) | ({"decoupled_weight_decay": False} if is_coupled else {})
+
+    def factory_for(self, options: Options) -> Callable[..., Any]:
+        return torch_optim.adam if "decoupled_weight_decay" in options else self.factory
 
 
 class _NAdam(Adapter):
@@ -87,6 +92,15 @@ class _Adagrad(Adapter):
 class _Adafactor(Adapter):
     own_options = ("eps",)
 
+    def faults(self) -> Iterable[str]:
+        for index, group in enumerate(self.optimizer.param_groups):
+            dtypes = {param.dtype for param in group["params"] if param.requires_grad}
+            if group["eps"][0] is None and len(dtypes) > 1:
+                yield (
+                    f"group {index} mixes dtypes, and PyTorch's Adafactor takes the eps of one of "
+                    "them for all; give each dtype a group, or set eps[0]"
+                )
+
     def options(self, group: Group) -> Options:
         eps1, eps2 = plain(group["eps"])
         return super().options(group) | {"eps1": eps1, "eps2": eps2}
@@ -102,6 +116,17 @@ class _Adafactor(Adapter):
 
 
 class _Muon(Uncounted):
+    rounding = 0.1
+
+    def faults(self) -> Iterable[str]:
+        for index, group in enumerate(self.optimizer.param_groups):
+            dtypes = {param.dtype for param in group["params"] if param.requires_grad}
+            if torch.bfloat16 in dtypes and not group["nesterov"]:
+                yield (
+                    f"group {index} has nesterov=False in bfloat16, where PyTorch's Muon divides "
+                    "its momentum buffer by its norm in place; use nesterov or float32"
+                )
+
     def needs_layout(self, link: Link, options: Options) -> bool:
         return not link.is_identity
 
@@ -111,8 +136,8 @@ _FACTORS = {"row_var": "v_row", "col_var": "v_col", "variance": "v"}
 
 ADAPTERS: dict[str, Adapter] = {
     "torch.optim.SGD": _SGD(torch_optim.sgd, _BUFFER),
-    "torch.optim.Adam": Adapter(torch_optim.adam, ADAM, stock_state=optax.ScaleByAdamState),
-    "torch.optim.AdamW": _AdamW(torch_optim.adamw, ADAM, stock_state=optax.ScaleByAdamState),
+    "torch.optim.Adam": Adapter(torch_optim.adam, ADAM),
+    "torch.optim.AdamW": _AdamW(torch_optim.adamw, ADAM),
     "torch.optim.Adamax": Adapter(torch_optim.adamax, {"exp_avg": "mu", "exp_inf": "nu"}),
     "torch.optim.NAdam": _NAdam(torch_optim.nadam, MOMENTS),
     "torch.optim.RAdam": Adapter(torch_optim.radam, MOMENTS),

@@ -1,10 +1,9 @@
 """For each kind of `scheduler` argument: its curves, its position, and how to seek another."""
 
-import copy
 import math
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -17,14 +16,16 @@ from optax_ext._options import integer
 from .. import _internals
 from .._arrays import plain
 from .._call import built
+from .._copying import copy_optimizer, copy_scheduler
 from .._problems import Problems
-from ._closed_forms import Curves, closed_form
+from ._closed_forms import Curves, closed_form, is_stepped_per_batch
 
 
 class Timing(NamedTuple):
     curves: list[Curves]  # One for each group.
     position: int | None  # In optimizer steps. None if nothing is scheduled.
     period: int  # The optimizer steps in one step of the schedule.
+    cadence: str = ""  # For the printed run: how the schedule is taken to be stepped.
 
 
 def evaluate(schedule: Any, position: Any, period: int) -> Any:
@@ -52,27 +53,45 @@ class SchedulerAdapter:
                 "Optax schedule"
             )
 
-    def locate(self, count: int | None, step: int | None, problems: Problems) -> tuple[list, Any]:
-        """Each group's curves, and the position in optimizer steps."""
-        return [Curves(plain(group["lr"])) for group in self.groups], None
+    def constant(self) -> Timing:
+        return Timing([Curves(plain(group["lr"])) for group in self.groups], None, 1)
 
-    def seek(self, position: int, problems: Problems) -> None:
-        """Go to a position. If that fails, the scheduler and its groups are left as they were."""
+    def locate(self, count: int, is_counted: bool, step: int | None, problems: Problems) -> Timing:
+        """An optimizer that does not count its steps has a `count` of 1 once it has any state."""
+        return self.constant()
 
-    def timing(self, count: int | None, step: int | None, problems: Problems) -> Timing:
-        """`count` is the optimizer's, or None if it has taken steps without counting them.
+    def seek(self, position: int) -> None:
+        """Go to a position, from wherever the scheduler and its groups are."""
 
-        After a problem the rates are constant, so that the search for other problems can go on.
-        """
+    def advance(self, position: int) -> None:
+        """Go on to a position that is not behind."""
+        self.seek(position)
+
+    def copied_to(self, optimizer: Optimizer) -> "SchedulerAdapter":
+        return replace(self, groups=optimizer.param_groups)
+
+    def rehearse(self, optimizer: Optimizer, position: int, problems: Problems) -> list[list[Any]]:
+        """Seek on a copy. Gives the groups as they were for the last step, and are for the next."""
+        copy = self.copied_to(copy_optimizer(optimizer, [[] for _ in self.groups]))
+        recent = []
+        try:
+            for move, at in ((copy.seek, max(position - 1, 0)), (copy.advance, position)):
+                move(at)
+                recent.append([{k: plain(g[k]) for k in g} for g in copy.groups])
+        except Exception as error:  # A scheduler may run the user's code.
+            problems.append(f"the scheduler cannot go to {position // self.period}: {error}")
+        return recent
+
+    def timing(self, count: int, is_counted: bool, step: int | None, problems: Problems) -> Timing:
+        """After a problem the rates are constant, so that the search for others can go on."""
         found = Problems(self.faults())
-        curves, position = ([], None) if found else self.locate(count, step, found)
-        if position is not None and not found:
+        timing = self.constant() if found else self.locate(count, is_counted, step, found)
+        if timing.position is not None and not found:
             for index, group in enumerate(self.groups):
-                self._check_rate(index, group, curves[index].rate, position, found)
+                self._check_rate(index, group, timing.curves[index].rate, timing.position, found)
         problems.extend(found)
-        if found:
-            curves, position = SchedulerAdapter.locate(self, count, step, found)
-        return Timing(curves, position, self.period)
+        problems.doubts += found.doubts
+        return self.constant() if found else timing
 
     def rate_at(self, schedule: Any, position: int) -> float:
         with jax.enable_x64(True):
@@ -113,12 +132,14 @@ class _OptaxSchedules(SchedulerAdapter):
         if len(self._each()) != len(self.groups):
             yield f"scheduler must hold {len(self.groups)} schedules, got {len(self.scheduler)}"
 
-    def locate(self, count: int | None, step: int | None, problems: Problems) -> tuple[list, Any]:
-        if count is None and step is None:
+    def locate(self, count: int, is_counted: bool, step: int | None, problems: Problems) -> Timing:
+        if count and not is_counted and step is None:
             problems.append("this optimizer does not count its steps; pass the schedule's step")
-        return list(map(Curves, self._each())), count if step is None else step
+        cadence = f", every {self.period} steps" * (self.period > 1)
+        position = count if step is None else step
+        return Timing(list(map(Curves, self._each())), position, self.period, cadence)
 
-    def seek(self, position: int, problems: Problems) -> None:
+    def seek(self, position: int) -> None:
         _set_rates(self.groups, [self.rate_at(schedule, position) for schedule in self._each()])
 
     def _each(self) -> list[Any]:
@@ -132,44 +153,85 @@ class _TorchScheduler(SchedulerAdapter):
         elif len(self.scheduler.get_last_lr()) != len(self.groups):
             yield "the optimizer has groups that were added after the scheduler was made"
 
-    def locate(self, count: int | None, step: int | None, problems: Problems) -> tuple[list, Any]:
-        curves = [closed_form(self.scheduler, index, problems) for index in range(len(self.groups))]
+    def locate(self, count: int, is_counted: bool, step: int | None, problems: Problems) -> Timing:
+        curves: Any = [closed_form(self.scheduler, i, problems) for i in range(len(self.groups))]
         if problems:
-            return curves, None
+            return self.constant()
         epoch, period = self.scheduler.last_epoch, self.period
-        if step is not None and step // period != epoch:
-            problems.append(
-                f"step={step} is at {step // period} in the scheduler, which is at {epoch}"
+        cadence = (
+            f", every {period} steps" if period > 1 else ", stepped after every optimizer step"
+        )
+        if step is not None:
+            if step // period != epoch:
+                problems.append(
+                    f"step={step} is at {step // period} in the scheduler, which is at {epoch}"
+                )
+            return Timing(curves, step, period, cadence)
+        if is_counted and count:
+            problems.extend(self._disagreements(epoch, count))
+            return Timing(curves, epoch * period + count % period, period, cadence)
+        if self.steps_per_epoch is None:
+            cadence += " (assumed)"
+            if (count or epoch) and not is_stepped_per_batch(self.scheduler):
+                problems.doubts.append(
+                    "The scheduler is taken to be stepped after every optimizer step. That cannot "
+                    "be checked, since the optimizer has counted no steps. If it is stepped once "
+                    "per epoch, pass steps_per_epoch; if not, pass steps_per_epoch=1."
+                )
+        elif period > 1 and (count or epoch):
+            cadence += ", at the start of an epoch (assumed)"
+        return Timing(curves, epoch * period, period, cadence)
+
+    def _disagreements(self, epoch: int, count: int) -> Iterable[str]:
+        counts = (
+            f"the counts disagree: the scheduler is at {epoch} and the optimizer at step {count}"
+        )
+        if self.period > 1 and count // self.period != epoch:
+            yield (
+                f"{counts}, which is in epoch {count // self.period} at steps_per_epoch="
+                f"{self.period}. If steps were skipped, or the scheduler began late, pass step"
+            )
+        # A GradScaler skips some steps at first, and one in a few thousand later.
+        elif self.period == 1 and epoch >= min(2 * count, 1.1 * count + 32):
+            yield (
+                f"{counts}. A scheduler that is stepped several times per optimizer step, as for "
+                "each micro-batch or each process, has no twin; pass an Optax schedule. If the "
+                f"optimizer only skipped steps, pass step={epoch}"
             )
         # Stepped once per epoch, it would be at most half as far as the optimizer.
-        if self.steps_per_epoch is None and step is None and count and epoch <= count // 2:
-            problems.append(
-                f"the scheduler is at {epoch} and the optimizer at step {count}. If the scheduler "
-                "steps once per epoch, pass steps_per_epoch; if it only began late, pass "
-                "steps_per_epoch=1"
+        elif self.steps_per_epoch is None and epoch <= count // 2:
+            yield (
+                f"{counts}. If the scheduler steps once per epoch, pass steps_per_epoch; if it "
+                "only began late, pass steps_per_epoch=1"
             )
-        return curves, epoch * period + (count or 0) % period if step is None else step
 
-    def seek(self, position: int, problems: Problems) -> None:
-        """Most schedulers are recursive, so this steps there."""
-        scheduler, epoch = self.scheduler, position // self.period
+    def seek(self, position: int) -> None:
+        """Most schedulers multiply the rate that they find, so this replays from the start."""
+        scheduler = self.scheduler
         if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau | lr_scheduler.ChainedScheduler):
-            cause = f"a {type(scheduler).__name__} has no position to set"
-            return problems.append(f"{cause}; pass an Optax schedule instead")
-        saved = [(g, copy.deepcopy({k: g[k] for k in g if k != "params"})) for g in self.groups]
-        saved += [(vars(stage), dict(vars(stage))) for stage in _internals.with_stages(scheduler)]
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", r".*`lr_scheduler\.step\(\)`")
-                if scheduler.last_epoch > epoch:
-                    _set_rates(self.groups, [group["initial_lr"] for group in self.groups])
-                    _internals.restart(scheduler)
-                for _ in range(epoch - scheduler.last_epoch):
-                    scheduler.step()
-        except Exception as error:  # A scheduler may run the user's code.
-            problems.append(f"the scheduler cannot go to {epoch}: {error}")
-            for changed, old in saved:
-                changed.update(old)
+            name = type(scheduler).__name__
+            raise TypeError(f"a {name} has no position to set; pass an Optax schedule instead")
+        # The user's own class may keep state that a restart would not put back.
+        stages = _internals.with_stages(scheduler)
+        is_known = all(x.get_lr.__module__.startswith(("torch.", "torch_ref.")) for x in stages)
+        if is_known or scheduler.last_epoch > position // self.period:
+            _set_rates(self.groups, [group["initial_lr"] for group in self.groups])
+            _internals.restart(scheduler)
+        self.advance(position)
+
+    def advance(self, position: int) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r".*`lr_scheduler\.step\(\)`")
+            for _ in range(position // self.period - self.scheduler.last_epoch):
+                self.scheduler.step()
+
+    def copied_to(self, optimizer: Optimizer) -> SchedulerAdapter:
+        scheduler = copy_scheduler(self.scheduler, optimizer)
+        return replace(self, groups=optimizer.param_groups, scheduler=scheduler)
+
+
+def no_scheduler(optimizer: Optimizer) -> SchedulerAdapter:
+    return SchedulerAdapter(optimizer.param_groups, None, None)
 
 
 def _set_rates(groups: list[dict[str, Any]], rates: list[Any]) -> None:

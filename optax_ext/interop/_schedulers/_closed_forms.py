@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from torch.optim.lr_scheduler import CyclicLR, OneCycleLR
+
 from optax_ext import torch_optim
 from optax_ext._config import get_schedule
 
@@ -25,15 +27,41 @@ class Curves(NamedTuple):
 def closed_form(scheduler: Any, index: int, problems: Problems) -> Curves | None:
     """None if there is no closed form."""
     name = recognize(scheduler, CLOSED_FORMS, _REMEDY, problems)
-    return None if name is None else CLOSED_FORMS[name](scheduler, index, problems)
+    if name is None or _takes_fractions(scheduler, problems):
+        return None
+    return CLOSED_FORMS[name](scheduler, index, problems)
+
+
+def is_stepped_per_batch(scheduler: Any) -> bool:
+    """Whether its class is meant to be stepped after every optimizer step, and never per epoch."""
+    return isinstance(scheduler, CyclicLR | OneCycleLR) or hasattr(scheduler, "warmup_steps")
+
+
+def _takes_fractions(scheduler: Any, problems: Problems) -> bool:
+    """Whether it has been stepped as in `scheduler.step(epoch + batch / batches)`."""
+    within = getattr(scheduler, "T_cur", 0)
+    if not isinstance(scheduler.last_epoch, float) and not isinstance(within, float):
+        return False
+    # After a restart with T_mult > 1, PyTorch makes a float of a whole epoch too.
+    if within % 1 == 0 and getattr(scheduler, "T_i", 0) > getattr(scheduler, "T_0", 0):
+        problems.doubts.append(
+            "The scheduler is given its epoch, which is taken to be a whole number. If it is given "
+            f"fractional epochs, {_REMEDY}."
+        )
+        return False
+    problems.append(
+        f"the scheduler is stepped with fractional epochs, which has no twin; {_REMEDY}"
+    )
+    return True
 
 
 def _twin(twin: Callable[..., Any], scheduler: Any, index: int, problems: Problems) -> Curves:
     """For a twin whose arguments, after the rate, are named like the scheduler's attributes."""
     _, *keys = inspect.signature(twin).parameters
     options = {key: plain(getattr(scheduler, key)) for key in keys}
-    if "milestones" in options:
-        options["milestones"] = sorted(scheduler.milestones.elements())
+    if "milestones" in options:  # PyTorch never reaches one that lies between two steps.
+        cuts = map(plain, scheduler.milestones.elements())
+        options["milestones"] = sorted(cut for cut in cuts if cut % 1 == 0)
     return Curves(Call(twin, (plain(scheduler.base_lrs[index]),), options))
 
 

@@ -140,8 +140,10 @@ def train_flax(tx, params, state, steps, *, sam=False, hessian=False):
     return params, state
 
 
-def weights(model):
-    return {name: p.detach().numpy().copy() for name, p in model.named_parameters()}
+def weights(model, dtype=None):
+    return {
+        name: p.detach().to(dtype or p.dtype).numpy().copy() for name, p in model.named_parameters()
+    }
 
 
 def as_weights(params):

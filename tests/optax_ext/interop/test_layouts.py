@@ -203,7 +203,8 @@ def test_the_table_shows_each_leaf_and_the_recipe():
         "                      k.bias       (3,)",
         "scale.weight  (2,)    scale.scale  (2,)    as is                    frozen",
         "",
-        "group0: adamw(step_lr(0.5, step_size=4), b1=0.8), step 0, schedule at 0",
+        "group0: adamw(step_lr(0.5, step_size=4), b1=0.8), step 0, schedule at 0, stepped "
+        "after every optimizer step (assumed)",
     ]
 
 

@@ -22,7 +22,8 @@ def test_a_moved_run_goes_on_and_comes_back(name):
     net.train_torch(*stayed, range(30))
     before, start = net.snapshot(*stayed), net.weights(model)
 
-    run = interop.to_optax(model, optimizer, scheduler=scheduler, like=net.abstract()[1])
+    timing = dict(scheduler=scheduler, steps_per_epoch=1)
+    run = interop.to_optax(model, optimizer, like=net.abstract()[1], **timing)
     assert net.snapshot(*stayed) == before
     assert run.step == 30
     assert net.uses_layout(run.opt_state) == setup.move.in_layout
@@ -31,7 +32,7 @@ def test_a_moved_run_goes_on_and_comes_back(name):
     assert types == jax.tree.map(lambda x: (x.shape, x.dtype), fresh)
 
     back = setup.make(seed=1)
-    interop.to_torch(run.params, run.opt_state, *back[:2], scheduler=back[2])
+    interop.to_torch(run.params, run.opt_state, *back[:2], scheduler=back[2], trial=False)
     assert net.snapshot(*back) == before
 
     net.train_torch(*stayed, range(30, 60))
@@ -48,7 +49,7 @@ def test_a_moved_run_goes_on_and_comes_back(name):
     assert error <= setup.bound
     assert not np.array_equal(net.weights(model)["square.weight"], start["square.weight"])
 
-    interop.to_torch(params, state, *back[:2], scheduler=back[2])
+    interop.to_torch(params, state, *back[:2], scheduler=back[2], tx=run.tx)
     net.train_torch(*stayed, range(60, 65))
     net.train_torch(*back, range(60, 65))
     assert net.error(net.weights(back[0]), net.weights(model), start) <= setup.bound

@@ -1,0 +1,53 @@
+"""Copies of an optimizer and its scheduler that can be stepped without touching the originals."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from . import _internals
+
+
+def copy_optimizer(optimizer: Any, params: Sequence[list[Tensor]]) -> Any:
+    """The same class and options over other parameters, with no hooks and no state for them.
+
+    `copy.deepcopy` would copy every parameter, and lose the attributes that a subclass adds.
+    """
+    attributes = _internals.without_hooks(optimizer)
+    if "base_optimizer" in attributes:
+        attributes["base_optimizer"] = copy_optimizer(optimizer.base_optimizer, params)
+    else:
+        groups = zip(optimizer.param_groups, params, strict=True)
+        shared = {key: value for key, value in optimizer.state.items() if isinstance(key, str)}
+        attributes |= dict(
+            param_groups=[_copy_group(group, tensors) for group, tensors in groups],
+            defaults=optimizer.defaults | {"differentiable": False},
+            state=defaultdict(dict, shared),
+        )
+    new = object.__new__(type(optimizer))
+    Optimizer.__setstate__(new, attributes)
+    return new
+
+
+def _copy_group(group: dict[str, Any], params: list[Tensor]) -> dict[str, Any]:
+    def own(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(own, value))
+        return value.detach().clone() if isinstance(value, Tensor) else value
+
+    # These change no value, and PyTorch refuses them on a CPU or for a leaf tensor.
+    off = {key: False for key in ("capturable", "differentiable") if key in group}
+    return {key: own(value) for key, value in group.items()} | off | {"params": params}
+
+
+def copy_scheduler(scheduler: Any, optimizer: Optimizer) -> Any:
+    """The scheduler as it stands, for a copy of its optimizer."""
+    new = copy.copy(scheduler)
+    vars(new).update({k: copy.copy(v) for k, v in vars(new).items() if isinstance(v, list | dict)})
+    new.optimizer = optimizer
+    if stages := _internals.stages(scheduler):
+        _internals.set_stages(new, [copy_scheduler(stage, optimizer) for stage in stages])
+    return new

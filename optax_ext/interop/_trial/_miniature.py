@@ -1,0 +1,77 @@
+"""A copy of a planned optimizer over small stand-ins for its parameters."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._copying import copy_optimizer
+from .._mapping import Link, Shape
+from .._plan import OptimizerPlan
+
+
+def representatives(plan: OptimizerPlan) -> list[Link]:
+    """The first trained parameter of each sort, so that a trial's cost does not grow with depth."""
+    first: dict[Hashable, Link] = {}
+    for index, links in enumerate(plan.members):
+        for link in links:
+            tensor, state = link.tensor, tuple(plan.adapter.entries(link.tensor))
+            axes = tensor.dim_order(), tuple(np.argsort(link.shape)), link.layout.axes
+            sort = index, tensor.dtype, axes, len(link.leaves), link.only_transposes, state
+            first.setdefault(sort, link)
+    return list(first.values())
+
+
+def spread(rng: np.random.Generator, shape: Shape, least: float, most: float = 1.0) -> np.ndarray:
+    """Positive numbers, spread evenly over the powers of ten between two bounds."""
+    return np.exp(rng.uniform(np.log(least), np.log(most), shape))
+
+
+def miniature(
+    plan: OptimizerPlan,
+    links: Sequence[Link],
+    *,
+    shrink: bool = True,
+    dtype: torch.dtype | None = None,
+    with_state: bool = False,
+) -> OptimizerPlan:
+    """The plan for a copy of the optimizer that holds stand-ins for these parameters alone."""
+    rng, small = np.random.default_rng(0), {}
+    for link in links:
+        stand_in = link.shrunk() if shrink else link
+        # Small weights show a step that a narrow dtype would round away, and large ones the decay.
+        least = 1e-3 if link.tensor.dtype == torch.float16 else 1e-5
+        values = spread(rng, stand_in.shape, least) * rng.choice([-1, 1], stand_in.shape)
+        tensor = _like(link.tensor, values, dtype).requires_grad_(link.tensor.requires_grad)
+        small[id(link.tensor)] = replace(stand_in, tensor=tensor)
+    members = [[small[id(x.tensor)] for x in old if id(x.tensor) in small] for old in plan.members]
+    optimizer = copy_optimizer(plan.optimizer, [[link.tensor for link in new] for new in members])
+    adapter = replace(plan.adapter, optimizer=getattr(optimizer, "base_optimizer", optimizer))
+    for group, old in zip(optimizer.param_groups, plan.members, strict=True):
+        for real in (link.tensor for link in old if with_state and id(link.tensor) in small):
+            link = small[id(real)]
+            shapes = {slot.key: slot.link.shape for slot in adapter.slots(link.as_is(), group)}
+            state: dict[str, Any] = {}
+            for key, value in plan.adapter.entries(real).items():
+                if key in shapes:
+                    # So small that the trial's gradients decide a step, if the dtype can hold that.
+                    most = 0.1 if real.dtype == torch.float16 else 1e-9
+                    values = spread(rng, shapes[key], most / 2, most)
+                    state[key] = adapter.packed(key, _like(value, values))
+                elif key in adapter.scalars:
+                    state[key] = value.detach().clone() if isinstance(value, Tensor) else value
+            optimizer.state[link.tensor] = state
+    scheduler = plan.scheduler.copied_to(optimizer)
+    return OptimizerPlan(optimizer, adapter, scheduler, plan.sam, list(small.values()), members)
+
+
+def _like(real: Tensor, values: np.ndarray, dtype: torch.dtype | None = None) -> Tensor:
+    """A tensor of these values, with the real one's device and order of axes in memory."""
+    order = real.dim_order() if real.ndim == np.ndim(values) else range(np.ndim(values))
+    new = torch.empty_permuted(
+        np.shape(values), tuple(order), dtype=dtype or real.dtype, device=real.device
+    )
+    return new.copy_(torch.tensor(values, device="cpu"))

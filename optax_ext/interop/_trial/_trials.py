@@ -1,0 +1,140 @@
+"""The trial for each direction, and for a transformation that the user gives."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from optax_ext._leaves import PyTree
+
+from .._optax_side._filling import copy_leaves, fill_state
+from .._optax_side._merging import merge_groups
+from .._optax_side._state_search import find_states
+from .._optax_side._transformation import transformation
+from .._paths import by_path, from_paths
+from .._plan import OptimizerPlan
+from .._problems import Problems, some
+from .._schedulers import Timing, no_scheduler
+from .._writing import plan_states, write_states
+from ._miniature import miniature, representatives
+from ._stepping import Gradients, differences, quick_jit
+
+_FULL_SIZE = 200_000  # A model with no more weights than this is not worth shrinking.
+_NO_TWIN = (
+    "so PyTorch does not treat these options, dtypes or memory formats as its Optax equivalent does"
+)
+
+
+def try_to_optax(plan: OptimizerPlan, timing: Timing, problems: Problems) -> None:
+    """Move a miniature of the run as it stands."""
+    if links := representatives(plan):
+        with _trial(plan, problems.doubts):
+            small = miniature(plan, links, with_state=True)
+            moved = _moved(small, timing)
+            _report(differences(small, *moved, timing.position or 0, 1.0), _NO_TWIN, problems)
+
+
+def try_to_torch(plan: OptimizerPlan, problems: Problems) -> None:
+    """Write the state of the optimizer's own equivalent into a miniature, at a constant rate."""
+    if links := representatives(plan):
+        with _trial(plan, problems.doubts):
+            small = miniature(plan, links)
+            small = small._replace(scheduler=no_scheduler(small.optimizer))
+            gradients = Gradients(small, 1.0)
+            gradients.step_torch(gradients.draw(0))
+            tx, params, state = _moved(small, small.scheduler.constant())
+            _write(small, state)
+            _report(differences(small, tx, params, state, 0, 1.0), _NO_TWIN, problems)
+
+
+def try_transformation(
+    plan: OptimizerPlan, tx: Any, params: PyTree, opt_state: Any, position: int, problems: Problems
+) -> None:
+    """Compare the user's transformation with the optimizer, from the run's own step.
+
+    It needs every leaf, since its masks may name them. All is in float64, where even a small
+    difference in the weight decay shows.
+    """
+    with _trial(plan, problems), jax.enable_x64(True):
+        size = sum(link.tensor.numel() for link in plan.links)
+        small = miniature(plan, plan.links, shrink=size > _FULL_SIZE, dtype=torch.float64)
+        params = from_paths(copy_leaves(small.links, None), params)
+        state = quick_jit(tx.init)(params)
+        new, real = by_path(state), by_path(opt_state)
+        if differing := sorted(new.keys() ^ real.keys()):
+            return problems.append(f"opt_state is not tx's: only one has {some(differing)}")
+        # The slots are new, and the counts and other scalars are the run's.
+        new |= {k: _widened(x) for k, x in real.items() if not np.ndim(x) and not new[k].ndim}
+        state = from_paths(new, state)
+        _write(small, state)
+        small.scheduler.seek(position)
+        # Clipping belongs to PyTorch's loop, so the gradients stay below any usual limit, unless
+        # the optimizer has a limit of its own.
+        limit = max(group.get("max_grad_norm", 0) for group in small.optimizer.param_groups)
+        unit = np.sqrt(sum(link.tensor.numel() for link in small.links))
+        found = differences(small, tx, params, state, position, max(1e-2, 5 * limit) / unit)
+        _report(found, "so tx and the optimizer differ in formula, options or rate", problems)
+
+
+@contextlib.contextmanager
+def _trial(plan: OptimizerPlan, failures: list[str]) -> Iterator[None]:
+    """A trial that cannot run is noted in `failures`. It says nothing about the move."""
+    is_double = any(link.tensor.dtype == torch.float64 for link in plan.links)
+    with (
+        warnings.catch_warnings(action="ignore"),
+        np.errstate(all="ignore"),
+        torch.inference_mode(False),
+        torch.no_grad(),
+        jax.enable_x64(is_double or jax.dtypes.canonicalize_dtype(float) == np.float64),
+        jax.debug_nans(False),
+    ):
+        try:
+            yield
+        except Exception as error:  # It runs the user's code, and PyTorch's, on made-up values.
+            failures.append(
+                f"a trial step on small stand-ins could not run ({type(error).__name__}: {error}); "
+                "pass trial=False to move without one"
+            )
+
+
+def _moved(plan: OptimizerPlan, timing: Timing) -> tuple[Any, PyTree, Any]:
+    problems = Problems()
+    groups = merge_groups(plan, timing, problems)
+    tx = transformation(plan, groups, timing, problems)
+    _raise_first(problems)
+    params = copy_leaves(plan.links, None)
+    return tx, params, fill_state(quick_jit(tx.init)(params), plan.adapter, groups, timing.position)
+
+
+def _write(plan: OptimizerPlan, state: Any) -> None:
+    problems = Problems()
+    found = find_states(state, plan.adapter, True, problems)
+    _raise_first(problems)
+    # Where a dtype differs, the real state has passed its checks, and the stand-in is rounded.
+    write_states(plan.adapter, plan_states(plan, found, problems), found)
+
+
+def _raise_first(problems: Problems) -> None:
+    if problems:
+        raise ValueError(problems[0])
+
+
+def _widened(real: Any) -> np.ndarray:
+    real = np.asarray(real)[()]
+    if real.dtype == np.int32:  # JAX would compute a schedule from it in float32.
+        return np.asarray(real, np.int64)
+    # The shortest decimal that rounds to a float32, such as 0.999, is what the user wrote.
+    return np.asarray(real if real.dtype.kind in "biu" else float(str(real)))
+
+
+def _report(errors: dict[str, float], meaning: str, problems: Problems) -> None:
+    if errors:
+        problems.append(
+            f"in a trial on small stand-ins, the steps of {some(list(errors))} differ by "
+            f"{np.max(list(errors.values())):.1e} of their length, {meaning}. Pass trial=False to "
+            "move all the same"
+        )

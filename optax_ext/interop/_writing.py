@@ -1,0 +1,130 @@
+"""Planning, with every check, what is to be written into PyTorch's objects; then writing it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from optax_ext._leaves import PyTree
+
+from ._arrays import array_fault, fetch, loses_bits, new_tensor, tensor_fault, write_fault
+from ._mapping import Link
+from ._optax_side._state_search import FoundState
+from ._optimizers import Adapter, Group
+from ._paths import by_path
+from ._plan import OptimizerPlan
+from ._problems import Problems, some
+
+
+class Copy(NamedTuple):
+    """The leaves that make one tensor."""
+
+    link: Link
+    leaves: list[Any]
+    dtype: torch.dtype
+
+    def tensor(self) -> Tensor:
+        return new_tensor(self.link.join([fetch(leaf) for leaf in self.leaves]), self.dtype)
+
+
+class ParamState(NamedTuple):
+    """All that is to be written for one parameter."""
+
+    param: Tensor
+    group: Group
+    found: FoundState
+    slots: dict[str, Copy]
+
+
+def plan_copies(links: Sequence[Link], tree: PyTree, problems: Problems) -> list[Copy]:
+    """The parameters or buffers to write."""
+    leaves, copies = by_path(tree), []
+    for link in (link for link in links if not tensor_fault(link.tensor)):
+        if fault := write_fault(link.tensor):
+            problems.append(f"{link.name} {fault}")
+        copies.append(_checked(link.name, link, leaves, link.tensor.dtype, problems))
+    return copies
+
+
+def _checked(
+    name: str, link: Link, tree: dict[str, Any], dtype: torch.dtype, problems: Problems
+) -> Copy:
+    for path, shape in link.leaves.items():
+        if path not in tree:
+            problems.append(f"{name} is not in opt_state; do the optimizer's options differ?")
+        elif fault := array_fault(tree[path]):
+            problems.append(f"{name}: {path} {fault}")
+        elif tree[path].shape != shape:
+            problems.append(f"{name}: {path} must have shape {shape}, got {tree[path].shape}")
+        elif loses_bits(tree[path], dtype):
+            problems.append(f"{name} is {dtype}, which would round the {tree[path].dtype} {path}")
+    return Copy(link, [tree.get(path) for path in link.leaves], dtype)
+
+
+def plan_states(
+    plan: OptimizerPlan, found: Sequence[FoundState], problems: Problems
+) -> list[ParamState]:
+    adapter, states, frozen = plan.adapter, [], []
+    trained = {link.name: group for _, group, members in plan.moving_groups() for link in members}
+    for link in plan.links:
+        own = [(each, seen) for each in found if (seen := each.link(link))]
+        if (group := trained.get(link.name)) is None:
+            frozen += [link.name] if own else []
+        elif len(own) == 1 and not tensor_fault(link.tensor):
+            slots = _slots(adapter, group, *own[0], problems)
+            states.append(ParamState(link.tensor, group, own[0][0], slots))
+        elif own or adapter.slots(link.as_is(), group):
+            problems.append(f"{link.name} must have one state in opt_state, got {len(own)}")
+    if frozen:
+        problems.append(f"opt_state has state for {some(frozen)}, which PyTorch would not train")
+    if adapter.one_estimate and len(found) > 1:
+        problems.append(f"opt_state has {len(found)} estimates, but PyTorch has one for all groups")
+    if adapter.norm_per_group:
+        pairs = {(id(state.group), id(state.found)) for state in states}
+        if not len(pairs) == len({g for g, _ in pairs}) == len({f for _, f in pairs}):
+            problems.append("each group has its own norm, but opt_state is divided differently")
+    return states
+
+
+def _slots(
+    adapter: Adapter, group: Group, found: FoundState, link: Link, problems: Problems
+) -> dict[str, Copy]:
+    if adapter.needs_layout(link, adapter.options(group)):
+        problems.append(
+            f"{adapter.factory.__name__} depends on the layout of {link.name}, but did not run in "
+            "PyTorch's; see optax_ext.in_layout"
+        )
+        return {}
+    slots, spare = {}, dict(found.fields)
+    for key, dtype, field, slot in adapter.slots(link, group):
+        slots[key] = _checked(f"{key} of {link.name}", slot, spare.pop(field), dtype, problems)
+    for field, tree in spare.items():
+        if any(path in tree and tree[path].ndim for path in link.leaves):
+            problems.append(
+                f"the optimizer has no place for {field} of {link.name}; do its options differ?"
+            )
+    return slots
+
+
+def write_states(
+    adapter: Adapter, states: Sequence[ParamState], found: Sequence[FoundState]
+) -> None:
+    optimizer = adapter.optimizer
+    for param, group, own, slots in states:
+        optimizer.state.pop(param, None)
+        if adapter.has_begun(own.state):
+            optimizer.state[param] = adapter.scalar_entries(own.state, param, group) | {
+                key: _beside(param, adapter.packed(key, x.tensor())) for key, x in slots.items()
+            }
+    for group in optimizer.param_groups:
+        first = [state.found for state in states if state.group is group][:1]
+        if first or not adapter.norm_per_group:
+            adapter.write_group(group, [each.state for each in (*first, *found)])
+
+
+def _beside(param: Tensor, slot: Tensor) -> Tensor:
+    """A slot where PyTorch would make it. Fused kernels walk it with its parameter's strides."""
+    if slot.shape != param.shape or param.is_contiguous():
+        return slot.to(param.device)
+    return torch.empty_like(param, dtype=slot.dtype).copy_(slot)

@@ -1,0 +1,197 @@
+"""The trial finds what no check foresaw, costs little, and leaves everything alone."""
+
+import random
+from functools import partial
+
+import jax
+import numpy as np
+import optax
+import pytest
+import torch
+from torch import nn, optim
+from torch.optim import lr_scheduler as lr
+
+import optax_ext
+import torch_ref
+from optax_ext import interop, torch_optim
+from optax_ext.interop import Layout, _writing
+from optax_ext.interop._mapping import Link
+from optax_ext.interop._optimizers import Adapter, _torch_optim
+from optax_ext.interop._trial import _trials
+from tests.optax_ext.interop import small
+from tests.optax_ext.interop.network import snapshot
+from tests.optax_ext.interop.test_never_silent import channels_last, mixed_adafactor
+from tests.optax_ext.interop.test_state import native, trained
+
+pytestmark = pytest.mark.usefixtures("x64")
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("option", ["maximize", "decoupled_weight_decay"])
+def test_an_option_that_an_adapter_lost_is_found(monkeypatch, option, dtype):
+    objects = trained(partial(optim.Adam, weight_decay=0.5, **{option: True}), dtype=dtype)
+    options = Adapter.options
+    monkeypatch.setattr(Adapter, "options", lambda *args: options(*args) | {option: False})
+    assert "in a trial" in small.refusal(lambda: interop.to_optax(*objects), *objects)
+    assert interop.to_optax(*objects, trial=False).step == 4
+
+
+def test_pytorchs_shared_eps_would_be_found_without_its_own_check(monkeypatch):
+    monkeypatch.setattr(_torch_optim._Adafactor, "faults", lambda self: ())
+    objects = mixed_adafactor()
+    assert "the steps of 1.weight" in small.refusal(lambda: interop.to_optax(*objects), *objects)
+
+
+def test_state_written_with_the_wrong_strides_would_be_found(monkeypatch):
+    objects = channels_last(optim.AdamW, 0)
+    small.train(*objects, None, range(2))
+    run = interop.to_optax(*objects)
+    monkeypatch.setattr(_writing, "_beside", lambda param, slot: slot)
+    text = small.refusal(lambda: interop.to_torch(run.params, run.opt_state, *objects), *objects)
+    assert "the steps of weight differ" in text
+
+
+adamw, sam_sgd = partial(optax.adamw, 1e-3), partial(torch_ref.SAM, base_optimizer=optim.SGD)
+DIFFERENT = {
+    **{
+        name: (getattr(optax, name)(1e-3), optim.Adam)
+        for name in ("adamax", "lamb", "yogi", "nadam", "radam")
+    },
+    "the rate": (optax.adam(1.001e-3), optim.Adam),
+    "a schedule": (optax.adam(optax.cosine_decay_schedule(1e-3, 100)), optim.Adam),
+    "b2": (optax.adam(1e-3, b2=0.99), optim.Adam),
+    "eps": (optax.adam(1e-3, eps=1e-6), optim.Adam),
+    "the default decay": (adamw(), optim.AdamW),
+    "a mask": (adamw(weight_decay=0.01, mask=optax_ext.decay_mask), optim.AdamW),
+    "coupled decay": (torch_optim.adam(weight_decay=0.01), optim.AdamW),
+    "Lion's b1": (optax_ext.lion(b1=0.95), torch_ref.Lion),
+    "Prodigy's d_coef": (optax_ext.prodigy(d_coef=2.0), torch_ref.Prodigy),
+    "XAdam's clip": (optax_ext.xadam(0.1, max_grad_norm=-1), partial(torch_ref.XAdam, lr=0.1)),
+    "SAM's rho": (optax_ext.sam(torch_optim.sgd(), rho=0.5), sam_sgd),
+}
+EQUAL = {
+    "stock, clipped": (
+        optax.chain(optax.clip_by_global_norm(0.1), adamw(weight_decay=0.01)),
+        optim.AdamW,
+    ),
+    "stock adamax": (optax.adamax(2e-3), optim.Adamax),
+    "injected": (
+        optax.inject_hyperparams(optax.adam, hyperparam_dtype="float32")(1e-3),
+        optim.Adam,
+    ),
+    "bfloat16 momentum": (
+        optax_ext.adafactor_bv(0.1),
+        partial(torch_ref.AdafactorBigVision, lr=0.1),
+    ),
+    "SAM": (optax_ext.sam(torch_optim.sgd()), sam_sgd),
+    "SAM in the loop": (torch_optim.sgd(), sam_sgd),
+}
+
+
+def back_with(tx, make):
+    """A run of two steps in Optax, and the call that moves it."""
+    params = native(optax.identity(), steps=0)[1]
+    state, objects = tx.init(params), trained(make, steps=0)
+    update = jax.jit(partial(optax.with_extra_args_support(tx).update, grad_fn=lambda point: point))
+    for _ in range(2):
+        state = update(params, state, params)[1]
+    return lambda: interop.to_torch(params, state, *objects, tx=tx), objects
+
+
+@pytest.mark.parametrize("name", DIFFERENT)
+def test_a_transformation_that_differs_is_refused(name):
+    move, objects = back_with(*DIFFERENT[name])
+    assert "tx and the optimizer differ" in small.refusal(move, *objects)
+
+
+@pytest.mark.parametrize("name", EQUAL)
+def test_a_transformation_that_is_equal_is_moved(name):
+    move, (model, _) = back_with(*EQUAL[name])
+    move()
+    assert model.bias.tolist() == small.linear(seed=5).bias.tolist()
+
+
+def test_the_rate_is_compared_where_the_run_stands():
+    run, params, state = native(optax.adam(optax.cosine_decay_schedule(1e-3, 50)), steps=45)
+    for length in (51, 50):
+        model, optimizer = objects = trained(optim.Adam, steps=0)
+        scheduler = lr.LambdaLR(
+            optimizer, lambda t, n=length: (1 + np.cos(np.pi * min(t / n, 1))) / 2
+        )
+        move = partial(interop.to_torch, params, state, *objects, scheduler=scheduler, tx=run.tx)
+        assert (
+            move() is None if length == 50 else "differ" in small.refusal(move, *objects, scheduler)
+        )
+    assert model.bias.tolist() == params["bias"].tolist()
+
+
+def test_a_state_of_another_transformation_is_refused():
+    (_, params, state), objects = native(optax.adam(1e-3), steps=0), trained(optim.Adam)
+    move = partial(interop.to_torch, params, state, *objects, tx=optax.sgd(1e-3, 0.9))
+    assert "opt_state is not tx's" in small.refusal(move, *objects)
+
+
+def test_a_trial_that_cannot_run_is_a_warning_unless_tx_was_given(monkeypatch):
+    objects = trained(optim.Adam)
+    monkeypatch.setattr(_trials, "differences", lambda *_: 1 / 0)
+    with pytest.warns(UserWarning, match=r"could not run \(ZeroDivisionError"):
+        run = interop.to_optax(*objects)
+    move = partial(interop.to_torch, run.params, run.opt_state, *objects, tx=run.tx)
+    assert "could not run" in small.refusal(move, *objects)
+
+
+def test_large_leaves_have_small_stand_ins_and_nothing_is_disturbed(monkeypatch):
+    with torch.random.fork_rng():
+        model = nn.ModuleList(nn.MultiheadAttention(192, 3, bias=False) for _ in range(2))
+    optimizer = optim.Adafactor(model.parameters(), torch.tensor(0.01))
+    objects = model, optimizer, lr.StepLR(optimizer, 1)
+    small.train(*objects, range(2))
+    role = {"kernel": (192, 3, 64)}
+    like = [small.shapes(query=role, key=role, value=role, out={"kernel": (3, 64, 192)})] * 2
+
+    sizes, differences = [], _trials.differences
+
+    def spy(plan, *args):
+        sizes.append([link.tensor.numel() for link in plan.links])
+        return differences(plan, *args)
+
+    def everything():
+        grads = [p.grad.tolist() for p in model.parameters()]
+        generators = torch.get_rng_state().tolist(), np.random.get_state()[1].tolist()
+        return snapshot(*objects), grads, generators, random.getstate(), jax.config.jax_enable_x64
+
+    monkeypatch.setattr(_trials, "differences", spy)
+    with jax.enable_x64(False):
+        before = everything()
+        run = interop.to_optax(model, optimizer, scheduler=objects[2], like=like)
+        assert everything() == before
+        interop.to_torch(
+            run.params, run.opt_state, model, optimizer, scheduler=objects[2], tx=run.tx
+        )
+        assert everything() == before
+    assert [len(each) for each in sizes] == [2, 2, 4]
+    assert max(map(max, sizes)) < 3000
+
+
+@pytest.mark.parametrize(
+    ("shape", "layout", "leaves", "wanted"),
+    [
+        ((3072, 768), Layout((1, 0)), [(768, 3072)], [(17, 18)]),
+        ((512, 512, 3, 3), Layout((2, 3, 1, 0)), [(3, 3, 512, 512)], [(3, 3, 17, 17)]),
+        (
+            (1280, 768),
+            Layout((1, 0)),
+            [(768, 12, 64), *[(768, 4, 64)] * 2],
+            [(18, 12, 17), *[(18, 4, 17)] * 2],
+        ),
+        ((100, 8192), Layout((2, 3, 1, 0), unflatten=(100, 512, 4, 4)), [(8192, 100)], [(288, 17)]),
+    ],
+)
+def test_a_shrunk_link_arranges_its_entries_as_the_whole_one_does(shape, layout, leaves, wanted):
+    link = Link(
+        ("w",), torch.empty(shape, device="meta"), layout, dict(zip("qkv", leaves, strict=False))
+    )
+    shrunk = link.shrunk()
+    assert list(shrunk.leaves.values()) == wanted
+    values = np.arange(shrunk.tensor.numel()).reshape(shrunk.shape)
+    np.testing.assert_array_equal(shrunk.join(list(shrunk.split(values))), values)
