@@ -1,5 +1,6 @@
 # The optimizer of train_lm.py, as optax_ext.get_optimizer reads it.
-# adamw, adamw_scale, lion, sophia, sophia_g, sam_adamw, prodigy, adafactor_bv or xadam
+# adamw, adamw_scale, lion, sophia, sophia_g, sam_adamw, prodigy, adafactor_bv, xadam,
+# or a twin of torch.optim such as sgd or muon
 optimizer: xadam
 learning_rate: 5e-3  # 1 for prodigy
 weight_decay: 0.1

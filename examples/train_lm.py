@@ -8,6 +8,7 @@ import argparse
 import functools
 import hashlib
 import sys
+import warnings
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,9 @@ with needs_extra():
     from rich.progress import MofNCompleteColumn, Progress
 
     import optax_ext
-    from optax_ext._config import KEYS, ignored_keys
+    from optax_ext._config import build_optimizer
+    from optax_ext._config_keys import OWN_KEYS
+    from optax_ext._config_recipe import read_recipe
     from parity_tests import read_config
 
 # Options that --resume does not compare, or compares by what they hold.
@@ -62,26 +65,26 @@ def parse_args() -> argparse.Namespace:
 
 
 def load_config(args: argparse.Namespace) -> dict[str, Any]:
+    """The settings of the file, in whatever spelling or section, under get_optimizer's own keys."""
     given = read_config(args.config)
-    config = {str(key).strip().lower(): value for key, value in given.items()}
-    if len(config) < len(given):
-        fail(f"{args.config} gives a key twice, in different letter cases")
-    if note := ignored_keys(args.config, config):
-        print(note, file=sys.stderr)
-    config = {key: config[key] for key in KEYS if config.get(key) is not None}
-
-    steps = config.get("total_steps") if args.steps is None else args.steps
-    try:
-        config["total_steps"] = int(float(str(steps)))  # YAML reads 1e4 as a string.
-        if not 1 <= config["total_steps"] == float(str(steps)):
-            raise ValueError
-    except (ValueError, OverflowError):
+    recipe = read_recipe(given, args.steps)
+    steps = recipe.settings.get("total_steps")
+    if type(steps) is not int or steps < 1:
         fail(f"total_steps, or --steps, must be a whole number from 1, got {steps!r}")
+    build_optimizer(recipe)  # Raises for anything else that is wrong.
+    if complaint := recipe.complaint():
+        print(f"{args.config}: the {complaint}", file=sys.stderr)
+    warnings.filterwarnings("ignore", "config has settings")  # It has just been said.
 
-    optax_ext.get_optimizer(config)  # Raises for anything else that is wrong.
-    config["optimizer"] = config["optimizer"].strip().lower()
-    if config["optimizer"] == "sophia_g":  # It must know how many tokens an estimate averages.
-        tokens = {"batch_size": args.batch * args.context}
+    # A run's folder records the values as the file writes them, if our own keys say it all.
+    config = {str(key).strip().lower(): value for key, value in given.items()}
+    config = {key: config[key] for key in OWN_KEYS if config.get(key) is not None}
+    config |= {"optimizer": recipe.settings["optimizer"], "total_steps": steps}
+    if read_recipe(config).settings != recipe.settings:
+        config = dict(recipe.settings)
+    options = recipe.settings.get("optimizer_kwargs", {})
+    if config["optimizer"] == "sophia_g" and "batch_size" not in options:
+        tokens = {"batch_size": args.batch * args.context}  # How many an estimate averages.
         config["optimizer_kwargs"] = tokens | config.get("optimizer_kwargs", {})
     return config
 

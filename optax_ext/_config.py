@@ -1,25 +1,28 @@
-"""An optimizer and its schedule from a training config."""
+"""An optimizer and its schedule from a training config.
+
+`_config_recipe` turns a config in any spelling into one in ours. This file builds from that.
+"""
 
 import inspect
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import optax
 
-from optax_ext._adafactor_bv import adafactor_bv
-from optax_ext._adamw_scale import adamw_scale
-from optax_ext._config_values import read_keys
+from optax_ext._config_optimizers import (
+    ARGUMENT_NAMES,
+    FACTORIES,
+    MECHANICS,
+    muon_with_adamw,
+    one_sided_options,
+    shared_options,
+)
+from optax_ext._config_recipe import SCHEDULERS, Recipe, read_recipe
 from optax_ext._leaves import PyTree
-from optax_ext._lion import lion
 from optax_ext._masks import decay_mask
 from optax_ext._options import choice, integer, number
-from optax_ext._prodigy import prodigy
 from optax_ext._sam import sam
-from optax_ext._sophia import sophia, sophia_g
-from optax_ext._xadam import xadam
 from optax_ext.torch_optim import (
-    adamw,
     constant_lr,
     cosine_annealing_lr,
     linear_lr,
@@ -27,68 +30,30 @@ from optax_ext.torch_optim import (
     sequential_lr,
 )
 
-_FACTORIES: dict[str, Callable[..., optax.GradientTransformationExtraArgs]] = {
-    "adamw": adamw,
-    "adamw_scale": adamw_scale,
-    "lion": lion,
-    "sophia": sophia,
-    "sophia_g": sophia_g,
-    "sam_adamw": adamw,
-    "prodigy": prodigy,
-    "adafactor_bv": adafactor_bv,
-    "xadam": xadam,
-}
-_SCHEDULERS = ("cosine", "linear", "polynomial", "constant", "none")
-KEYS = (
-    *("optimizer", "learning_rate", "beta1", "beta2", "eps", "weight_decay", "optimizer_kwargs"),
-    *("lr_scheduler", "warmup_steps", "total_steps", "lr_scheduler_kwargs"),
-)
-_FROM_PYTORCH = {
-    "beta1": "b1",
-    "beta2": "b2",
-    "beta3": "b3",
-    "e": "eps",
-    "weight_decay_rate": "weight_decay",
-    "bs": "batch_size",
-}
-
 
 def get_optimizer(config: Any) -> optax.GradientTransformationExtraArgs:
     """The optimizer that a config names, with its schedule and `decay_mask`.
 
     Args:
-        config: A mapping or an object with attributes. `optimizer` is one of adamw, adamw_scale,
-            lion, sophia, sophia_g, sam_adamw, prodigy, adafactor_bv and xadam. `beta1`, `beta2`,
-            `eps` and `weight_decay` go to an optimizer that has them, and `optimizer_kwargs`
-            gives any other option. `get_schedule` reads the rest. Other keys are ignored, letter
-            case does not matter, and numbers may be strings.
+        config: A mapping or an object with attributes. `optimizer` is adamw_scale, lion, sophia,
+            sophia_g, sam_adamw, prodigy, adafactor_bv, xadam or an optimizer of `torch_optim`.
+            `beta1`, `beta2`, `eps` and `weight_decay` go to an optimizer that has them, and
+            `optimizer_kwargs` gives any other option. `get_schedule` reads the rest. Letter case
+            does not matter, numbers may be strings, spellings such as `lr` and `betas` are read,
+            and the settings may be in a section.
+
+    Warns:
+        UserWarning: Names each key that looks like an optimizer or schedule setting and is not
+            followed. Other keys are ignored.
 
     >>> tx = get_optimizer({"optimizer": "Lion", "learning_rate": "1e-3"})
     >>> type(tx.init([1.0, 2.0])).__name__
     'LionState'
     """
-    values = _read(config)
-    name = choice("optimizer", values.get("optimizer"), _FACTORIES)
-    factory = _FACTORIES[name]
-    accepted = set(inspect.signature(factory).parameters) - {"learning_rate"}
-    options: dict[str, Any] = {"weight_decay_mask": decay_mask}
-    for key in ("beta1", "beta2", "eps", "weight_decay"):
-        if key in values and (option := _FROM_PYTORCH.get(key, key)) in accepted:
-            interval = "[0, 1)" if key.startswith("beta") else "[0, inf)"
-            options[option] = number(key, values[key], interval)
-    for_sam = {"rho", "adaptive", "axis_name"} if name == "sam_adamw" else set()
-    options |= _optimizer_kwargs(values.get("optimizer_kwargs", {}), accepted | for_sam)
-    sam_options = {key: options.pop(key) for key in for_sam if key in options}
-
-    schedule = get_schedule(config)
-    if name == "adamw_scale":  # One norm for the leaves that decay, and one for the rest.
-        groups = {
-            "decay": factory(schedule, **options),
-            "no_decay": factory(schedule, **options | {"weight_decay": 0.0}),
-        }
-        return optax.partition(groups, _decay_labels)
-    tx = factory(schedule, **options)
-    return sam(tx, **sam_options) if for_sam else tx
+    recipe = read_recipe(config)
+    tx = build_optimizer(recipe)
+    recipe.warn()
+    return tx
 
 
 def get_schedule(config: Any) -> optax.Schedule:
@@ -100,21 +65,94 @@ def get_schedule(config: Any) -> optax.Schedule:
             or constant, the default. It begins after `warmup_steps` and ends at `total_steps`.
             `lr_scheduler_kwargs` may hold `eta_min` for cosine and `power` for polynomial.
 
+    Warns:
+        UserWarning: As `get_optimizer` does, but not of the optimizer's own options.
+
     >>> float(get_schedule({"learning_rate": 1, "lr_scheduler": "polynomial", "total_steps": 4})(1))
     0.75
     """
-    values = _read(config)
-    name = choice("lr_scheduler", values.get("lr_scheduler", "constant"), _SCHEDULERS)
-    base = _base_rate(values)
-    warmup = integer("warmup_steps", values.get("warmup_steps", 0), 0)
-    kwargs = read_keys("lr_scheduler_kwargs", values.get("lr_scheduler_kwargs", {}))
-    kwargs = _given(_known("lr_scheduler_kwargs", kwargs, {"eta_min", "power"}))
+    recipe = read_recipe(config)
+    schedule = _schedule(recipe.settings)
+    recipe.warn(options=False)
+    return schedule
+
+
+def build_optimizer(recipe: Recipe) -> optax.GradientTransformationExtraArgs:
+    """`get_optimizer`, for a caller that reports what is not followed in its own way."""
+    if recipe.sections:
+        raise ValueError(
+            f"config names an optimizer in each of {', '.join(sorted(recipe.sections))}: "
+            "pass one section"
+        )
+    name = _name(recipe.settings)
+    options, schedule = _options(name, recipe.settings), _schedule(recipe.settings)
+    factory = FACTORIES[name]
+    if name == "adamw_scale":  # One norm for the leaves that decay, and one for the rest.
+        groups = {
+            "decay": factory(schedule, **options),
+            "no_decay": factory(schedule, **options | {"weight_decay": 0.0}),
+        }
+        return optax.partition(groups, _decay_labels)
+    if name == "sam_adamw":
+        for_sam = {k: options.pop(k) for k in ("rho", "adaptive", "axis_name") if k in options}
+        return sam(factory(schedule, **options), **for_sam)
+    return muon_with_adamw(schedule, **options) if name == "muon" else factory(schedule, **options)
+
+
+def peak_rate(settings: dict[str, Any]) -> float:
+    """The rate at the end of the warm-up."""
+    name = _name(settings) if "optimizer" in settings else None
+    if "learning_rate" in settings:
+        rate = float(number("learning_rate", settings["learning_rate"], "[0, inf)"))
+        return 0.3 * rate if name == "lion" else rate
+    if name is None or name == "xadam":
+        raise ValueError(f"config needs a learning_rate: optimizer={name!r} has no default")
+    return inspect.signature(FACTORIES[name]).parameters["learning_rate"].default
+
+
+def _name(settings: dict[str, Any]) -> str:
+    if settings.get("optimizer") == "adamwscale":
+        raise ValueError(
+            "optimizer must be one that we have, got 'adamwscale', which is nanoT5's. "
+            "Our adamw_scale is another algorithm"
+        )
+    return choice("optimizer", settings.get("optimizer"), FACTORIES)
+
+
+def _options(name: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """The factory's keywords."""
+    shared, one_sided = shared_options(name), one_sided_options(name)
+    kwargs = settings.get("optimizer_kwargs", {})
+    if unknown := sorted(set(kwargs) - {*shared, *one_sided, *MECHANICS}):
+        raise ValueError(
+            f"optimizer_kwargs for {name} may hold {', '.join(sorted(shared))}, "
+            f"got {', '.join(unknown)}"
+        )
+    options: dict[str, Any] = {"weight_decay_mask": decay_mask}
+    for key in ("beta1", "beta2", "eps", "weight_decay"):
+        if key in settings:
+            options[key] = number(key, settings[key], "[0, 1)" if "beta" in key else "[0, inf)")
+    accepted = {*shared, *inspect.signature(FACTORIES[name]).parameters}
+    accepted |= {"axis_name"} if name == "sam_adamw" else set()
+    for key in accepted & set(kwargs):
+        is_a_name = isinstance(kwargs[key], str) and key != "axis_name"
+        options[key] = kwargs[key].lower() if is_a_name else kwargs[key]
+    return {ARGUMENT_NAMES.get(key, key): value for key, value in options.items()}
+
+
+def _schedule(settings: dict[str, Any]) -> optax.Schedule:
+    name = choice("lr_scheduler", settings.get("lr_scheduler", "constant"), SCHEDULERS)
+    base = peak_rate(settings)
+    warmup = integer("warmup_steps", settings.get("warmup_steps", 0), 0)
+    kwargs = settings.get("lr_scheduler_kwargs", {})
     eta = number("eta_min", kwargs.get("eta_min", 0.0), "[0, inf)")
     power = number("power", kwargs.get("power", 1.0), "[0, inf)")
-    if name in ("constant", "none"):
+    if name == "constant":
         after = constant_lr(base, factor=1.0)
     else:
-        total = integer("total_steps", values.get("total_steps"), 0)
+        if "total_steps" not in settings:
+            raise ValueError(f"total_steps is required by lr_scheduler {name!r}")
+        total = integer("total_steps", settings["total_steps"], 0)
         if (span := total - warmup) <= 0:
             raise ValueError(f"total_steps must be above warmup_steps, {warmup}, got {total}")
         after = {
@@ -125,46 +163,6 @@ def get_schedule(config: Any) -> optax.Schedule:
     if not warmup:
         return after
     return sequential_lr([linear_lr(base, start_factor=1e-8, total_iters=warmup), after], [warmup])
-
-
-def ignored_keys(source: object, config: Mapping[Any, Any]) -> str | None:
-    """A line for the user that lists the keys of a config that the factories do not read."""
-    ignored = [str(key) for key in config if str(key).strip().lower() not in KEYS]
-    return f"Ignored in {source}: {', '.join(ignored)}" if ignored else None
-
-
-def _read(config: Any) -> dict[str, Any]:
-    return _given(read_keys("config", config, KEYS))
-
-
-def _given(values: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if value is not None}
-
-
-def _base_rate(values: dict[str, Any]) -> float:
-    name = choice("optimizer", values["optimizer"], _FACTORIES) if "optimizer" in values else None
-    if "learning_rate" in values:
-        rate = float(number("learning_rate", values["learning_rate"], "[0, inf)"))
-        return 0.3 * rate if name == "lion" else rate
-    if name in (None, "xadam"):
-        raise ValueError(f"config needs a learning_rate: optimizer={name!r} has no default")
-    return inspect.signature(_FACTORIES[str(name)]).parameters["learning_rate"].default
-
-
-def _optimizer_kwargs(source: Any, accepted: set[str]) -> dict[str, Any]:
-    kwargs = {_FROM_PYTORCH.get(k, k): v for k, v in read_keys("optimizer_kwargs", source).items()}
-    if "betas" in kwargs:
-        betas = kwargs.pop("betas")
-        if not isinstance(betas, tuple) or len(betas) != 2:
-            raise ValueError(f"betas must be two numbers, got {betas!r}")
-        kwargs["b1"], kwargs["b2"] = betas
-    return _known("optimizer_kwargs", kwargs, accepted)
-
-
-def _known(name: str, kwargs: dict[str, Any], accepted: set[str]) -> dict[str, Any]:
-    if unknown := sorted(set(kwargs) - accepted):
-        raise ValueError(f"{name} may hold {', '.join(sorted(accepted))}, got {', '.join(unknown)}")
-    return kwargs
 
 
 def _decay_labels(params: PyTree) -> PyTree:

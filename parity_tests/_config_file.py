@@ -5,9 +5,11 @@ import json
 import os
 import re
 import tomllib
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from optax_ext._config_keys import could_be_read
 from parity_tests._extras import require
 
 MAX_BYTES = 1_000_000
@@ -15,6 +17,8 @@ MAX_DEPTH = 32
 _KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 # tomllib takes quadratic time over a key with thousands of dots.
 _DEEP_TOML_KEY = re.compile(rf"(?:^|[\[{{,])[ \t]*+(?:{_KEY_PART}\.[ \t]*+){{{MAX_DEPTH}}}", re.M)
+_TOML_KEY = re.compile(rf"[ \t]*+((?:{_KEY_PART}\.[ \t]*+)*+{_KEY_PART})=")
+_OCTAL = re.compile(r"[-+]?0+[1-7][0-7]+")  # From 00 to 07, the base makes no difference.
 
 
 def _decode(data: bytes) -> str:
@@ -59,6 +63,34 @@ def _check_yaml(events: Any) -> None:
             raise ValueError("its aliases expand past the limit of 1 MB")
 
 
+def _check_nodes(node: Any, path: tuple[str, ...] = ()) -> None:
+    """Refuse a key given twice, and a setting that YAML 1.1 would read in base 8 or 60."""
+    import yaml
+
+    if isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _check_nodes(item, path)
+    elif isinstance(node, yaml.MappingNode):
+        lines: dict[tuple[str, str], int] = {}
+        for key, value in node.value:
+            name, line = str(key.value), key.start_mark.line + 1
+            if key.tag.endswith(":merge"):  # What it brings in may be overridden.
+                _check_nodes(value, path)
+                continue
+            if (key.tag, name) in lines:
+                label, first = ".".join((*path, name)), lines[key.tag, name]
+                raise ValueError(f"{label} is given twice, on lines {first} and {line}")
+            lines[key.tag, name] = line
+            _check_nodes(value, (*path, name))
+    elif path and node.tag.endswith((":int", ":float")) and could_be_read(path):
+        is_octal = node.tag.endswith(":int") and _OCTAL.fullmatch(node.value.replace("_", ""))
+        if is_octal or ":" in node.value:
+            raise ValueError(
+                f"{'.'.join(path)} is {node.value}, which YAML reads in base "
+                f"{8 if is_octal else 60}: write a plain decimal number"
+            )
+
+
 def _yaml(text: str) -> Any:
     require("yaml")
     import yaml
@@ -66,6 +98,8 @@ def _yaml(text: str) -> Any:
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     try:
         _check_yaml(yaml.parse(text, loader))
+        for node in yaml.compose_all(text, loader):
+            _check_nodes(node)
         documents = [doc for doc in yaml.load_all(text, loader) if doc is not None]
     except yaml.MarkedYAMLError as error:
         where = f" (at line {error.problem_mark.line + 1})" if error.problem_mark else ""
@@ -80,10 +114,30 @@ def _yaml(text: str) -> Any:
 def _toml(text: str) -> Any:
     if _DEEP_TOML_KEY.search(text):
         raise RecursionError
-    return tomllib.loads(text)
+    try:
+        return tomllib.loads(text + "\n")  # With the last line ended, an error has a line number.
+    except tomllib.TOMLDecodeError as error:
+        # tomllib gives the line on which the second value ends, and not its key.
+        if found := re.match(r"Cannot overwrite a value \(at line (\d+)", str(error)):
+            for line in reversed(text.split("\n")[: int(found[1])]):
+                if line.startswith("["):  # A table's header, which the message will quote.
+                    break
+                if key := _TOML_KEY.match(line):
+                    raise ValueError(f"{key[1].strip()} is given twice") from None
+        raise
 
 
-_PARSERS: dict[str, Any] = {".yaml": _yaml, ".yml": _yaml, ".json": json.loads, ".toml": _toml}
+def _json(text: str) -> Any:
+    def table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        counts = Counter(key for key, _ in pairs)
+        if twice := [key for key, count in counts.items() if count > 1]:
+            raise ValueError(f"{twice[0]} is given twice")
+        return dict(pairs)
+
+    return json.loads(text, object_pairs_hook=table)
+
+
+_PARSERS: dict[str, Any] = {".yaml": _yaml, ".yml": _yaml, ".json": _json, ".toml": _toml}
 
 
 def _culprit(text: str, message: str) -> str:
@@ -121,7 +175,8 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
 
     Raises:
         ValueError: With one line that names the file and the cause. A file is refused if it is
-            over 1 MB or nested more than 32 deep.
+            over 1 MB, is nested more than 32 deep, gives a key twice, or gives a setting a number
+            such as 0100 or 1:30, which YAML reads in another base.
 
     Example:
         >>> import pathlib, tempfile

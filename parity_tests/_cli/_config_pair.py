@@ -8,9 +8,11 @@ import torch
 
 import optax_ext
 import torch_ref
+from optax_ext._config_recipe import read_recipe
 from parity_tests._optimizer._pair import Case, Pair
 from parity_tests._optimizer._problem import LEAVES
 from parity_tests.pairs._common import hessian_every, optimizer_and_scheduler
+from parity_tests.pairs.torch_optim import MUON_BOUND
 
 # Matrices that only their names exempt from decay.
 _LEAVES = {**LEAVES, "LayerNorm_scale": (2, 3), "position_bias": (3, 2)}
@@ -27,6 +29,12 @@ def config_pair(config: Mapping[str, Any]) -> Pair:
         settings["closure"] = True
     if hasattr(optimizer, "update_hessian"):
         settings |= hessian_every(5)
-    if optimizer.defaults.get("momentum") and "16" in str(optimizer.defaults["momentum_dtype"]):
+    recipe = read_recipe(config).settings
+    if type(total := recipe.get("total_steps")) is int and total > 0:
+        settings["horizon"] = total
+    if recipe["optimizer"] == "muon":
+        settings["min_tolerance"] = MUON_BOUND
+    defaults = optimizer.defaults
+    if defaults.get("momentum") and "16" in str(defaults.get("momentum_dtype")):
         settings["min_tolerance"] = 1e-3  # A value on an edge may be rounded either way.
     return Pair(make_torch, tx, cases=[Case(type(optimizer).__name__)], settings=settings)

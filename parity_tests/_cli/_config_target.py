@@ -1,28 +1,96 @@
-"""What `--config FILE` checks."""
+"""What `--config FILE` and `--config FILE:SECTION` check."""
 
+import os
 from collections.abc import Mapping
+from typing import Any
 
+from optax_ext._config import build_optimizer, peak_rate
+from optax_ext._config_keys import is_switched_off, looks_like_a_setting, squash
+from optax_ext._config_recipe import Recipe, read_recipe
+from optax_ext._config_values import flatten
 from parity_tests._config_file import read_config
 from parity_tests._extras import require
 from parity_tests._optimizer._pair import Pair
 from parity_tests._report import printable
 
 
-def config_target(path: str) -> Pair:
-    config = read_config(path)
-    if "optimizer" not in (str(key).lower() for key in config):
-        sections = [key for key, value in config.items() if isinstance(value, Mapping)]
-        hint = f"; sections such as {sections[0]!r} are not searched" if sections else ""
-        raise ValueError(f"{path} has no key 'optimizer' at its top level{hint}")
-    require("torch")
-    from optax_ext._config import ignored_keys
+def split_target(target: str) -> tuple[str, str | None]:
+    """The file and the section. A colon in the name of a file that exists is part of the name."""
+    path, _, section = target.rpartition(":")
+    return (
+        (path, section) if os.path.isfile(path) and not os.path.exists(target) else (target, None)
+    )
 
-    from ._config_pair import config_pair
 
+def config_target(target: str) -> Pair:
+    path, section = split_target(target)
+    whole = read_config(path)
     try:
+        config, keys = (whole, ()) if section is None else _section(whole, section)
+        recipe = read_recipe(config)
+        _check(recipe, path)
+        require("torch")
+        from ._config_pair import config_pair
+
         pair = config_pair(config)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{path}: {error}") from error
-    if note := ignored_keys(path, config):
-        print(printable(note))
+        raise ValueError(f"{target}: {error}") from error
+    print(printable(f"{target}: {_summary(recipe)}"))
+    if outside := _settings_outside(whole, keys):
+        more = f" and {len(outside) - 10} more" if len(outside) > 10 else ""
+        print(printable(f"Outside the section, and not checked: {', '.join(outside[:10])}{more}"))
     return pair
+
+
+def _section(config: Mapping[Any, Any], section: str) -> tuple[Mapping[Any, Any], tuple[str, ...]]:
+    """The table that a dotted name leads to, and its keys as the file spells them."""
+    keys: tuple[str, ...] = ()
+    for part in [section] if section in config else section.split("."):
+        tables = {str(k).strip(): v for k, v in config.items() if isinstance(v, Mapping)}
+        found = [part] if part in tables else [k for k in tables if squash(k) == squash(part)]
+        if len(found) != 1:
+            there = f"it has {', '.join(tables)}" if tables else "it has none"
+            raise ValueError(f"{'.'.join(keys) or 'the file'} has no section {part!r}: {there}")
+        config, keys = tables[found[0]], (*keys, found[0])
+    return config, keys
+
+
+def _check(recipe: Recipe, path: str) -> None:
+    """Refuse a config unless the pair would run all that it asks for."""
+    if recipe.sections:
+        raise ValueError(
+            f"each of {', '.join(recipe.sections)} names an optimizer: "
+            f"choose one, as in --config {path}:{recipe.sections[0]}"
+        )
+    complaint = recipe.complaint()
+    try:
+        if "optimizer" not in recipe.settings:
+            raise ValueError("it names no optimizer: add a key such as 'optimizer: adamw'")
+        build_optimizer(recipe)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{error}. Also, the {complaint}" if complaint else error) from error
+    if complaint:
+        raise ValueError(f"the {complaint}")
+
+
+def _summary(recipe: Recipe) -> str:
+    """The recipe as it was read, so that a match is seen to be a match of the right thing."""
+    settings = recipe.settings
+    parts = [f"{settings['optimizer']} at a peak rate of {peak_rate(settings):g}"]
+    for key in ("beta1", "beta2", "eps", "weight_decay", "warmup_steps", "total_steps"):
+        parts += [f"{key} {settings[key]}"] if key in settings else []
+    parts += [f"lr_scheduler {settings.get('lr_scheduler', 'constant')}"]
+    for table in ("lr_scheduler_kwargs", "optimizer_kwargs"):
+        parts += [f"{key} {value}" for key, value in sorted(settings.get(table, {}).items())]
+    count = recipe.unrelated
+    return ", ".join(parts) + f"; {count} unrelated key{'s' * (count != 1)} ignored" * bool(count)
+
+
+def _settings_outside(config: Mapping[Any, Any], section: tuple[str, ...]) -> list[str]:
+    return [
+        ".".join(path)
+        for path, value in flatten(config)
+        if path[: len(section)] != section
+        and looks_like_a_setting(path, nearby=len(path) == 1)
+        and not is_switched_off(path[-1], value)
+    ]

@@ -1,22 +1,47 @@
 """The config factory. A case's options are the config."""
 
 import math
+import warnings
+from collections.abc import Callable
+from typing import Any
 
 import optax_ext
 from parity_tests._optimizer._pair import Case, Pair
 from parity_tests.pairs import _common as common
+from parity_tests.pairs.torch_optim import MUON_BOUND
 
 # One leaf decays. Of the others, one is exempt for its axes and two for their names.
 _LEAVES = {"kernel": (6, 4), "gain": (5,), "bias_table": (2, 3), "LayerNorm": (3, 2)}
-_COMMON = dict(learning_rate=3e-3, beta1=0.8, beta2=0.95, eps=1e-6, weight_decay=0.1)
+_RATE_AND_DECAY = dict(learning_rate=3e-3, weight_decay=0.1)
+_BETAS = dict(_RATE_AND_DECAY, beta1=0.8, beta2=0.95)
+_COMMON = dict(_BETAS, eps=1e-6)
 _SPAN = dict(warmup_steps=10, total_steps=150)
 _COSINE = dict(_SPAN, optimizer="adamw", lr_scheduler="cosine")
+# The twins of torch.optim, each in some other trainer's spelling.
+_TWINS = {
+    "adam": dict(lr=3e-3, adam_beta1=0.8, adam_epsilon=1e-6, wd=0.1, amsgrad=True),
+    "sgd": dict(lr=0.01, weight_decay=0.1, momentum=0.9, nesterov=True),
+    "adamax": dict(base_lr=3e-3, betas="(0.8, 0.9)", weight_decay=0.1),
+    "nadam": dict(lr=3e-3, lr_scheduler_type="linear", warmup_ratio=0.033, max_steps=150, wd=0.1),
+    "radam": dict(train=dict(lr=3e-3, betas=[0.8, 0.9], weight_decay=0.1)),
+    "rmsprop": dict(optim=dict(lr=3e-3, alpha=0.9, momentum=0.5, weight_decay=0.1)),
+    "adagrad": dict(wd=0.1, scheduler=dict(name="cosine", total_steps=150, min_lr=1e-3)),
+    "adadelta": dict(rho=0.8, weight_decay=0.1),
+    "adafactor": dict(weight_decay=0.1, optimizer_kwargs=dict(eps=[1e-10, 0.01], d=2)),
+}
+
+
+def _quietly(factory: Callable[..., Any], *args: Any) -> Any:
+    """The pair compares steps, also for a config that gives `eps` to an optimizer with none."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "config has settings that are not followed")
+        return factory(*args)
 
 
 PAIRS = {
     "config": Pair(
-        lambda params, **config: common.optimizer_and_scheduler(params, config),
-        lambda **config: optax_ext.get_optimizer(config),
+        lambda params, **config: _quietly(common.optimizer_and_scheduler, params, config),
+        lambda **config: _quietly(optax_ext.get_optimizer, config),
         settings={"named": True, "leaves": _LEAVES},
         cases=[
             Case(
@@ -46,9 +71,7 @@ PAIRS = {
             ),
             Case(
                 "sophia_g, constant after a warm-up",
-                dict(
-                    _COMMON, optimizer="sophia_g", warmup_steps=10, optimizer_kwargs={"bs": "512"}
-                ),
+                dict(_BETAS, optimizer="sophia_g", warmup_steps=10, optimizer_kwargs={"bs": "512"}),
                 settings=common.hessian_every(10),
             ),
             Case(
@@ -76,7 +99,8 @@ PAIRS = {
             Case(
                 "adafactor_bv, which has no betas",
                 dict(
-                    _COMMON,
+                    _RATE_AND_DECAY,
+                    eps=1e-6,
                     optimizer="adafactor_bv",
                     optimizer_kwargs={"momentum": None, "min_dim_size_to_factor": 3},
                 ),
@@ -89,11 +113,17 @@ PAIRS = {
                     optimizer_kwargs={"e": 1e-3, "weight_decay_rate": 0.3, "opt_type": "AdMax"},
                 ),
             ),
+            *(Case(name, dict(config, optimizer=name)) for name, config in _TWINS.items()),
+            Case(
+                "muon, with AdamW for the other leaves",
+                dict(_BETAS, optimizer="muon", momentum=0.9),
+                settings={"min_tolerance": MUON_BOUND},
+            ),
         ],
         bad_inputs=[
             *common.refused(
                 _COSINE,
-                optimizer=["adam", None],
+                optimizer=["lamb", None],
                 lr_scheduler=["cosin"],
                 learning_rate=[-0.1, math.nan, "fast"],
                 beta1=[-0.1, 1.5, math.nan],
@@ -111,10 +141,7 @@ PAIRS = {
                 dict(_COSINE, optimizer_kwargs={"nesterov": True}),
             ),
             Case("optimizer_kwargs.*got.*lr", dict(_COSINE, optimizer_kwargs={"lr": 0.1})),
-            Case(
-                "lr_scheduler_kwargs.*eta_min.*got.*gamma",
-                dict(_COSINE, lr_scheduler_kwargs={"gamma": 0.1}),
-            ),
+            Case("learning_rate once.*0.1 and 0.2", dict(_COSINE, learning_rate=0.1, lr=0.2)),
             Case("eta_min must be .*-1", dict(_COSINE, lr_scheduler_kwargs={"eta_min": -1})),
             Case("optimizer.*adamw.*lion", dict(_COSINE, OPTIMIZER="lion")),
         ],

@@ -60,3 +60,35 @@ def test_refusal_is_one_line_with_the_file_and_the_cause(tmp_path, name):
 def test_the_limits_themselves_are_allowed(tmp_path):
     (tmp_path / "a.json").write_text(('{"a":' * 32 + "1" + "}" * 32).ljust(1_000_000))
     assert list(read_config(tmp_path / "a.json")) == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.yaml", "lr: 1\nseed: 0\nlr: 2", "lr is given twice, on lines 1 and 3"),
+        ("a.yaml", "optim:\n  lr: 1\n  'lr': 1", "optim.lr is given twice"),
+        ("a.yaml", "groups: [{lr: 1, lr: 2}]", "groups.lr is given twice"),
+        ("a.json", '{"optim": {"lr": 1, "lr": 2}}', "lr is given twice"),
+        ("a.toml", "lr = 1\nlr = 2", "lr is given twice"),
+        ("a.toml", "betas = [1, 2]\nseed = 0\nbetas = [\n3,\n4,\n]", "betas is given twice"),
+        ("a.toml", "[optim]\nlr = 1\n[optim]", "'optim'.* twice"),
+        ("a.toml", "optim = {lr = 1, lr = 2}", "key 'lr'"),
+        ("a.yaml", "warmup_steps: 0100", "warmup_steps is 0100, .* base 8"),
+        ("a.yaml", "Total-Steps: 010_000", "Total-Steps is 010_000, .* base 8"),
+        ("a.yaml", "train: {max_steps: 1:30}", "train.max_steps is 1:30, .* base 60"),
+        ("a.yaml", "lr: 1:30.5", "lr is 1:30.5, .* base 60"),
+        ("a.yaml", "n: &n 010\noptimizer_kwargs: {slice_p: *n}", "slice_p is 010"),
+    ],
+)
+def test_an_ambiguous_file_is_refused_with_the_key(tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(ValueError, match=cause):
+        read_config(tmp_path / name)
+
+
+def test_what_only_resembles_an_ambiguity_is_read(tmp_path):
+    text = (
+        "umask: 022\ntime: 1:30\nbase: &b {lr: 1, wd: 0}\nrun: {<<: *b, lr: 00.5, max_steps: 007}"
+    )
+    (tmp_path / "a.yaml").write_text(text)
+    assert read_config(tmp_path / "a.yaml")["run"] == {"lr": 0.5, "wd": 0, "max_steps": 7}

@@ -116,3 +116,31 @@ def test_the_scheduler_resumes_with_weights_only():
     for part, saved in zip(resumed, torch.load(file, weights_only=True), strict=True):
         part.load_state_dict(saved)
     assert list(rates(*resumed)) == list(rates(*original)) != early
+
+
+def test_muon_is_pytorchs_muon_for_matrices_and_adamw_for_the_rest():
+    def network():
+        torch.manual_seed(0)
+        return nn.ModuleDict({"dense": nn.Linear(3, 2), "conv": nn.Conv1d(2, 2, 2)})
+
+    def advance(model, *optimizers):
+        for param in model.parameters():
+            param.grad = param.detach().cos()
+        for optimizer in optimizers:
+            optimizer.step()
+
+    config = dict(optimizer="muon", lr=0.02, momentum=0.8, betas=[0.5, 0.6])
+    ours, theirs = network(), network()
+    biases = {"params": [theirs.dense.bias, theirs.conv.bias], "weight_decay": 0}
+    expected = (
+        torch.optim.Muon([theirs.dense.weight], 0.02, momentum=0.8),
+        torch.optim.AdamW([{"params": theirs.conv.weight}, biases], 0.02, (0.5, 0.6), 1e-8, 0.1),
+    )
+    saved = torch_ref.get_optimizer(ours, config).state_dict()
+    for _ in range(3):  # Each step is taken by a new optimizer, from the last one's state.
+        optimizer = torch_ref.get_optimizer(ours, config)
+        optimizer.load_state_dict(saved)
+        advance(ours, optimizer)
+        advance(theirs, *expected)
+        saved = optimizer.state_dict()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
