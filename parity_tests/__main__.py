@@ -9,9 +9,9 @@ from typing import NoReturn
 from parity_tests._cli._targets import find_pairs
 from parity_tests._extras import require
 from parity_tests._optimizer._compare import DEFAULT_STEPS, DTYPES
-from parity_tests._report import printable
+from parity_tests._report import printable, write_json
 
-_SETTINGS = ("steps", "dtype", "tolerance", "seed", "device")
+_SETTINGS = ("steps", "horizon", "dtype", "tolerance", "seed", "device")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -23,6 +23,10 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, got {text!r}")
     return int(text)
+
+
+def _count(text: str) -> int:
+    return 0 if text == "0" else _positive(text)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -38,6 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     add("names", nargs="*", metavar="NAME", help="a built-in pair (default: all), or module:pair")
     add("--config", action="append", default=[], metavar="FILE", help="a YAML, JSON or TOML config")
     add("--steps", type=_positive, help=f"steps per case (default: {DEFAULT_STEPS})")
+    add("--horizon", type=_count, help="the rates must agree up to this step; 0 looks no further")
     add("--dtype", type=str.lower, choices=DTYPES, help="default: float64")
     add("--tolerance", type=float, help="default: 1e-9 in float64, otherwise measured")
     add("--seed", type=int, help="of the problem (default: 0)")
@@ -47,7 +52,19 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _withdraw_verdict(args: argparse.Namespace) -> None:
+    """Overwrite an earlier run's JSON at once, so that it cannot pass for this run's."""
+    if not args.json or not args.json.is_file():
+        return
+    for path in [*args.config, *(name.rpartition(":")[0] for name in args.names)]:
+        if Path(path).is_file() and args.json.samefile(path):
+            raise ValueError(f"--json would overwrite {path}")
+    write_json({"ok": False, "errors": ["the run did not finish"], "reports": []}, args.json)
+
+
 def _run(args: argparse.Namespace) -> bool:
+    if args.command == "check":
+        _withdraw_verdict(args)
     pairs = find_pairs(getattr(args, "names", []), getattr(args, "config", []))
     require("rich")
     from parity_tests._cli import _commands
@@ -56,9 +73,6 @@ def _run(args: argparse.Namespace) -> bool:
         _commands.list_pairs(pairs)
         return True
     settings = {key: value for key in _SETTINGS if (value := getattr(args, key)) is not None}
-    for config in args.config:
-        if args.json and args.json.exists() and args.json.samefile(config):
-            raise ValueError(f"--json would overwrite the config {config}")
     return _commands.check(pairs, settings, args.json, args.plot)
 
 

@@ -24,6 +24,15 @@ class _Result:
     name: str
     reports: list[tuple[str, Report]] = field(default_factory=list)
     error: str | None = None
+    # The first step at which the sides differ within a horizon that was asked for, by case.
+    late: list[int] = field(default_factory=list)
+    falls_short: bool = False  # Of such a horizon.
+
+    def add(self, case: str, report: Report, horizon: int | None) -> None:
+        self.reports.append((case, report))
+        if report.ok and horizon:
+            self.late += [finding.step for finding in report.findings if finding.step]
+            self.falls_short |= max(report.horizon, report.steps) < horizon
 
     @property
     def failures(self) -> list[tuple[str, Report]]:
@@ -35,15 +44,32 @@ class _Result:
             return self.failures[0]
         return max(self.reports, key=lambda item: item[1].max_error)
 
-    def row(self) -> tuple[Text | str, ...]:
-        errors = [report.max_error for _, report in self.reports]
-        verdict = Text("match", "green")
+    def verdict(self) -> Text:
+        findings = sum(len(report.findings) for _, report in self.reports)
         if self.error:
-            verdict = Text("could not run", "bold yellow")
-        elif self.failures:
-            verdict = Text(f"MISMATCH in {len(self.failures)}", "bold red")
-        worst = f"{np.max(errors):.1e}" if errors else ""
-        return Text(printable(self.name)), str(len(errors)), worst, verdict
+            return Text("could not run", "bold yellow")
+        if self.failures:
+            return Text(f"MISMATCH in {len(self.failures)}", "bold red")
+        if self.late:
+            return Text(f"MISMATCH from step {min(self.late)}", "bold red")
+        if findings:
+            return Text(f"match, with {findings} finding{'s' * (findings > 1)}", "bold yellow")
+        return (
+            Text("match, short of the horizon", "yellow")
+            if self.falls_short
+            else Text("match", "green")
+        )
+
+    def row(self, *, devices: bool) -> list[Text | str]:
+        reports = [report for _, report in self.reports]
+        row: list[Text | str] = [Text(printable(self.name)), str(len(reports))]
+        row.append(f"{np.max([report.max_error for report in reports]):.1e}" if reports else "")
+        row.append(f"{max(max(r.steps, r.horizon) for r in reports):,}" if reports else "")
+        if devices:
+            row += [
+                ", ".join(sorted({r.device[side] for r in reports})) for side in ("torch", "jax")
+            ]
+        return [*row, self.verdict()]
 
 
 def _console(*, stderr: bool = False) -> Console:
@@ -91,7 +117,8 @@ def _run(pairs: Mapping[str, Pair], settings: Mapping[str, Any]) -> list[_Result
             bar.update(task, description=printable(result.name))
             for case in pair.cases:
                 try:
-                    result.reports.append((case.description, pair.compare(case, **settings)))
+                    horizon = {**pair.settings, **case.settings, **settings}.get("horizon")
+                    result.add(case.description, pair.compare(case, **settings), horizon)
                 except (Exception, SystemExit) as error:  # The other pairs are still worth a run.
                     cause = f"{type(error).__name__}: {error}"
                     result.error = result.error or f"{result.name} ({case.description}): {cause}"
@@ -99,18 +126,25 @@ def _run(pairs: Mapping[str, Pair], settings: Mapping[str, Any]) -> list[_Result
     return results
 
 
-def _show(results: list[_Result]) -> None:
+def _show(results: list[_Result], *, devices: bool) -> None:
     console = _console()
     for result in results:
-        for case, report in result.failures:
-            console.print(printable(f"{result.name} ({case})"), style="bold", soft_wrap=True)
-            console.print(f"{report}\n", soft_wrap=True)
-    numbers = (Column(title, justify="right") for title in ("cases", "worst error"))
-    table = _table(Column("optimizer", overflow="fold"), *numbers, "verdict")
+        for case, report in result.reports:
+            title = printable(f"{result.name} ({case})")
+            if not report.ok or report.findings:
+                console.print(title, style="bold", soft_wrap=True)
+                console.print(f"{report}\n", soft_wrap=True)
+            else:
+                for part in report.not_reached:
+                    console.print(f"{title} did not reach {printable(part)}.", soft_wrap=True)
+    reports = [report for result in results for _, report in result.reports]
+    devices = devices or any(report.device["torch"] != "cpu" for report in reports)
+    numbers = (Column(title, justify="right") for title in ("cases", "worst error", "horizon"))
+    places = ("PyTorch", "JAX") if devices else ()
+    table = _table(Column("optimizer", overflow="fold"), *numbers, *places, "verdict")
     for result in results:
-        table.add_row(*result.row())
+        table.add_row(*result.row(devices=devices))
     console.print(table)
-    reports = (report for result in results for _, report in result.reports)
     if any(r.ok and r.dtype == "float64" and r.max_error > FLOAT64_TOLERANCE for r in reports):
         console.print("A match above 1e-9 has a looser bound, as for state in lower precision.")
 
@@ -122,10 +156,10 @@ def check(
     _prepare(json, plot)
     results = _run(pairs, settings)
     errors = [result.error for result in results if result.error]
-    ok = not errors and not any(result.failures for result in results)
+    ok = not errors and not any(result.failures or result.late for result in results)
     ran = [result for result in results if result.reports]
     if ran:
-        _show(results)
+        _show(results, devices="device" in settings)
     if json:
         reports = [
             {"pair": result.name, "case": case, **report.to_dict()}

@@ -1,41 +1,58 @@
 """Find the pairs that the command line names."""
 
+import dataclasses
+import functools
 import importlib
-import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from parity_tests._extras import require
-from parity_tests._optimizer._pair import Pair
+from parity_tests._optimizer._pair import Case, Pair
+from parity_tests._report import Report
 from parity_tests.pairs import load_pairs
 
 from ._config_target import config_target
+from ._folders import Folder, import_file
+
+_OWN_HORIZON = 10_000  # Our own pairs have nothing that begins later.
 
 
-def _import(module: str) -> Any:
-    """Import a module by its name, looking in the working folder too, or by its file."""
-    folder = Path.cwd()
-    if module.endswith(".py"):
-        path = Path(module).resolve()
-        if not path.is_file():
-            raise ValueError(f"there is no file {module}")
-        folder, module = path.parent, path.stem
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
-    try:
-        return importlib.import_module(module)
-    except (Exception, SystemExit) as error:
-        raise ValueError(f"cannot import {module}: {type(error).__name__}: {error}") from error
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _UsersPair(Pair):
+    """Runs among the modules of its own folder, which its functions may import late."""
+
+    pair: Pair
+    folder: Folder
+
+    def compare(self, case: Case, **settings: Any) -> Report:
+        with self.folder.active():
+            return self.pair.compare(case, **settings)
 
 
-def _users_pair(target: str) -> Pair:
+def _users_pair(target: str, folder_at: Callable[[Path], Folder]) -> Pair:
+    """Load `module:name`, looking in the working folder too, or `file.py:name`."""
     module, _, name = target.rpartition(":")
     if not module or not name:
         raise ValueError(
             f"name your own pair as my_module:my_pair or file.py:my_pair, got {target!r}"
         )
-    found = getattr(_import(module), name, None)
+    file = Path(module).resolve() if module.endswith(".py") else None
+    if file and not file.is_file():
+        raise ValueError(f"there is no file {module}")
+    folder = folder_at(file.parent if file else Path.cwd())
+    with folder.active():
+        try:
+            loaded = import_file(file) if file else importlib.import_module(module)
+        except (Exception, SystemExit) as error:
+            raise ValueError(f"cannot import {module}: {type(error).__name__}: {error}") from error
+        pair = _as_pair(getattr(loaded, name, None), target)
+    sides = pair.make_torch, pair.make_optax
+    return _UsersPair(*sides, cases=pair.cases, settings=pair.settings, pair=pair, folder=folder)
+
+
+def _as_pair(found: Any, target: str) -> Pair:
+    module, _, name = target.rpartition(":")
     if found is None:
         raise ValueError(f"{module} has no attribute {name!r}")
     if callable(found):
@@ -53,6 +70,16 @@ def _users_pair(target: str) -> Pair:
     return found
 
 
+def _looking_ahead_once(pair: Pair) -> Pair:
+    """Our cases are many and alike, so the first looks ahead and the others do not."""
+    horizons = [_OWN_HORIZON] + [0] * (len(pair.cases) - 1)
+    cases = [
+        dataclasses.replace(case, settings={"horizon": horizon, **case.settings})
+        for case, horizon in zip(pair.cases, horizons, strict=True)
+    ]
+    return dataclasses.replace(pair, cases=cases)
+
+
 def _own_pairs(name: str) -> dict[str, Pair]:
     """Return the pair of that name, and those under it: torch_optim has torch_optim.adam."""
     pairs = load_pairs()
@@ -61,14 +88,15 @@ def _own_pairs(name: str) -> dict[str, Pair]:
         raise ValueError(
             f"there is no pair {name!r}; give my_module:my_pair or one of {', '.join(pairs)}"
         )
-    return chosen
+    return {key: _looking_ahead_once(pair) for key, pair in chosen.items()}
 
 
 def find_pairs(names: Sequence[str], configs: Sequence[str]) -> dict[str, Pair]:
     """Return the pairs for these names and config files; or all of ours if there are none."""
     pairs = {path: config_target(path) for path in configs}
     require("torch")
+    folder_at = functools.cache(Folder)
     for name in names:
         is_users = ":" in name or name.endswith(".py")
-        pairs |= {name: _users_pair(name)} if is_users else _own_pairs(name)
-    return pairs or load_pairs()
+        pairs |= {name: _users_pair(name, folder_at)} if is_users else _own_pairs(name)
+    return pairs or {name: _looking_ahead_once(pair) for name, pair in load_pairs().items()}

@@ -4,18 +4,20 @@ import itertools
 import math
 import numbers
 import platform
+import warnings
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
-import optax
 
 from parity_tests._extras import require
 from parity_tests._report import Report
 
 from ._judge import FLOAT64_TOLERANCE
 from ._problem import LEAVES, Gradients, bowl, starting_point
+
+if TYPE_CHECKING:  # JAX loads late, so that the command can catch an interrupt meanwhile.
+    import optax
 
 DTYPES = ("float64", "float32", "bfloat16", "float16")
 DEFAULT_STEPS = 200
@@ -36,7 +38,7 @@ def _check_number(name: str, value: Any, kind: Any, least: int) -> None:
 
 def compare(
     make_torch: Callable[[Any], Any],
-    tx: optax.GradientTransformation,
+    tx: "optax.GradientTransformation",
     *,
     steps: int | None = None,
     horizon: int | None = None,
@@ -65,16 +67,17 @@ def compare(
     the leaf has got. The Optax side sees a flat dict from leaf names to arrays.
 
     Args:
-        make_torch: Takes a list of parameters; returns an optimizer or (optimizer, scheduler).
-            It is called several times, and must build new objects each time.
+        make_torch: Takes a list of parameters; returns an optimizer, or a tuple of optimizers
+            and schedulers. It is called several times, and must build new objects each time.
         tx: Any Optax transformation.
         steps: 200 by default, or fewer if `batches` ends first.
-        horizon: The number of steps up to which the rates are compared. 0 turns looking ahead off.
+        horizon: After a match, the step up to which the rates are compared; 120,000 by default.
+            Huge gradients and large leaves are tried too. 0 turns all of that off.
         dtype: float64, float32, bfloat16 or float16, by name or as either framework's type.
         tolerance: A fixed bound on the error. By default it is `min_tolerance` in float64, and
             in other dtypes a multiple of PyTorch's measured rounding error.
-        min_tolerance: The least that the default tolerance may be. Raise it for an optimizer
-            that computes or stores something in low precision whatever the dtype.
+        min_tolerance: The least that the default tolerance may be. Raise it if just one side
+            computes or stores something in low precision.
         seed: Seeds the built-in problem, or the model's dropout.
         device: A PyTorch device. JAX uses the same GPU if it can, and otherwise the CPU.
         leaves: Replaces the built-in leaves: names to shapes (tuples) or starting values.
@@ -91,7 +94,8 @@ def compare(
         optax_hook: `(step, grads, state, params) -> (grads, state)`, called outside jit.
         step_args: Keyword arguments for every `optimizer.step`.
         update_args: Keyword arguments for every `tx.update`.
-        diagnose: After a mismatch, probe both sides for its cause.
+        diagnose: After a mismatch, probe both sides for its cause. False also turns looking
+            ahead off, unless `horizon` is given.
 
     Example:
         >>> import optax, torch
@@ -99,14 +103,16 @@ def compare(
         True
     """
     require("torch")
+    import jax
+    import optax
     import torch
 
-    from optax_ext import torch_optim
-
+    from ._ahead._look import Outlook, look_ahead, unused_parts
     from ._diagnose import find_causes
     from ._lanes import check_device, run
     from ._model_gradients import ModelProblem, own_rng, seed_torch
     from ._runners import Sides
+    from ._twin import twin_to_suggest
 
     if not callable(make_torch):
         raise TypeError(
@@ -145,19 +151,23 @@ def compare(
         bounds, real = (tolerance, min_tolerance), model is not None
         outcome = run(sides, start, stream, count, dtype, device, *bounds, share_gradients=real)
         record = outcome.decisive.record
-        findings = find_causes(outcome) if record.first_bad and diagnose else []
+        step, leaf = record.first_bad or (None, None)
+        twin = twin_to_suggest(outcome.main) if step else None
+        if step:
+            outlook = Outlook(findings=find_causes(outcome) if diagnose else [])
+        elif horizon or (horizon is None and diagnose):
+            allowed = min_tolerance if tolerance is None else tolerance
+            outlook = look_ahead(outcome.exact, horizon and int(horizon), allowed, is_model=real)
+        else:
+            outlook = Outlook(not_reached=unused_parts(outcome.exact))
 
-    step, leaf = record.first_bad or (None, None)
-    kind = type(outcome.main.torch.optimizer)
-    name = kind.__name__.lower()
-    has_twin = name in torch_optim.__all__ and kind is getattr(torch.optim, kind.__name__, None)
     return Report(
         max_error=record.max_error,
         first_bad_step=step,
         first_bad_leaf=leaf,
-        findings=findings,
-        hints=list(map(str, findings)),
-        twin=f"optax_ext.torch_optim.{name}" if step and has_twin else None,
+        **vars(outlook),
+        hints=list(map(str, outlook.findings)),
+        twin=twin,
         floor_multiple=outcome.floor_multiple,
         steps=outcome.steps,
         dtype=dtype,
@@ -175,9 +185,11 @@ def compare(
 
 
 def assert_parity(
-    make_torch: Callable[[Any], Any], tx: optax.GradientTransformation, **options: Any
+    make_torch: Callable[[Any], Any], tx: "optax.GradientTransformation", **options: Any
 ) -> Report:
     """Run `compare` with the same arguments; raise its report as an AssertionError on a mismatch.
+
+    If the steps match, but looking ahead found a difference, it warns.
 
     Example:
         >>> import optax, torch
@@ -187,4 +199,6 @@ def assert_parity(
     report = compare(make_torch, tx, **options)
     if not report.ok:
         raise AssertionError(str(report))
+    if report.findings:
+        warnings.warn(str(report), stacklevel=2)
     return report

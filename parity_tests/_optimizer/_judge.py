@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 
 from ._problem import Packing
@@ -13,6 +12,7 @@ SHADOW_TOLERANCE = 1e-6  # The float64 run behind a narrower one may hold float3
 FLOOR_MULTIPLE = 8
 SCALAR_ROUNDING = 5e-4  # What float32 does to the root of 1 - β₂ᵗ when β₂ = 0.9999.
 HISTORY_ROWS = 1000
+EPSILONS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 
 class Both(NamedTuple):
@@ -24,7 +24,7 @@ class Both(NamedTuple):
 
 def epsilon(dtype: str) -> float:
     """Return the spacing of `dtype` at 1."""
-    return float(jnp.finfo(dtype).eps)
+    return EPSILONS[dtype]
 
 
 class Meter:
@@ -100,6 +100,14 @@ class Record:
         self.max_error = float(np.maximum(self.max_error, errors.max()))
         if self.first_bad is None and not (good := errors <= tolerance).all():
             self.first_bad = step, self.names[np.argmax(np.where(good, -1, errors))]
+
+    def tighten(self, step: int, leaves: np.ndarray, tolerance: float) -> None:
+        """Hold these leaves to `tolerance` from an earlier step on."""
+        row = (step - 1) // self.stride
+        self.tolerances[row:, leaves] = np.minimum(self.tolerances[row:, leaves], tolerance)
+        errors = np.where(leaves, self.errors[row], 0)
+        if errors.max() > tolerance and (self.first_bad is None or step < self.first_bad[0]):
+            self.first_bad = step, self.names[np.argmax(errors)]
 
     def by_leaf(self, table: np.ndarray) -> dict[str, list[float]]:
         """Return the filled rows of `errors` or `tolerances`."""

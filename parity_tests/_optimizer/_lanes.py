@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import torch
 
+from ._grain import Grain
 from ._judge import SHADOW_TOLERANCE, Both, Floor, Meter, Record, epsilon
 from ._problem import Arrays, Gradients, Packing
 from ._runners import GradientAt, OptaxRunner, Sides, TorchRunner, gradient_at, rounded
@@ -56,6 +57,12 @@ class Lane:
         with np.errstate(all="ignore"):
             return self.meter.errors(step, self.now)
 
+    def shared_precision(self) -> str:
+        """Return the finer of the dtypes that the two sides round to within a step."""
+        if self.torch.precision == "float64":
+            return "float64"
+        return min(self.torch.precision, self.optax.precision, key=epsilon)
+
     def weights(self) -> dict[str, np.ndarray]:
         """Return each side's parameters."""
         return {"PyTorch": self.now.torch, "Optax": self.now.optax}
@@ -82,6 +89,31 @@ class Outcome:
     def decisive(self) -> Lane:
         """The lane to report: float64 if it failed, since it sees a fault soonest."""
         return self.exact if self.exact.record.first_bad else self.main
+
+
+class _ExactJudge:
+    """Judges the float64 lane: to `least`, or by a `Grain` if `measure` and both sides round."""
+
+    def __init__(self, lane: Lane, dtype: str, least: float, steps: int, *, measure: bool) -> None:
+        self.lane, self.least, self.grain = lane, least, None
+        if dtype != "float64":
+            # State that is as narrow as the run was meant to be is no fault.
+            stored = epsilon(lane.torch.state_dtype()), epsilon(lane.optax.state_dtype())
+            narrow = [each for each in stored if each <= epsilon(dtype)]
+            self.least = max(least, SHADOW_TOLERANCE, *narrow)
+        if measure and (shared := lane.shared_precision()) != "float64":
+            self.grain = Grain(lane.torch, lane.meter, shared, steps)
+
+    def add(self, step: int, errors: np.ndarray, gradient: np.ndarray, at: GradientAt) -> None:
+        record, grain = self.lane.record, self.grain
+        if grain is None:
+            record.add(step, errors, self.least)
+            return
+        with np.errstate(all="ignore"):
+            allowed = grain.tolerance(step, self.lane.now, gradient, at)
+        record.add(step, errors, np.fmax(allowed, self.least))
+        if grain.lasting.any():
+            record.tighten(step + 1 - len(grain.recent), grain.lasting, self.least)
 
 
 def run(
@@ -112,19 +144,19 @@ def run(
     for step, gradients in enumerate(stream, 1):
         evaluate = gradient_at(gradients, main.packing, step - 1)
         gradient = evaluate(main.now.torch)
-        errors = main.step(step, gradient, evaluate)
-        allowed: np.ndarray | float = least
+        errors = exact_errors = main.step(step, gradient, evaluate)
         if exact is not main:
             gradient = gradient if share_gradients else evaluate(exact.now.torch)
             exact_errors = exact.step(step, gradient, evaluate)
-            if step == 1:
-                stored = exact.torch.state_dtype()
-                coarse = max(epsilon(stored), epsilon(exact.optax.state_dtype()))
-            exact.record.add(step, exact_errors, max(least, SHADOW_TOLERANCE, coarse))
+        if step == 1:
+            measure = tolerance is None or exact is not main
+            judge = _ExactJudge(exact, dtype, least, steps, measure=measure)
+            stored = max(exact.torch.state_dtype(), exact.shared_precision(), key=epsilon)
+        judge.add(step, exact_errors, gradient, evaluate)
+        if exact is not main:
             with np.errstate(all="ignore"):
                 measured = floor.tolerance(main.now, exact.now, stored)
-            allowed = np.fmax(measured, least) if tolerance is None else tolerance
-        main.record.add(step, errors, allowed)
+            main.record.add(step, errors, np.fmax(measured, least) if tolerance is None else least)
         if np.isnan(main.record.max_error) or np.isnan(exact.record.max_error):
             break
     if exact.idle_sides() and not exact.record.first_bad:

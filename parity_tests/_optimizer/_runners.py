@@ -1,8 +1,9 @@
 """Drive one optimizer in each framework, with flat float64 NumPy vectors going in and out."""
 
+import contextlib
 import fnmatch
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +13,13 @@ import numpy as np
 import optax
 import torch
 
+from ._compiling import quick_options
+from ._precision import TorchDtypes, coarsest, jaxpr_dtypes
 from ._problem import Gradients, Packing
+from ._torch_objects import optimizers_and_schedulers, step_scheduler
 
 GradientAt = Callable[[np.ndarray], np.ndarray]
+_MAX_PROBE_WEIGHTS = 30_000
 
 
 @dataclass(frozen=True)
@@ -40,11 +45,6 @@ def rounded(vector: np.ndarray, dtype: str) -> np.ndarray:
         return vector.astype(np.float32).astype(jnp.dtype(dtype)).astype(np.float64)
 
 
-def _coarsest(dtypes: Iterable[str]) -> str:
-    known = {"float64", *dtypes} & {"float64", "float32", "float16", "bfloat16"}
-    return max(known, key=lambda dtype: float(jnp.finfo(dtype).eps))
-
-
 def _grouped(params: dict[str, Any], groups: Mapping[str, Mapping[str, Any]]) -> list[Any]:
     """Put each leaf in the group of the first pattern that it matches; the rest come first."""
     rest, matched = dict(params), []
@@ -57,10 +57,14 @@ def _grouped(params: dict[str, Any], groups: Mapping[str, Mapping[str, Any]]) ->
 
 
 class TorchRunner:
-    """A PyTorch optimizer, its scheduler and its parameters."""
+    """PyTorch optimizers, their schedulers and their parameters.
+
+    `precision` is the coarsest dtype of any array in the first step that it took.
+    """
 
     def __init__(self, sides: Sides, packing: Packing, dtype: str, device: str = "cpu") -> None:
         self.sides, self.packing, self.dtype, self.device = sides, packing, dtype, device
+        self.precision, self._has_stepped = dtype, False
 
     def reset(self, start: np.ndarray) -> None:
         """Begin a new run at `start`."""
@@ -72,13 +76,12 @@ class TorchRunner:
             made = self.sides.make_torch(_grouped(params, self.sides.groups))
         else:
             made = self.sides.make_torch(list(params.values()))
-        is_pair = isinstance(made, tuple | list) and len(made) == 2
-        self.optimizer: Any = made[0] if is_pair else made
-        self.scheduler: Any = made[1] if is_pair else None
-        if not hasattr(self.optimizer, "param_groups"):
-            raise TypeError(
-                f"make_torch must return an optimizer or (optimizer, scheduler), got {made!r}"
-            )
+        self.optimizers, self.schedulers = optimizers_and_schedulers(made)
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        """The parameter groups of all optimizers."""
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
     def _tensors(self, vector: np.ndarray) -> dict[str, torch.Tensor]:
         dtype = getattr(torch, self.dtype)
@@ -96,12 +99,20 @@ class TorchRunner:
         sides = self.sides
         self._set_gradient(gradient)
         if sides.torch_hook:
-            sides.torch_hook(step, self.optimizer)
-        self.rate = max(float(group.get("lr") or 0) for group in self.optimizer.param_groups)
+            sides.torch_hook(step, self.optimizers[0])
+        self.rate = max(float(group.get("lr") or 0) for group in self.groups)
         closure = [lambda: self._set_gradient(gradient_at(self.values()))] if sides.closure else []
-        self.optimizer.step(*closure, **sides.step_args)
-        if self.scheduler is not None:
-            self.scheduler.step()
+        dtypes = TorchDtypes()
+        with contextlib.nullcontext() if self._has_stepped else dtypes:
+            for optimizer in self.optimizers:
+                optimizer.step(*closure, **sides.step_args)
+        self.precision, self._has_stepped = coarsest([self.precision, *dtypes.seen]), True
+        self.step_schedulers(step + 1)
+
+    def step_schedulers(self, done: int) -> None:
+        """Step every scheduler, after `done` steps of the optimizers."""
+        for scheduler in self.schedulers:
+            step_scheduler(scheduler, done, self.sides.update_args)
 
     def values(self) -> np.ndarray:
         """Return a copy of the parameters."""
@@ -116,10 +127,10 @@ class TorchRunner:
 
     def state_dtype(self) -> str:
         """Return the coarsest dtype among the state's arrays, scalars aside."""
-        state = getattr(self.optimizer, "base_optimizer", self.optimizer).state
-        return _coarsest(
+        return coarsest(
             str(leaf.dtype).removeprefix("torch.")
-            for entry in state.values()
+            for optimizer in self.optimizers
+            for entry in getattr(optimizer, "base_optimizer", optimizer).state.values()
             for leaf in jax.tree.leaves(entry)
             if torch.is_tensor(leaf) and leaf.ndim
         )
@@ -136,17 +147,6 @@ def _in_own_precision(method: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-@functools.cache
-def _quick_compile() -> dict[str, Any] | None:
-    """Return XLA options that compile four times as fast, where this version knows them."""
-    options = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
-    try:
-        jax.jit(lambda: None, compiler_options=options).lower().compile()
-    except jax.errors.JaxRuntimeError:
-        return None
-    return options
-
-
 def _widen_counter(leaf: Any) -> Any:
     is_counter = getattr(leaf, "dtype", None) == jnp.int32 and leaf.ndim == 0
     return np.int64(leaf) if is_counter else leaf
@@ -161,10 +161,12 @@ class OptaxRunner:
         self.sides, self.packing, self.dtype = sides, packing, dtype
         self.device = device or jax.devices("cpu")[0]
         is_small = self.device.platform == "cpu" and packing.sizes.sum() < 100_000
-        jit = functools.partial(jax.jit, compiler_options=_quick_compile() if is_small else None)
+        jit = functools.partial(jax.jit, compiler_options=quick_options() if is_small else None)
         self._init = jit(lambda vector: sides.tx.init(packing.split(vector)))
         self._advance = jit(self._update)
         self._wide_counters = dtype == "float64"
+        self._signature: Any = None
+        self._raised: BaseException | None = None
 
     def _array(self, vector: np.ndarray) -> np.ndarray:
         return rounded(vector, self.dtype).astype(jnp.dtype(self.dtype))
@@ -188,7 +190,11 @@ class OptaxRunner:
 
         def on_host(raw: Any) -> np.ndarray:
             point = np.asarray(raw).view(dtype).astype(np.float64)
-            return self._array(self._gradient_at(point)).view(np.uint8)
+            try:
+                return self._array(self._gradient_at(point)).view(np.uint8)
+            except BaseException as error:  # JAX would log it, and hide even an interrupt.
+                self._raised = error
+                return np.asarray(raw)
 
         raw = self._join(params).astype(dtype).view(jnp.uint8)
         result = jax.pure_callback(on_host, jax.ShapeDtypeStruct(raw.shape, raw.dtype), raw)
@@ -221,8 +227,20 @@ class OptaxRunner:
         return self._take(state, grads)
 
     def _take(self, state: Any, grads: Any) -> None:
-        params, self.state = self._advance(self.params, state, grads)
+        arguments = self.params, state, grads
+        params, self.state = self._advance(*arguments)
+        self._signature = self._signature or jax.eval_shape(lambda x: x, arguments)
         self.params = np.asarray(params)
+        if error := self._raised:
+            self._raised = None
+            raise error
+
+    @functools.cached_property
+    @_in_own_precision
+    def precision(self) -> str:
+        """The coarsest dtype of any array in a step. It is known once a step has been taken."""
+        program = self._advance.trace(*self._signature).jaxpr
+        return coarsest([self.dtype, *jaxpr_dtypes(program)])
 
     def values(self) -> np.ndarray:
         """Return a copy of the parameters."""
@@ -234,7 +252,31 @@ class OptaxRunner:
 
     def state_dtype(self) -> str:
         """Return the coarsest dtype among the state's arrays, scalars aside."""
-        return _coarsest(str(leaf.dtype) for leaf in jax.tree.leaves(self.state) if leaf.ndim)
+        return coarsest(str(leaf.dtype) for leaf in jax.tree.leaves(self.state) if leaf.ndim)
+
+
+def resized(
+    torch: TorchRunner,
+    optax: OptaxRunner,
+    shapes: Mapping[str, tuple[int, ...]],
+    sides: Sides | None = None,
+) -> tuple[TorchRunner, OptaxRunner]:
+    """Return float64 runners like these, for leaves of other shapes."""
+    packing = Packing({name: np.empty(shape) for name, shape in shapes.items()})
+    return (
+        TorchRunner(sides or torch.sides, packing, "float64", torch.device),
+        OptaxRunner(sides or optax.sides, packing, "float64", optax.device),
+    )
+
+
+def shrunk(torch: TorchRunner, optax: OptaxRunner) -> tuple[TorchRunner, OptaxRunner]:
+    """Return these runners if they are small, or else ones whose long axes are shorter."""
+    shapes = torch.packing.shapes
+    if torch.packing.sizes.sum() <= _MAX_PROBE_WEIGHTS:
+        return torch, optax
+    long = sorted({size for shape in shapes.values() for size in shape if size > 16})
+    short = {size: 17 + rank for rank, size in enumerate(long)}  # In the same order by size.
+    return resized(torch, optax, {k: tuple(short.get(n, n) for n in s) for k, s in shapes.items()})
 
 
 def gradient_at(gradients: Gradients, packing: Packing, step: int) -> GradientAt:

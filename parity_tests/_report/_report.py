@@ -31,9 +31,13 @@ class Report(Results):
         max_error: The worst error of any leaf at any step; NaN if a weight was not finite.
         first_bad_step: The first step past the tolerance, counted from 1; None for a match.
         first_bad_leaf: The worst leaf at that step.
-        findings: The likely causes. Empty for a match.
+        findings: After a mismatch, its likely causes. After a match, the differences that looking
+            ahead found; an equal pair has none.
         hints: The findings as text, each "Label: evidence".
-        twin: After a mismatch, the exact Optax twin of a stock PyTorch optimizer.
+        twin: After a mismatch, the exact Optax twin of a stock PyTorch optimizer, if not in use.
+        horizon: The step up to which the rates were compared; 0 if there was no looking ahead.
+        reached: What looking ahead tried, as phrases.
+        not_reached: What this pair has, and could not be tried, each with the reason.
         floor_multiple: Below float64, the worst error as a multiple of PyTorch's own rounding
             error, stray sign flips aside. None in float64.
         steps: The number of steps taken.
@@ -75,7 +79,11 @@ class Report(Results):
         notes += self.hints
         if self.twin:
             notes.append(f"{self.twin} is the exact twin of this PyTorch optimizer.")
-        return notes
+        if self.reached:
+            notes.append(f"Also tried: {'; '.join(self.reached)}. Nothing beyond was tried.")
+        elif self.ok:
+            notes.append("Not tried: later steps, huge gradients and larger leaves.")
+        return notes + [f"Not reached: {part}." for part in self.not_reached]
 
     def _rows(self) -> list[tuple[str, ...]]:
         rows: list[tuple[str, ...]] = [("leaf", "worst error", "at step", "tolerance", "")]

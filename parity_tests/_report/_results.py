@@ -13,6 +13,8 @@ class Kind(enum.StrEnum):
     RATE = "Learning rate"
     SIGN = "Flipped sign"
     SCHEDULE_OFFSET = "Schedule off"
+    SCHEDULE = "Schedule"
+    LATE_STEPS = "Late steps"
     BIAS_CORRECTION = "Bias correction"
     STEP_SIZE = "Step size"
     WEIGHT_DECAY = "Weight decay"
@@ -25,6 +27,10 @@ class Kind(enum.StrEnum):
     MOMENTUM = "Momentum"
     SECOND_MOMENT = "Second moment"
     LAYOUT = "Layout"
+    LEAF_SIZE = "Leaf size"
+    HESSIAN = "Hessian"
+    ACCUMULATION = "Accumulation"
+    ALGORITHM = "Different algorithms"
     CLOSURE = "Closure"
     ROUNDING = "Rounding"
     NOT_FINITE = "Not finite"
@@ -80,6 +86,9 @@ class Results:
     errors: dict[str, list[float]]
     tolerances: dict[str, list[float]]
     findings: list[Finding] = dataclasses.field(default_factory=list)
+    horizon: int = 0
+    reached: list[str] = dataclasses.field(default_factory=list)
+    not_reached: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -88,7 +97,9 @@ class Results:
 
     def _headline(self) -> str:
         if self.ok:
-            return f"MATCH over {self.steps} {self.dtype} step{'s' * (self.steps > 1)}"
+            count = len(self.findings)
+            but = f", but with {count} finding{'s' * (count > 1)} beyond them" * (count > 0)
+            return f"MATCH over {self.steps} {self.dtype} step{'s' * (self.steps > 1)}{but}"
         return f"MISMATCH from step {self.first_bad_step}, in leaf {self.first_bad_leaf!r}"
 
     def _worst_leaves(self) -> list[str]:

@@ -23,6 +23,11 @@ def case_of(name, words):
     return case
 
 
+def bound(pair, case):
+    """The float64 error that a case declares. `compare` alone allows more if both sides round."""
+    return {"min_tolerance": 1e-9, **pair.settings, **case.settings}["min_tolerance"]
+
+
 def assert_ok(report):
     __tracebackhide__ = True
     assert report.ok, str(report)

@@ -10,7 +10,7 @@ import optax_ext
 import torch_ref
 from parity_tests import Case
 from parity_tests.pairs._common import FEW_LEAVES
-from parity_tests.suite.ours import PAIRS, assert_ok, each
+from parity_tests.suite.ours import PAIRS, assert_ok, bound, each
 
 # In float32, the gap between the sides is at most this many times PyTorch's own rounding error.
 FLOAT32_MULTIPLE = 4
@@ -19,13 +19,15 @@ SMALL_MATRIX = {"tall": (6, 4)}
 
 @each("cases")
 def test_float64(pair, case):
-    assert_ok(pair.compare(case, steps=1000 if case is pair.cases[0] else 100))
+    report = pair.compare(case, steps=1000 if case is pair.cases[0] else 100, horizon=0)
+    assert_ok(report)
+    assert report.max_error <= bound(pair, case)
 
 
 @pytest.mark.parametrize("name", PAIRS)
 def test_float32(name):
     pair, leaves = PAIRS[name], {"tall": (24, 17), "tiny": (3, 4)}
-    report = pair.compare(pair.cases[0], dtype="float32", steps=250, leaves=leaves)
+    report = pair.compare(pair.cases[0], dtype="float32", steps=250, horizon=0, leaves=leaves)
     assert_ok(report)
     assert report.floor_multiple <= FLOAT32_MULTIPLE
 
@@ -33,7 +35,9 @@ def test_float32(name):
 def test_adafactor_past_its_cap():
     # 1 − n^−0.8 passes 0.999 at step 5,624.
     options = dict(learning_rate=1e-3, momentum=None, min_dim_size_to_factor=4)
-    assert_ok(PAIRS["adafactor_bv"].compare(Case("", options), steps=6000, leaves=SMALL_MATRIX))
+    assert_ok(
+        PAIRS["adafactor_bv"].compare(Case("", options), steps=6000, horizon=0, leaves=SMALL_MATRIX)
+    )
 
 
 def test_radam_after_b2_to_the_minus_n_has_overflowed():
@@ -51,7 +55,7 @@ def test_radam_after_b2_to_the_minus_n_has_overflowed():
 
     case = Case("", dict(learning_rate=1e-3, with_radam=True, b2=0.95))
     hooks = dict(torch_hook=torch_hook, optax_hook=optax_hook)
-    assert_ok(PAIRS["xadam"].compare(case, steps=150, leaves=SMALL_MATRIX, **hooks))
+    assert_ok(PAIRS["xadam"].compare(case, steps=150, horizon=0, leaves=SMALL_MATRIX, **hooks))
     assert max(filter(None, counts)) > 20_000
 
 
@@ -61,7 +65,7 @@ def test_zero_gradients_at_first_are_finite_and_equal(name):
         return {key: (step >= 2) * (value + np.cos(step)) for key, value in params.items()}
 
     pair = PAIRS[name]
-    assert_ok(pair.compare(pair.cases[0], steps=8, gradients=gradients, **FEW_LEAVES))
+    assert_ok(pair.compare(pair.cases[0], steps=8, horizon=0, gradients=gradients, **FEW_LEAVES))
 
 
 @each("bad_inputs")

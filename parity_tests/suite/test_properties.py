@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from parity_tests import Case
 from parity_tests.pairs._common import matrices
-from parity_tests.suite.ours import PAIRS, assert_ok
+from parity_tests.suite.ours import PAIRS, assert_ok, bound
 from torch_ref._schedules import XADAM_SCHEDULES
 
 
@@ -115,6 +115,8 @@ def test_no_mismatch_is_found(name, search):
     @given(options_of(name), LEAVES, st.integers(0, 99))
     def check(options, leaves, problem):
         case = Case("drawn", options)
-        assert_ok(PAIRS[name].compare(case, leaves=leaves, seed=problem, steps=25, diagnose=False))
+        report = PAIRS[name].compare(case, leaves=leaves, seed=problem, steps=25, diagnose=False)
+        assert_ok(report)
+        assert report.max_error <= bound(PAIRS[name], case)
 
     check()

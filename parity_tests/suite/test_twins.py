@@ -19,6 +19,7 @@ from parity_tests._optimizer._problem import bowl, starting_point
 from parity_tests._optimizer._runners import Sides, TorchRunner
 from parity_tests.pairs.torch_optim import PAIRS
 from parity_tests.suite.one_side import trajectory
+from parity_tests.suite.ours import bound
 
 CLASSES = {
     name.lower(): getattr(torch.optim, name)
@@ -44,6 +45,7 @@ def test_equal_in_float64(name, pair, case):
     steps = 1000 if name in CLASSES and case is pair.cases[0] else 100 if name in CLASSES else 160
     report = pair.compare(case, steps=steps, diagnose=False)
     assert report.ok, report
+    assert report.max_error <= bound(pair, case)
 
 
 @pytest.mark.parametrize("name", CLASSES)
@@ -67,7 +69,9 @@ def test_options_and_defaults_are_pytorchs(name):
         return {key: p.default for key, p in inspect.signature(function).parameters.items()}
 
     wanted = {key: value for key, value in defaults(CLASSES[name]).items() if key not in NO_EFFECT}
-    wanted |= dict(learning_rate=wanted.pop("lr"), weight_decay_mask=None, mask=None, state_dtype=None)
+    wanted |= dict(
+        learning_rate=wanted.pop("lr"), weight_decay_mask=None, mask=None, state_dtype=None
+    )
     if "betas" in wanted:
         wanted["b1"], wanted["b2"] = wanted.pop("betas")
     if name == "adafactor":
@@ -96,7 +100,7 @@ def test_muon_is_exact_but_for_its_bfloat16(index, monkeypatch):
     monkeypatch.setattr(_muon, "_narrow", lambda x: x)
     pair = PAIRS["torch_optim.muon"]
     leaves = {"tall": (6, 4), "wide": (3, 5), "tiny": (2, 3)}
-    report = pair.compare(pair.cases[index], leaves=leaves, min_tolerance=1e-9, diagnose=False)
+    report = pair.compare(pair.cases[index], leaves=leaves, tolerance=1e-9, diagnose=False)
     assert report.ok, report
 
 
@@ -110,13 +114,16 @@ def test_sgd_makes_its_buffer_on_the_first_step_with_momentum():
         torch_hook=set_momentum,
         leaves=LEAVES,
         steps=20,
+        horizon=0,
     )
 
 
 @pytest.mark.parametrize(("name", "options"), [("sgd", {"dampening": 0.5}), ("rmsprop", {})])
 def test_zero_momentum_is_no_momentum(name, options):
     tx = getattr(torch_optim, name)(momentum=0, **options)
-    assert_parity(lambda params: CLASSES[name](params, **options), tx, leaves=LEAVES, steps=20)
+    assert_parity(
+        lambda params: CLASSES[name](params, **options), tx, leaves=LEAVES, steps=20, horizon=0
+    )
 
 
 def test_one_cycle_drives_adamw_with_clipping():
@@ -132,7 +139,7 @@ def test_one_cycle_drives_adamw_with_clipping():
         torch_optim.one_cycle_lr(0.01, 100), b1=torch_optim.one_cycle_momentum(100)
     )
     tx = optax.chain(torch_optim.clip_grad_norm(0.1), adamw)
-    assert_parity(make_torch, tx, leaves=LEAVES, steps=100)
+    assert_parity(make_torch, tx, leaves=LEAVES, steps=100, horizon=0)
 
 
 @pytest.mark.parametrize(

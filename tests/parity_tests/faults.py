@@ -29,7 +29,7 @@ class Row(NamedTuple):
     options: dict = {}  # noqa: RUF012
 
     def compare(self, **options):
-        return compare(self.make_torch, self.tx, **{**self.options, **options})
+        return compare(self.make_torch, self.tx, **{"horizon": 0, **self.options, **options})
 
 
 def labels(report):

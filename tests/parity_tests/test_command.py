@@ -17,7 +17,7 @@ from parity_tests import Case, Pair
 def sgd(params):
     return torch.optim.SGD(params, lr=0.1)
 
-few = {"leaves": {"w": (2,)}}
+few = {"leaves": {"w": (2,)}, "horizon": 0}
 good = sgd, optax.sgd(0.1)
 bad = Pair(sgd, optax.sgd(0.2), cases=[Case("[bold]twice[/]")], settings=few)
 crashes = Pair(lambda params: 1 / 0, optax.sgd(0.1))
@@ -40,10 +40,10 @@ def run(tmp_path, monkeypatch, capsys):
 
 
 def test_match(run):
-    code, out, err = run("check ports:good ports.py:built --steps 3")
+    code, out, err = run("check ports:good ports.py:built --steps 3 --horizon 0")
     assert (code, err) == (0, "")
     header, _, *rows = (line.split() for line in out.splitlines())
-    assert header == ["optimizer", "cases", "worst", "error", "verdict"]
+    assert header == ["optimizer", "cases", "worst", "error", "horizon", "verdict"]
     assert [(row[0], row[-1]) for row in rows] == [
         ("ports:good", "match"),
         ("ports.py:built", "match"),

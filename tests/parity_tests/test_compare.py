@@ -16,7 +16,7 @@ from torch import optim
 from parity_tests import Case, Pair, assert_parity, compare
 
 sgd, SGD = partial(optim.SGD, lr=0.1), optax.sgd(0.1)
-quick = partial(compare, steps=4, leaves={"w": (3, 2), "zero": (2,)})
+quick = partial(compare, steps=4, horizon=0, leaves={"w": (3, 2), "zero": (2,)})
 
 
 def test_defaults():
@@ -150,6 +150,7 @@ sys.exit(parity_tests.__main__.main(["check"]))
     [
         ({"steps": 0}, "steps must be an integer of at least 1, got 0"),
         ({"steps": 2.5}, "steps must be an integer"),
+        ({"horizon": -1}, "horizon must be an integer of at least 0"),
         ({"seed": -1}, "seed must be"),
         ({"tolerance": math.nan}, "tolerance must be a finite number"),
         ({"dtype": "int8"}, "dtype must be one of float64, .*got 'int8'"),

@@ -82,7 +82,7 @@ OTHERS = {
         options={"steps": 30},
     ),
     "noise is not eps": Row(sgd, optax.noisy_sgd(0.1, key=0), "Unknown"),
-    "accumulation is not momentum": Row(optim.Adam, optax.MultiSteps(ADAM, 2), "Unknown"),
+    "accumulation is not momentum": Row(optim.Adam, optax.MultiSteps(ADAM, 2), "Accumulation"),
     "one cause found, one not": Row(
         partial(optim.RMSprop, centered=True),
         optax.chain(optax.rmsprop(1e-2, 0.99, eps_in_sqrt=False), optax.add_decayed_weights(-1e-3)),
@@ -128,5 +128,6 @@ def test_a_mistyped_probe_is_an_error(probe):
     runners = [kind(sides, packing, "float64") for kind in (TorchRunner, OptaxRunner)]
     for runner in runners:
         runner.reset(np.ones(2))
+        runner.step(0, np.ones(2), None)
     with pytest.raises(KeyError, match=r"randon|hold"):
         Probes(*runners, 1, 1)(**probe)

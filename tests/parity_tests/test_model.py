@@ -38,7 +38,7 @@ def loss(model, batch):
 
 def check(make_torch=optim.Adam, tx=ADAM, **options):
     defaults = {"model": network(), "loss": loss, "batches": batches(), "steps": 6}
-    return compare(make_torch, tx, **{**defaults, **options})
+    return compare(make_torch, tx, **{"horizon": 0, **defaults, **options})
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32", "bfloat16"])

@@ -1,5 +1,5 @@
 """Name the cause of a mismatch, from how each side responds to small probes."""
 
-from ._causes import find_causes
+from ._causes import find_causes, find_clipping
 
-__all__ = ["find_causes"]
+__all__ = ["find_causes", "find_clipping"]

@@ -7,7 +7,8 @@ import numpy as np
 from parity_tests._report import Finding, Kind
 
 from .._lanes import Outcome
-from . import _decay, _direction, _rate, _size
+from .._runners import OptaxRunner, TorchRunner
+from . import _confirm, _decay, _direction, _rate, _size
 from ._probes import EXACT, LARGE, MAX_STEPS, SMALL, Probes
 
 _SCALES = (SMALL, 1.0, LARGE)
@@ -65,7 +66,7 @@ def _coarse_state(probes: Probes) -> list[Finding]:
             if np.quantile(gap, 0.9) > probes.tolerance * np.quantile(size, 0.9):
                 return []
     return Kind.ROUNDING.found(
-        f"PyTorch stores its state in {probes.stored[0]} and Optax in "
+        f"PyTorch keeps its state or its arithmetic in {probes.stored[0]} and Optax in "
         f"{probes.stored[1]}, and on every probe they differ by no more than that explains."
     )
 
@@ -76,19 +77,27 @@ def _probe(probes: Probes, max_error: float) -> list[Finding]:
             "one side keeps its own copy of the weights, which defeats the probes. "
             "Compare again without master weights."
         )
+    if found := _rate.accumulation(probes):
+        return found
+    both_round = probes.stored[0] == probes.stored[1] != "float64"
     gap = float(np.max([probes.gap(*probes("random", scale)) for scale in _SCALES]))
     found = _closure(probes) + _decay.decay(probes, rest_agrees=gap <= probes.tolerance)
     if not gap <= EXACT:
         rounding = [] if found else _coarse_state(probes)
         found = (rounding or _in_the_gradient_path(probes)) + found
+    if not found and both_round:
+        found = _rate.fine_factor(probes)
+    if not found and gap <= probes.tolerance:
+        found = _direction.running_maximum(probes)
     if found:
         return sorted(found, key=lambda each: each.kind is Kind.UNKNOWN)
     free_gap, gap = gap, max(gap, probes.gap(*probes("random", point="held"), held=True))
-    if gap <= probes.tolerance and max_error <= max(EXACT, min(100 * gap, 4 * probes.tolerance)):
+    is_small = max_error <= max(EXACT, min(100 * gap, 4 * probes.tolerance))
+    if gap <= probes.tolerance and is_small and not both_round:  # The judge allowed for that.
         if gap <= EXACT:
             cause = "The tolerance is tighter than float64 allows."
         elif probes.stored != ("float64", "float64"):
-            cause = f"PyTorch stores its state in {probes.stored[0]}, Optax in {probes.stored[1]}."
+            cause = f"PyTorch rounds to {probes.stored[0]}, and Optax to {probes.stored[1]}."
         else:
             cause = (
                 "One side probably holds a scalar in float32: JAX arrays made before x64 is on "
@@ -107,6 +116,11 @@ def _probe(probes: Probes, max_error: float) -> list[Finding]:
     else:
         seen = ""
     return Kind.UNKNOWN.found(f"no known cause fits the probes.{seen}")
+
+
+def find_clipping(torch: TorchRunner, optax: OptaxRunner) -> Finding | None:
+    """Return clipping as the cause of a difference on huge gradients, if it is."""
+    return next(iter(_size.clipping(Probes(torch, optax, 1, 1))), None)
 
 
 def find_causes(outcome: Outcome) -> list[Finding]:
@@ -136,7 +150,7 @@ def find_causes(outcome: Outcome) -> list[Finding]:
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         try:
             probes = Probes(exact.torch, exact.optax, step, outcome.steps)
-            return found + _probe(probes, exact.record.max_error)
+            return found + _confirm.confirmed(probes, _probe(probes, exact.record.max_error))
         except Exception as error:
             return found + Kind.UNKNOWN.found(
                 f"a probe could not run ({type(error).__name__}: {error})."

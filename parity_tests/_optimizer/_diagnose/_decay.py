@@ -20,6 +20,8 @@ def _is_multiple(probes: Probes, base: np.ndarray, steps: np.ndarray, within: fl
 def _pull(probes: Probes, side: int) -> np.ndarray:
     """Return the part of a side's steps that comes from the weights alone."""
     pull = probes("zero", point="held")[side]
+    # An update that is a difference of weights, as in schedule-free methods, leaves their rounding.
+    pull = pull * (np.abs(pull).max() > 1e-15)
     if not pull.any():  # Some optimizers skip a step whose gradient is zero.
         extra = probes("random", point="held")[side] - probes("random")[side]
         if np.abs(extra).max() > 1e-15 and _is_multiple(probes, probes.weights, extra, 1e-3):

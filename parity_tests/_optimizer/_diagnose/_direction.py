@@ -64,10 +64,38 @@ def _is_average(probes: Probes, steps: np.ndarray) -> bool:
     return bool(is_linear or np.allclose(np.abs(scaled), np.abs(scaled[:, :1]), atol=0))
 
 
+def _takes_signs(probes: Probes, steps: np.ndarray) -> bool:
+    """Whether all weights of a leaf move equally far in every step."""
+    sizes = np.abs(steps)
+    return probes.agree(sizes, probes.spread(sizes[:, probes.packing.offsets]))
+
+
+def running_maximum(probes: Probes) -> list[Finding]:
+    """Test whether sides that otherwise agree part once the gradient has become small."""
+    torch, optax = fading = probes("fading", LARGE)
+    moves = torch.any(1)
+    if probes.agree(*fading) or not probes.are_parallel(fading):
+        return []
+    growth = np.log((torch * optax).sum(1)[moves] / (torch * torch).sum(1)[moves])
+    if not (np.diff(np.abs(growth)) > -probes.tolerance).all():
+        return []
+    side = "PyTorch" if growth[-1] > 0 else "Optax"
+    return Kind.SECOND_MOMENT.found(
+        f"the sides agree until the gradient shrinks, and then {side}'s steps fall ever shorter. "
+        "It keeps a running maximum, as AMSGrad does, and the other side does not."
+    )
+
+
 def history(probes: Probes) -> list[Finding]:
     """Test whether the sides differ only in what they remember, and in which average."""
     if not probes.are_parallel(probes("steady", LARGE)):
         return []
+    takes_signs = [_takes_signs(probes, steps) for steps in probes("random", LARGE)]
+    if takes_signs[0] != takes_signs[1]:
+        return Kind.ALGORITHM.found(
+            f"{'PyTorch' if takes_signs[0] else 'Optax'} moves every weight of a leaf equally far, "
+            "as Lion does, and the other side does not."
+        )
     signs = probes("signs", LARGE)
     if probes.are_parallel(signs):
         return Kind.SECOND_MOMENT.found(

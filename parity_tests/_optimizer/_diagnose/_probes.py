@@ -11,17 +11,16 @@ import jax
 import numpy as np
 
 from .._judge import Both, epsilon
-from .._problem import Packing, axis_scales
-from .._runners import OptaxRunner, TorchRunner
+from .._problem import axis_scales
+from .._runners import OptaxRunner, TorchRunner, resized, shrunk
 
-Gradient = Literal["random", "uneven", "steady", "signs", "weights", "zero"]
-Point = Literal["zero", "held", "moving"]
+Gradient = Literal["random", "uneven", "steady", "signs", "fading", "weights", "zero"]
+Point = Literal["zero", "held", "moving", "path"]
 
 SMALL, LARGE = 2.0**-40, 2.0**30
 EXACT = 1e-11  # Differences below this are float64 rounding.
 EARLY_STEPS = 12
 MAX_STEPS = 3000
-_MAX_WEIGHTS = 30_000
 _WEIGHT_ROUNDING = 1e-15  # Of a step that is read off weights near 1.
 
 
@@ -32,16 +31,8 @@ class Trace(NamedTuple):
     closure_offsets: Both  # Where the closure was evaluated, from the weights.
     rates: np.ndarray  # PyTorch's learning rate at every step.
     sizes: np.ndarray  # The length of PyTorch's step at every step.
-    factors: np.ndarray  # The multiple of it that is nearest to Optax's; not finite if it is zero.
-
-
-def _shrunk(shapes: dict[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
-    """Shorten the long axes, and keep their order by size."""
-    long = sorted({size for shape in shapes.values() for size in shape if size > 16})
-    return {
-        name: tuple(16 + long.index(size) + 1 if size > 16 else size for size in shape)
-        for name, shape in shapes.items()
-    }
+    optax_sizes: np.ndarray
+    factors: np.ndarray  # The multiple of the first nearest to the second, or not finite.
 
 
 class Probes:
@@ -50,13 +41,11 @@ class Probes:
     def __init__(
         self, torch: TorchRunner, optax: OptaxRunner, first_bad_step: int, run_length: int
     ) -> None:
-        self.runners, self.packing = (torch, optax), torch.packing
-        self.stored = torch.state_dtype(), optax.state_dtype()
+        self.runners = shrunk(torch, optax)
+        self.packing = self.runners[0].packing
+        self.stored = torch.precision, optax.precision
         # The closest that a fit can be expected to come.
         self.tolerance = max(1e-6, 2 * max(map(epsilon, self.stored)))
-        if self.packing.sizes.sum() > _MAX_WEIGHTS:
-            self.runners = self._runners_for(_shrunk(self.packing.shapes))
-            self.packing = self.runners[0].packing
         self.count = min(first_bad_step, MAX_STEPS) + EARLY_STEPS
         self.full_count = max(min(run_length, MAX_STEPS), self.count)
         steps = np.arange(self.count)
@@ -66,14 +55,6 @@ class Probes:
         self._scales = self.packing.flatten({n: axis_scales(s, rng) for n, s in shapes.items()})
         self.weights = self._draw(1, 0) / 2
         self.trace = functools.cache(self._trace)
-
-    def _runners_for(self, shapes: dict[str, tuple[int, ...]]) -> tuple[TorchRunner, OptaxRunner]:
-        packing = Packing({name: np.empty(shape) for name, shape in shapes.items()})
-        torch, optax = self.runners
-        return (
-            TorchRunner(torch.sides, packing, "float64", torch.device),
-            OptaxRunner(optax.sides, packing, "float64", optax.device),
-        )
 
     def _draw(self, *key: int) -> np.ndarray:
         """Return numbers of either sign whose sizes are between 0.5 and 1.5."""
@@ -87,12 +68,15 @@ class Probes:
             "uneven": lambda: self.gradient("random", step) * 4.0 ** (step % 3),
             "steady": lambda: self.gradient("random", 0),
             "signs": lambda: self.gradient("random", 0) * np.sign(self._draw(0, step)),
+            "fading": lambda: self.gradient("steady", 0) * (1e-3 if step > 3 else 1),
             "weights": lambda: self.weights,
             "zero": lambda: np.zeros_like(self.weights),
         }[kind]()
 
     def point(self, kind: Point, step: int) -> np.ndarray:
-        """Return the weights that a probe of this kind holds at `step`."""
+        """Return the weights that a probe of this kind holds at `step`. A path starts at zero."""
+        if kind == "path":
+            return self.point("zero", step)
         if kind == "moving":
             return self._draw(1, step) / 2
         return {"held": self.weights, "zero": np.zeros_like(self.weights)}[kind]
@@ -110,12 +94,14 @@ class Probes:
         """Run one probe. `order` indexes our flat vectors to give those of `runners`."""
         kept = self.kept[self.kept < count].tolist()
         steps, offsets = np.zeros((2, 2, len(kept), len(self.weights)))
-        rates, sizes, factors = np.zeros((3, count))
+        rates, sizes, optax_sizes, factors = np.zeros((4, count))
         changes = np.zeros((2, len(self.weights)))
         for runner in runners:
             runner.reset(self.point(point, 0)[order])
         for step in range(count):
             at, gradient = self.point(point, step)[order], scale * self.gradient(kind, step)[order]
+            if point == "path":  # Both sides follow PyTorch's.
+                at = runners[0].values()
             for side, runner in enumerate(runners):
                 asked_at = [at]
                 runner.move_to(at)
@@ -124,9 +110,10 @@ class Probes:
                 if step in kept:
                     steps[side, kept.index(step), order] = changes[side]
                     offsets[side, kept.index(step), order] = asked_at[-1] - at
-            rates[step], sizes[step] = runners[0].rate, np.linalg.norm(changes[0])
+            rates[step] = runners[0].rate
+            sizes[step], optax_sizes[step] = np.linalg.norm(changes, axis=1)
             factors[step] = changes[0] @ changes[1] / sizes[step] ** 2
-        return Trace(Both(*steps), Both(*offsets), rates, sizes, factors)
+        return Trace(Both(*steps), Both(*offsets), rates, sizes, optax_sizes, factors)
 
     def __call__(self, gradient: Gradient, scale: float = 1.0, point: Point = "zero") -> Both:
         """Return both sides' steps on `scale` times a kind of gradient, at a kind of point."""
@@ -141,7 +128,7 @@ class Probes:
         """Return the steps of the random probe on transposed leaves, transposed back."""
         indices = self.packing.split(np.arange(len(self.weights)))
         order = np.concatenate([leaf.T.ravel() for leaf in indices.values()])
-        runners = self._runners_for({name: leaf.T.shape for name, leaf in indices.items()})
+        runners = resized(*self.runners, {name: leaf.T.shape for name, leaf in indices.items()})
         return self._run(runners, "random", 1.0, "zero", self.count, order).steps
 
     def shuffled(self) -> Both:
@@ -152,7 +139,7 @@ class Probes:
 
     def torch_options(self) -> set[float]:
         """Return every float among the options of PyTorch's parameter groups."""
-        values = jax.tree.leaves(self.runners[0].optimizer.param_groups)
+        values = jax.tree.leaves(self.runners[0].groups)
         return {value for value in values if isinstance(value, float)}
 
     def can_hold_weights(self) -> bool:

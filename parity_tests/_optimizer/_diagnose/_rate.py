@@ -7,6 +7,7 @@ import numpy as np
 
 from parity_tests._report import Finding, Kind
 
+from .._judge import SCALAR_ROUNDING
 from ._probes import LARGE, SMALL, Probes
 
 
@@ -97,6 +98,35 @@ def _bias_correction(probes: Probes, factors: _Factors) -> list[Finding]:
     return []
 
 
+def _is_ragged(values: np.ndarray) -> bool:
+    """Whether the values go up and down, as rounding does and a schedule does not."""
+    turns = np.diff(np.sign(np.diff(values))) != 0
+    return bool(turns.sum() > max(2, len(turns) / 5))
+
+
+def accumulation(probes: Probes) -> list[Finding]:
+    """Test whether a side moves only at every k-th step."""
+    torch, optax = (steps.any(1) for steps in probes("random"))
+    if (torch == optax).all():
+        return []
+    trace = probes.trace("random", 1.0, "zero", full=True)
+    moves = [np.flatnonzero(sizes) + 1 for sizes in (trace.sizes, trace.optax_sizes)]
+    periods = [int(np.gcd.reduce(steps)) for steps in moves]
+    if min(map(len, moves)) < 2 or periods[0] == periods[1]:
+        return []
+    return Kind.ACCUMULATION.found(
+        f"PyTorch moves the weights once in {periods[0]} step{'s' * (periods[0] > 1)}, and Optax "
+        f"once in {periods[1]}. Compare how gradients are accumulated, as by optax.MultiSteps."
+    )
+
+
+def fine_factor(probes: Probes) -> list[Finding]:
+    """Find a constant factor that is finer than the rounding that both sides share."""
+    ratios = np.concatenate([(o / t)[t != 0] for t, o in map(probes, ["random"] * 2, (1, LARGE))])
+    factor = float(np.median(ratios)) if ratios.size else 1.0
+    return _constant(factor) if np.quantile(np.abs(ratios / factor - 1), 0.75) < 1e-6 else []
+
+
 def common_factor(probes: Probes) -> list[Finding]:
     """Explain steps on huge gradients that point the same way, and differ in length."""
     factors = _Factors(probes)
@@ -122,6 +152,11 @@ def common_factor(probes: Probes) -> list[Finding]:
     listing = ", ".join(
         f"{_number(factors.values[i])} at step {factors.steps[i] + 1}" for i in shown
     )
+    if np.abs(factors.values - 1).max() < SCALAR_ROUNDING and _is_ragged(factors.values):
+        return Kind.ROUNDING.found(
+            f"Optax steps the same way as PyTorch, times {listing}. That is the rounding of a "
+            "scalar in float32, such as the bias correction with capturable=True."
+        )
     if np.abs(factors.values - 1).max() < 1e-4:
         cause = "That is small enough to be a scalar computed in float32."
     else:

@@ -1,0 +1,53 @@
+"""The optimizers and schedulers that `make_torch` returns, and how each kind is stepped."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+
+def _flat(made: Any) -> Iterator[Any]:
+    if isinstance(made, tuple | list):
+        for item in made:
+            yield from _flat(item)
+    elif made is not None:
+        yield made
+
+
+def optimizers_and_schedulers(made: Any) -> tuple[list[Any], list[Any]]:
+    """Sort what `make_torch` returned, which may be nested as Lightning nests it."""
+    objects = list(_flat(made))
+    optimizers = [each for each in objects if hasattr(each, "param_groups")]
+    schedulers = [each for each in objects if not hasattr(each, "param_groups")]
+    if not optimizers or not all(hasattr(each, "step") for each in objects):
+        raise TypeError(
+            f"make_torch must return an optimizer, or a tuple of optimizers and schedulers, "
+            f"got {made!r}"
+        )
+    for optimizer in optimizers:
+        if hasattr(optimizer, "train") and hasattr(optimizer, "eval"):  # As if schedule-free.
+            optimizer.train()
+    return optimizers, schedulers
+
+
+def watches_a_metric(scheduler: Any) -> bool:
+    """Whether it is `ReduceLROnPlateau`, or holds one as timm's does."""
+    inner = getattr(scheduler, "lr_scheduler", scheduler)
+    return isinstance(inner, torch.optim.lr_scheduler.ReduceLROnPlateau)
+
+
+def metric_of(update_args: Mapping[str, Any]) -> float | None:
+    """Return the loss that the Optax side is given, which a plateau scheduler gets too."""
+    value = update_args.get("value")
+    return None if value is None else float(value)
+
+
+def step_scheduler(scheduler: Any, done: int, update_args: Mapping[str, Any]) -> None:
+    """Step a scheduler after `done` steps of its optimizer."""
+    if hasattr(scheduler, "step_update"):  # timm's heed one of these calls, and ignore the other.
+        scheduler.step(done, metric_of(update_args))
+        scheduler.step_update(done)
+    elif not isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+        scheduler.step()
+    elif (metric := metric_of(update_args)) is not None:
+        scheduler.step(metric)
