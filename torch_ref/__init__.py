@@ -20,7 +20,7 @@ from torch_ref._lion import Lion, lion
 from torch_ref._prodigy import Prodigy
 from torch_ref._sam import SAM
 from torch_ref._sophia import Sophia, SophiaG, sophia
-from torch_ref._xadam import XAdam
+from torch_ref._xadam import XAdam, adamw
 
 __all__ = [
     "SAM",
@@ -31,6 +31,7 @@ __all__ = [
     "Sophia",
     "SophiaG",
     "XAdam",
+    "adamw",
     "get_optimizer",
     "get_scheduler",
     "lion",

@@ -10,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 
 from torch_ref import _checks as check
 from torch_ref._optimizer import Closure, Group, Reference, with_gradients
-from torch_ref._tensors import Scalar, average_, wide
+from torch_ref._tensors import Scalar, average_, beside, wide
 
 _DTYPES = {
     "float16": torch.float16,
@@ -67,9 +67,10 @@ def _adafactor(param: Tensor, grad: Tensor, state: dict[str, Tensor], group: Gro
         if group["caution"]:
             agrees = (u * g > 0).to(u.dtype)
             u = u * agrees / agrees.mean().clamp(min=1e-3)
-    update = group["lr"] * u
+    lr = beside(group["lr"], param)
+    update = lr * u
     if group["weight_decay"] != 0:
-        update += (1 if group["unscaled_wd"] else group["lr"]) * group["weight_decay"] * wide(param)
+        update += (1 if group["unscaled_wd"] else lr) * group["weight_decay"] * wide(param)
     param.sub_(update)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torch_ref import _checks as check
-from torch_ref._optimizer import Closure, Group, Reference, with_gradients
+from torch_ref._optimizer import Closure, Group, Reference, group_option, with_gradients
 from torch_ref._tensors import Scalar, average_, debias, descend_, total_norm, wide
 
 
@@ -42,7 +42,7 @@ def _factor(params: list[Tensor], group: Group) -> Scalar:
     return group["lr_factor"]
 
 
-class AdamWScale(Reference):
+class AdamWScale(Reference, torch.optim.AdamW):
     """``torch.optim.AdamW`` with its rate multiplied by min(1, 1/‖θ‖), in step and decay alike.
 
     ‖θ‖ covers one group's parameters that have gradients. The group's ``lr`` is never changed.
@@ -59,7 +59,7 @@ class AdamWScale(Reference):
         capturable: Keep every scalar on the parameter's device, for CUDA graphs.
         differentiable: Let autograd record the step.
         fused: Accepted, with no effect.
-        scale_lr: If False, this is plain AdamW.
+        scale_lr: If False, this is plain AdamW. The attribute of this name sets it in every group.
         compound: Multiply by the product of all the factors so far, as the original does. Training
             soon stops if ‖θ‖ > 1, so use it only to reproduce an old run.
 
@@ -87,6 +87,9 @@ class AdamWScale(Reference):
         "scale_lr": check.flag,
         "compound": check.flag,
     }
+
+    scale_lr = group_option("scale_lr")
+    compound = group_option("compound")
 
     def __init__(
         self,

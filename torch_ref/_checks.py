@@ -84,6 +84,11 @@ def dense_and_real(name: str, tensors: Iterable[Tensor]) -> None:
             )
 
 
+def trainable(params: Iterable[Tensor]) -> None:
+    """Check an optimizer's parameters. A frozen one may be anything: a step only skips it."""
+    dense_and_real("params", (param for param in params if param.requires_grad))
+
+
 def leaves(params: Collection[Tensor], grads: Collection[Tensor], **state: Collection[Any]) -> None:
     """Check the lists given to a functional step."""
     for name, tensors in {"grads": grads, **state}.items():

@@ -27,10 +27,18 @@ def check_gradients(groups: Iterable[Group]) -> None:
 def check_last_group(groups: list[Group]) -> None:
     """Check the parameters of a group that was just added, and take it back if they fail."""
     try:
-        check.dense_and_real("params", groups[-1]["params"])
+        check.trainable(groups[-1]["params"])
     except TypeError:
         groups.pop()
         raise
+
+
+def group_option(name: str) -> Any:
+    """An attribute that reads an option from the first group, and sets it in all of them."""
+    return property(
+        lambda self: self.param_groups[0][name],
+        lambda self, value: self._set_everywhere(name, value),
+    )
 
 
 @dataclass
@@ -50,7 +58,9 @@ class Reference(torch.optim.Optimizer):
     """The state entries that have their parameter's shape."""
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
-        super().__init__(params, defaults | check.options(self._rules, defaults))
+        # Here and in `__setstate__`, `super()` would be AdamW for AdamWScale, and add its options.
+        defaults = defaults | check.options(self._rules, defaults)
+        torch.optim.Optimizer.__init__(self, params, defaults)
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group, after checking its options and parameters."""
@@ -71,11 +81,16 @@ class Reference(torch.optim.Optimizer):
         for key, value in state["state"].items():
             if isinstance(value, _Saved):
                 state["state"][key] = value.entries
-        super().__setstate__(state)
+        torch.optim.Optimizer.__setstate__(self, state)
 
     def _checked(self, group: Group) -> Group:
         """The group's options, as they are stored. Subclasses add checks across options."""
         return check.options(self._rules, group)
+
+    def _set_everywhere(self, name: str, value: Any) -> None:
+        value = self._rules[name](name, value)
+        for options in (self.defaults, *self.param_groups):
+            options[name] = value
 
     def _begin(self, closure: Closure | None) -> Any:
         """Run the closure and check the gradients: all that comes before the first change."""

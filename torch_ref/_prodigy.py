@@ -2,6 +2,7 @@
 Learner". It replaces ``prodigyopt.Prodigy``."""
 
 import math
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -9,12 +10,15 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torch_ref import _checks as check
+from torch_ref._compiling import on_host
 from torch_ref._distributed import copies, is_dtensor, local, sharded_like, sum_over_ranks
 from torch_ref._optimizer import Closure, Group, Reference, with_gradients
 from torch_ref._tensors import average_, descend_, wide
 
 # These define the one d that serves all groups, so they are read from the first group.
 _SHARED = ("betas", "beta3", "decouple", "use_bias_correction", "d_coef", "growth_rate", "d0")
+_Leaf = tuple[Tensor, Tensor, dict[str, Any], Group]  # With its gradient, state and options.
+_Sums = tuple[Tensor, Tensor]
 
 
 def _sliced(x: Tensor, slice_p: int) -> Tensor:
@@ -37,7 +41,7 @@ def _gradient(param: Tensor, grad: Tensor, group: Group) -> Tensor:
 
 def _accumulate(
     param: Tensor, g: Tensor, state: dict[str, Any], group: Group, d: float, a: float
-) -> tuple[float, float]:
+) -> _Sums:
     """Update m, v and s. Return this rank's Σ [g]·[θ₀ − θ] and Σ|s| for the leaf."""
     beta1, beta2 = group["betas"]
     if beta1 > 0:
@@ -45,8 +49,12 @@ def _accumulate(
     average_(state["exp_avg_sq"], (d * g).square(), beta2)
     sliced_g, sliced_param = _sliced(g, group["slice_p"]), _sliced(wide(param), group["slice_p"])
     weight = d / group["d0"] * (d if group["safeguard_warmup"] else a)
-    s = state["s"].mul_(_beta3(group)).add_(sliced_g, alpha=weight)
-    return local(sliced_g * (state["p0"] - sliced_param)).sum().item(), local(s).abs().sum().item()
+    s = state["s"].mul_(_beta3(group))
+    if torch.compiler.is_compiling():  # Each new `alpha` would be compiled anew.
+        s.add_(weight * sliced_g)
+    else:
+        s.add_(sliced_g, alpha=weight)
+    return local(sliced_g * (state["p0"] - sliced_param)).sum(), local(s).abs().sum()
 
 
 def _estimate(group: Group, a: float, progress: float, s_norm: float) -> Group:
@@ -68,7 +76,6 @@ def _descend(
     m = state["exp_avg"] if group["betas"][0] > 0 else d * _gradient(param, grad, group)
     u = m / (state["exp_avg_sq"].sqrt() + d * group["eps"])
     descend_(param, u, a, group["weight_decay"] if group["decouple"] else 0)
-    state["step"] += 1
 
 
 def _beta3(group: Group) -> float:
@@ -134,6 +141,10 @@ class Prodigy(Reference):
         "slice_p": check.integer(1),
     }
 
+    # What fairseq asks of an optimizer before it wraps it.
+    supports_flat_params = True
+    supports_memory_efficient_fp16 = False
+
     def __init__(
         self,
         params: ParamsT,
@@ -168,6 +179,11 @@ class Prodigy(Reference):
         )
         super().__init__(params, defaults)
 
+    @cached_property
+    def d0(self) -> float:
+        """The first d. As in prodigyopt, a step reads the groups' and not this attribute."""
+        return self.param_groups[0]["d0"]
+
     def add_param_group(self, param_group: Group) -> None:
         """Add a group. It joins the others at their present d."""
         super().add_param_group(param_group)
@@ -176,58 +192,69 @@ class Prodigy(Reference):
         start = dict(d=d0, d_max=d0, d_numerator=0.0, d_denom=0.0, d_hat=d0, k=0)
         param_group.update({key: first.get(key, value) for key, value in start.items()})
 
-    @torch.no_grad()
     def step(self, closure: Closure | None = None) -> Any:
         """Take one step, and return the closure's loss if there is a closure."""
         loss = self._begin(closure)
-        lr = self._common_lr()
-        if lr == 0:
-            return loss
-        first = self.param_groups[0]
-        shared = {key: first[key] for key in _SHARED}
-        groups = [group | shared for group in self.param_groups if group["lr"] != 0]
-
-        d, n, (beta1, beta2) = float(first["d"]), first["k"] + 1, first["betas"]
-        a = d * lr
-        if first["use_bias_correction"]:
-            a *= math.sqrt(1 - beta2**n) / (1 - beta1**n)
-
-        progress, s_norm = self._accumulate_all(groups, d, a)
-        if s_norm == 0:
-            return loss
-        estimate = _estimate(first, a, progress, s_norm)
-        for group in self.param_groups:
-            group.update(estimate)
-
-        for group in groups:
-            for param, grad in with_gradients([group]):
-                _descend(param, grad, self.state[param], group, estimate["d"], a)
+        with torch.no_grad():  # torch.compile passes over a method whose body never names torch.
+            leaves, d, a = on_host(self._plan)
+            sums = [
+                _accumulate(param, _gradient(param, grad, group), state, group, d, a)
+                for param, grad, state, group in leaves
+            ]
+            estimate = on_host(self._advance, [param for param, *_ in leaves], a, sums)
+            if estimate is not None:
+                for param, grad, state, group in leaves:
+                    _descend(param, grad, state, group, estimate["d"], a)
         return loss
 
-    def _common_lr(self) -> float:
+    def _plan(self) -> tuple[list[_Leaf], float, float]:
+        """The parameters that will move, then d and a."""
         rates = [float(group["lr"]) for group in self.param_groups]
         if len(set(rates) - {0.0}) > 1:
             raise ValueError(f"lr must be the same in every group, or 0 to freeze one, got {rates}")
-        return max(rates)
+        first = self.param_groups[0]
+        shared = {key: first[key] for key in _SHARED}
+        d, n, (beta1, beta2) = float(first["d"]), first["k"] + 1, first["betas"]
+        a = d * max(rates)
+        if first["use_bias_correction"]:
+            a *= math.sqrt(1 - beta2**n) / (1 - beta1**n)
+        groups = [group | shared for group in self.param_groups if group["lr"] != 0]
+        leaves = [
+            (param, grad, self._state_of(param, group), group)
+            for group in groups
+            for param, grad in with_gradients([group])
+        ]
+        return leaves, d, a
 
-    def _accumulate_all(self, groups: list[Group], d: float, a: float) -> list[float]:
-        """Update every leaf's averages, and return the two sums over leaves and ranks."""
+    def _advance(self, params: list[Tensor], a: float, sums: list[_Sums]) -> Group | None:
+        """Store the next d and count the step, unless there is nothing to estimate d from."""
+        if not any(group["lr"] for group in self.param_groups):
+            return None
+        progress, s_norm = self._totals(params, sums)
+        if s_norm == 0:
+            return None
+        estimate = _estimate(self.param_groups[0], a, progress, s_norm)
+        for group in self.param_groups:
+            group.update(estimate)
+        for param in params:
+            self.state[param]["step"] += 1
+        return estimate
+
+    def _totals(self, params: list[Tensor], sums: list[_Sums]) -> list[float]:
+        """The two sums, over leaves and ranks."""
         # A rank with no gradients must still join the sum, so this looks at every parameter.
-        params = [param for group in self.param_groups for param in group["params"]]
+        everything = [param for group in self.param_groups for param in group["params"]]
         plain_shards = any(group["fsdp_in_use"] for group in self.param_groups) or any(
-            hasattr(param, "_fsdp_flattened") for param in params
+            hasattr(param, "_fsdp_flattened") for param in everything
         )
-        sharded = plain_shards or any(is_dtensor(param) for param in params)
+        sharded = plain_shards or any(is_dtensor(param) for param in everything)
 
         progress = s_norm = 0.0
-        for group in groups:
-            for param, grad in with_gradients([group]):
-                g, state = _gradient(param, grad, group), self._state_of(param, group)
-                leaf_progress, leaf_norm = _accumulate(param, g, state, group, d, a)
-                may_repeat = is_dtensor(param) or (sharded and not plain_shards)
-                holders = copies(param) if may_repeat else 1
-                progress += leaf_progress / holders
-                s_norm += leaf_norm / holders
+        for param, (leaf_progress, leaf_norm) in zip(params, sums, strict=True):
+            may_repeat = is_dtensor(param) or (sharded and not plain_shards)
+            holders = copies(param) if may_repeat else 1
+            progress += leaf_progress.item() / holders
+            s_norm += leaf_norm.item() / holders
         return sum_over_ranks(progress, s_norm) if sharded else [progress, s_norm]
 
     def _state_of(self, param: Tensor, group: Group) -> dict[str, Any]:

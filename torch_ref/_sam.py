@@ -10,11 +10,16 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from torch_ref import _checks as check
+from torch_ref._lightning import accumulated_batches
 from torch_ref._optimizer import Closure, Group, check_gradients, check_last_group, with_gradients
 from torch_ref._replay import remember
 from torch_ref._tensors import total_norm, wide
 
 _RULES = {"rho": check.non_negative, "sam_rho": check.non_negative, "adaptive": check.flag}
+_REMEDY = (
+    "give it sam.base_optimizer to step, and compute each micro-batch's gradients with "
+    "sam.accumulate(closure). docs/pytorch.md shows how."
+)
 
 
 def _ascend(leaves: Sequence[tuple[Tensor, Tensor, float, bool]]) -> None:
@@ -23,6 +28,16 @@ def _ascend(leaves: Sequence[tuple[Tensor, Tensor, float, bool]]) -> None:
     norm = total_norm(scaled) + 1e-12
     for (p, _, rho, adaptive), wg in zip(leaves, scaled, strict=True):
         p.add_(rho / norm.to(p.device) * (wg * p.abs() if adaptive else wg))
+
+
+def _checked_closure(closure: Any) -> Closure:
+    if not callable(closure):
+        raise TypeError(
+            f"closure must be a function that runs a forward and backward pass, got {closure!r}. "
+            "If the loop passes none, as the Hugging Face Trainer, accelerate and GradScaler do, "
+            f"{_REMEDY}"
+        )
+    return torch.enable_grad()(closure)
 
 
 def _of_base(name: str) -> Any:
@@ -91,7 +106,7 @@ class SAM(Optimizer):
             own["sam_rho"] = own.pop("rho")
         base.defaults.update(own)
         for group in base.param_groups:
-            check.dense_and_real("params", group["params"])
+            check.trainable(group["params"])
             group.update(check.options(_RULES, own | group))
         # `Optimizer.__init__` would make groups and state of its own. This sets up only the hooks.
         self.__setstate__({"base_optimizer": base, "_origins": None})
@@ -146,6 +161,33 @@ class SAM(Optimizer):
             self.zero_grad()
 
     @torch.no_grad()
+    def accumulate(self, closure: Closure, *, model: torch.nn.Module | None = None) -> Any:
+        """Run both passes on one micro-batch, and add the second's gradients to ``.grad``.
+
+        It takes the place of the forward and backward pass in a loop that steps
+        ``base_optimizer``. Each micro-batch gets its own perturbation, the weights are left as
+        they were, and the first pass's loss is returned. The arguments are those of :meth:`step`.
+        """
+        run = _checked_closure(closure)
+        # Copies, since DistributedDataParallel may reuse the gradients' memory for the first pass.
+        earlier = {param: grad.clone() for param, grad in with_gradients(self.param_groups)}
+
+        def put_back() -> None:
+            for group in self.param_groups:
+                for param in group["params"]:
+                    param.grad = earlier.get(param)
+
+        self.zero_grad()
+        try:
+            loss, keep_first_pass = self._first_pass(run, model)
+            self._second_pass(run, keep_first_pass, put_back)
+        except BaseException:
+            put_back()
+            raise
+        self.restore()
+        return loss
+
+    @torch.no_grad()
     def step(
         self,
         closure: Closure | None = None,
@@ -156,7 +198,9 @@ class SAM(Optimizer):
         """Take a whole step, and return the loss of the first pass that this call runs.
 
         If there are no gradients yet, both passes run here, on the same random numbers, and the
-        gradients are cleared again at the end. Otherwise those gradients are the first pass.
+        gradients are cleared again at the end. Otherwise those gradients are the first pass,
+        and the closure must repeat all the micro-batches that they came from. If it cannot, use
+        :meth:`accumulate`.
 
         Args:
             closure: Computes the loss, calls ``backward`` and returns the loss.
@@ -164,39 +208,52 @@ class SAM(Optimizer):
                 pass leaves them.
             **step_kwargs: Passed to the base optimizer's ``step``.
         """
-        if not callable(closure):
-            raise TypeError(
-                f"closure must be a function that runs a forward and backward pass, got {closure!r}"
-            )
-        run = torch.enable_grad()(closure)
+        run = _checked_closure(closure)
         if with_gradients(self.param_groups):
-            return self._second_pass(run, remember(model, ()), step_kwargs)
-
-        devices = {p.device for group in self.param_groups for p in group["params"]}
-        devices.add(torch.device("cpu"))
-        rewind = remember(model, devices)
+            if (batches := accumulated_batches(closure)) is None:
+                loss = self._second_pass(run, remember(model, ()), self.zero_grad)
+                self.second_step(**step_kwargs)
+                return loss
+            if batches > 1:
+                raise RuntimeError(
+                    f"SAM cannot run under accumulate_grad_batches={batches}: Lightning's closure "
+                    "repeats only the last micro-batch, and the others would be lost. Set "
+                    f"automatic_optimization = False, {_REMEDY}"
+                )
+            self.zero_grad()  # Lightning clears old gradients only inside its closure.
         try:
-            loss = run()
-            keep_first_pass = remember(model, devices)
-            rewind()
-            self._second_pass(run, keep_first_pass, step_kwargs)
+            loss, keep_first_pass = self._first_pass(run, model)
+            self._second_pass(run, keep_first_pass, self.zero_grad)
+            self.second_step(**step_kwargs)
         finally:
             self.zero_grad()  # The next call must not take these for its first pass.
         return loss
 
+    def _first_pass(
+        self, run: Closure, model: torch.nn.Module | None
+    ) -> tuple[Any, Callable[[], None]]:
+        """Run it, and rewind the buffers and random numbers. The function undoes the rewinding."""
+        devices = {p.device for group in self.param_groups for p in group["params"]}
+        devices.add(torch.device("cpu"))
+        rewind = remember(model, devices)
+        loss = run()
+        keep_first_pass = remember(model, devices)
+        rewind()
+        return loss, keep_first_pass
+
     def _second_pass(
-        self, run: Closure, keep_first_pass: Callable[[], None], step_kwargs: dict[str, Any]
+        self, run: Closure, keep_first_pass: Callable[[], None], reset_gradients: Callable[[], None]
     ) -> Any:
+        """Go uphill and run it. The weights stay there, unless it fails."""
         try:
-            self.first_step(zero_grad=True)
-            loss = run()
+            self.first_step()
+            reset_gradients()
+            return run()
         except BaseException:
             self.restore()
             raise
         finally:
             keep_first_pass()
-        self.second_step(**step_kwargs)
-        return loss
 
 
 def _adapt_checkpoint(base: Optimizer, state_dict: dict[str, Any]) -> dict[str, Any]:

@@ -1,10 +1,13 @@
 """XAdam's six schedules, and the scheduler that the config factory builds."""
 
 import math
+from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+
+from torch_ref._tensors import Scalar
 
 XADAM_SCHEDULES = (
     "warmup_constant",
@@ -21,7 +24,7 @@ def _half_cosine(x: float) -> float:
     return (1 + math.cos(math.pi * x)) / 2
 
 
-def xadam_factor(name: str, t: int, total: int, warmup: float, ends: float) -> float:
+def xadam_factor(name: str, t: int, total: float, warmup: float, ends: float) -> float:
     """What the rate is multiplied by at step t. ``warmup`` is a fraction of ``total``."""
     x = (t if name == "warmup_cyclic_linear_cosine" else t % total) / total
     if x < warmup:
@@ -47,7 +50,11 @@ def xadam_factor(name: str, t: int, total: int, warmup: float, ends: float) -> f
 
 
 class WarmupLR(LRScheduler):
-    """A linear warm-up, then the named decay. Its ``state_dict`` holds only plain values."""
+    """A linear warm-up, then the named decay. Its ``state_dict`` holds only plain values.
+
+    A rate that was set by hand is carried on along the curve, as by PyTorch's own schedulers. As
+    in their ``SequentialLR``, a decay that follows a warm-up starts from the base rate.
+    """
 
     def __init__(
         self,
@@ -60,12 +67,59 @@ class WarmupLR(LRScheduler):
     ) -> None:
         self.name, self.warmup_steps, self.decay_steps = name, warmup_steps, decay_steps
         self.eta_min, self.power = eta_min, power
+        # Loading a checkpoint replaces an optimizer's groups. Until this scheduler has stepped or
+        # been loaded too, the rates that come with them are another position's, not the user's.
+        self._first_groups: list[dict[str, Any]] | None = optimizer.param_groups
+        self._planned: list[Scalar] = []  # The curve's own rates at the last step.
         super().__init__(optimizer)
 
-    def get_lr(self) -> list[float | Tensor]:
+    def step(self, epoch: int | None = None) -> None:
+        super().step(epoch)
+        self._planned = self._get_closed_form_lr()
+        if self.last_epoch > 0:
+            self._first_groups = None
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = super().state_dict()
+        return {key: saved[key] for key in saved if key not in ("_first_groups", "_planned")}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load the position. A group that is still at this scheduler's rate gets the saved one."""
+        ours = self._planned
+        super().load_state_dict(state_dict)
+        self._first_groups, self._planned = None, self._get_closed_form_lr()
+        for group, old, new in zip(
+            self.optimizer.param_groups, ours, self.get_last_lr(), strict=True
+        ):
+            if group["lr"] == old:
+                group["lr"] = group["lr"].fill_(new) if isinstance(group["lr"], Tensor) else new
+
+    def get_lr(self) -> list[Scalar]:
+        t, groups, curve = self.last_epoch, self.optimizer.param_groups, self._get_closed_form_lr()
+        restarts = t == 0 or (t == self.warmup_steps and self.name != "constant")
+        if restarts or not (self._first_groups is None or self._first_groups is groups):
+            return curve
+        return [
+            now
+            if group["lr"] == planned
+            else self._carried(group["lr"], self._rate(base, t - 1), now)
+            for group, base, planned, now in zip(
+                groups, self.base_lrs, self._planned, curve, strict=True
+            )
+        ]
+
+    def _get_closed_form_lr(self) -> list[Scalar]:
         return [self._rate(base, self.last_epoch) for base in self.base_lrs]
 
-    def _rate(self, base: float | Tensor, t: int) -> float | Tensor:
+    def _carried(self, rate: Scalar, before: Scalar, now: Scalar) -> Scalar:
+        """What becomes of a rate while the curve goes from ``before`` to ``now``."""
+        in_cosine = self.name == "cosine" and self.last_epoch > self.warmup_steps
+        floor = self.eta_min if in_cosine else 0.0
+        if before == floor:
+            return rate + (now - before)
+        return floor + (rate - floor) * (now - floor) / (before - floor)
+
+    def _rate(self, base: Scalar, t: int) -> Scalar:
         if t < self.warmup_steps:
             return base * (1e-8 + (1 - 1e-8) * t / self.warmup_steps)
         if self.name == "constant":

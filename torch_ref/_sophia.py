@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 from torch_ref import _checks as check
 from torch_ref._distributed import gathered
 from torch_ref._optimizer import Closure, Group, Reference, check_gradients, with_gradients
-from torch_ref._tensors import Scalar, average_, debias, descend_, wide
+from torch_ref._tensors import Scalar, average_, beside, debias, descend_, wide
 
 
 def _sophia_direction(m: Tensor, h: Tensor, n: Tensor, beta1: float, rho: float) -> Tensor:
@@ -35,6 +35,7 @@ def sophia(
     exp_avgs: Sequence[Tensor],
     hessians: Sequence[Tensor],
     state_steps: Sequence[Tensor],
+    capturable: bool = False,
     *,
     beta1: float,
     beta2: float,
@@ -45,7 +46,8 @@ def sophia(
 ) -> None:
     """Take one step of :class:`Sophia`, changing ``params``, ``exp_avgs`` and ``state_steps``.
 
-    ``hessians`` is only read, so ``beta2`` has no effect.
+    ``hessians`` is only read, so ``beta2`` has no effect. Nor has ``capturable``, since no
+    tensor is ever read back to the host.
 
     >>> import torch, torch_ref
     >>> p, m, n = torch.zeros(1), torch.zeros(1), torch.zeros(())
@@ -56,6 +58,7 @@ def sophia(
     (-0.25, 1.0)
     """
     check.step_options(beta1=beta1, beta2=beta2, rho=rho, lr=lr, weight_decay=weight_decay)
+    check.flag("capturable", capturable)
     check.leaves(params, grads, exp_avgs=exp_avgs, hessians=hessians, state_steps=state_steps)
     if not all(isinstance(n, Tensor) for n in state_steps):
         raise TypeError(f"state_steps must be one-element tensors, got {state_steps!r}")
@@ -179,7 +182,7 @@ class SophiaG(_SophiaBase):
     """
 
     def _direction(self, m: Tensor, h: Tensor, n: Tensor, group: Group, bs: Scalar) -> Tensor:
-        return _sophia_g_direction(m, h, group["rho"], bs)
+        return _sophia_g_direction(m, h, group["rho"], beside(bs, m))
 
 
 class Sophia(_SophiaBase):

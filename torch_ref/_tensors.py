@@ -20,6 +20,13 @@ def wide(tensor: Tensor) -> Tensor:
     return tensor.to(wide_dtype(tensor.dtype))
 
 
+def beside(scalar: Scalar, tensor: Tensor) -> Scalar:
+    """``scalar`` where ``tensor`` can use it. One that is on the host can be used anywhere."""
+    if isinstance(scalar, Tensor) and scalar.device.type != "cpu":
+        return scalar.to(tensor.device)
+    return scalar
+
+
 def average_(mean: Tensor, value: Tensor, beta: Scalar) -> Tensor:
     """mean ← β·mean + (1−β)·value, in place."""
     if isinstance(beta, Tensor):  # `alpha` would read it back to the host.
@@ -31,7 +38,7 @@ def descend_(param: Tensor, direction: Tensor, lr: Scalar, weight_decay: float) 
     """θ ← θ − γ·(u + λθ), in place, rounded once to the parameter's dtype."""
     if weight_decay != 0:
         direction = direction.add(wide(param), alpha=weight_decay)
-    param.sub_(lr * direction)
+    param.sub_(beside(lr, param) * direction)
 
 
 def total_norm(tensors: Sequence[Tensor]) -> Tensor:

@@ -1,7 +1,7 @@
 """The Adam variant that trained DeBERTa. It replaces ``DeBERTa.optims.XAdam``."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -9,15 +9,30 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torch_ref import _checks as check
+from torch_ref._compiling import on_host
 from torch_ref._distributed import sum_over_ranks, world_size
 from torch_ref._optimizer import Closure, Group, Reference, with_gradients
 from torch_ref._schedules import CYCLES, XADAM_SCHEDULES, xadam_factor
-from torch_ref._tensors import Scalar, average_, descend_, total_norm, wide
+from torch_ref._tensors import Scalar, average_, descend_, total_norm, wide, wide_dtype
+
+_EPS_INSIDE, _EPS_OUTSIDE = 0, 1
 
 
 def _opt_type(name: str, value: Any) -> str:
-    kind = check.optional(check.one_of(("adam", "admax", "adamax")))(name, value)
-    return "adam" if kind in (None, "adam") else "admax"
+    if value in (None, ""):
+        return "adam"
+    return "adam" if check.one_of(("adam", "admax", "adamax"))(name, value) == "adam" else "admax"
+
+
+def _length(name: str, value: Any) -> float:
+    """A number of steps, which is often a quotient and need not be whole."""
+    rule = check.number("a finite number of steps, or -1", lambda x: -1 <= x < math.inf)
+    length = float(rule(name, value))
+    return int(length) if length.is_integer() else length
+
+
+def _scales(grad_scale: Any, lr_scale: Any) -> tuple[float, Scalar]:
+    return float(check.positive("grad_scale", grad_scale)), check.non_negative("lr_scale", lr_scale)
 
 
 def _rectification(n: int, beta1: float, beta2: float, threshold: float) -> float:
@@ -32,16 +47,85 @@ def _rectification(n: int, beta1: float, beta2: float, threshold: float) -> floa
 
 
 def _xadam(
-    param: Tensor, g: Tensor, m: Tensor, v: Tensor, n: int, lr: Scalar, group: Group
+    param: Tensor,
+    g: Tensor,
+    m: Tensor,
+    v: Tensor,
+    lr: Scalar,
+    group: Group,
+    eps_mode: int = _EPS_OUTSIDE,
 ) -> None:
     average_(m, g, group["b1"])
     if group["opt_type"] == "admax":
         u = m / (v.copy_(torch.maximum(group["b2"] * v, g.abs())) + group["e"])
-    else:
+    elif eps_mode == _EPS_OUTSIDE:
         u = m / (average_(v, g.square(), group["b2"]).sqrt() + group["e"])
-    if group["with_radam"]:
-        lr = lr * _rectification(n, group["b1"], group["b2"], group["radam_th"])
+    else:
+        average_(v, g.square(), group["b2"])
+        u = m / (v + group["e"]).sqrt() if eps_mode == _EPS_INSIDE else m
     descend_(param, u, lr, group["weight_decay_rate"])
+
+
+@torch.no_grad()
+def adamw(
+    data: Tensor,
+    out_data: Tensor | None,
+    next_m: Tensor,
+    next_v: Tensor,
+    grad: Tensor,
+    lr: Scalar,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    grad_scale: Scalar,
+    step: int,
+    eps_mode: int = 1,
+    bias_correction: float = 0,
+    weight_decay: float = 0,
+) -> None:
+    """Take one step of :class:`XAdam` on one tensor, changing ``data`` and both moments in place.
+
+    It neither clips nor schedules, so ``step`` has no effect. A positive ``bias_correction``
+    multiplies ``lr``. An ``eps_mode`` of 0, 1 or 2 makes the direction m / √(v + eps),
+    m / (√v + eps) or m, and adding 16 selects ``"admax"``. An ``out_data`` that is not empty
+    receives the result.
+
+    >>> import torch, torch_ref
+    >>> p, m, v, g = torch.zeros(1), torch.zeros(1), torch.zeros(1), torch.tensor([4.0])
+    >>> torch_ref.adamw(p, None, m, v, g, 0.25, 0.5, 0.75, 0.0, grad_scale=2, step=1)
+    >>> p.item(), m.item(), v.item()
+    (-0.25, 1.0, 1.0)
+    """
+    check.step_options(lr=lr, beta1=beta1, beta2=beta2, eps=eps, weight_decay=weight_decay)
+    check.positive("grad_scale", grad_scale)
+    check.leaves([data], [grad])
+    admax, mode = divmod(check.integer(0)("eps_mode", eps_mode), 16)
+    if admax > 1 or mode > 2:
+        raise ValueError(f"eps_mode must be 0, 1 or 2, plus 16 for admax, got {eps_mode}")
+    if bias_correction > 0:
+        lr = lr * bias_correction
+    kind = "admax" if admax else "adam"
+    group = dict(b1=beta1, b2=beta2, e=eps, weight_decay_rate=weight_decay, opt_type=kind)
+    _xadam(data, wide(grad) / grad_scale, next_m, next_v, lr, group, mode)
+    if out_data is not None and out_data.numel() > 0:
+        out_data.copy_(data)
+
+
+class _Update(NamedTuple):
+    """One parameter's step. The numbers that change are tensors, so that it compiles once."""
+
+    param: Tensor
+    grad: Tensor
+    state: dict[str, Any]
+    group: Group
+    divisor: Tensor
+    lr: Tensor
+
+    def apply(self) -> None:
+        m, v = self.state["next_m"], self.state["next_v"]
+        _xadam(self.param, wide(self.grad) / self.divisor, m, v, self.lr, self.group)
+        if (out_data := getattr(self.param, "out_data", None)) is not None:
+            out_data.copy_(self.param)
 
 
 def _schedule_factor(group: Group, t: int) -> float:
@@ -73,7 +157,7 @@ class XAdam(Reference):
         params: Parameters, or groups of them. A group may name the ``rank`` that owns it.
         lr: The rate that the schedule multiplies to give γ.
         warmup: The fraction of ``t_total`` spent warming up, or -1 for none.
-        t_total: The schedule's length in steps, or -1 for a constant rate.
+        t_total: The schedule's length in steps, whole or not, or -1 for a constant rate.
         schedule: ``warmup_constant``, ``warmup_cosine``, ``warmup_linear``,
             ``warmup_linear_shift``, ``warmup_linear_cosine`` or ``warmup_cyclic_linear_cosine``.
         b1: β₁.
@@ -84,7 +168,7 @@ class XAdam(Reference):
         max_grad_norm: The largest gradient norm, or -1 for no clipping.
         with_radam: Make c RAdam's rectification, which is 0 for the first few steps.
         radam_th: c is 0 until RAdam's ρ passes this.
-        opt_type: ``"adam"`` (or None), or ``"admax"`` (or ``"adamax"``).
+        opt_type: ``"adam"`` (or None or ``""``), or ``"admax"`` (or ``"adamax"``).
         rank: This process's rank. If it is not -1, a group with a ``rank`` is updated by that
             rank alone, which alone holds its state, and is then broadcast.
 
@@ -100,7 +184,7 @@ class XAdam(Reference):
     _rules: ClassVar = {
         "lr": check.non_negative,
         "warmup": check.number("a number in [0, 1), or -1", lambda x: 0 <= x < 1 or x == -1),
-        "t_total": check.integer(-1),
+        "t_total": _length,
         "schedule": check.one_of(XADAM_SCHEDULES),
         "b1": check.beta,
         "b2": check.beta,
@@ -114,12 +198,17 @@ class XAdam(Reference):
         "rank": check.integer(-1),
     }
 
+    last_grad_scale: float = 1
+    """The last step's ``grad_scale``."""
+
+    _given_opt_type = ""
+
     def __init__(
         self,
         params: ParamsT,
         lr: Scalar,
         warmup: float = -1,
-        t_total: int = -1,
+        t_total: float = -1,
         schedule: str = "warmup_linear",
         b1: float = 0.9,
         b2: float = 0.999,
@@ -150,51 +239,106 @@ class XAdam(Reference):
         )
         self.rank: int = check.integer(-1)("rank", rank)
         super().__init__(params, defaults)
+        self._given_opt_type = (opt_type or "").lower()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"rank": self.rank}
+        own = {key: getattr(self, key) for key in ("rank", "last_grad_scale", "_given_opt_type")}
+        return super().__getstate__() | own
+
+    @property
+    def opt_type(self) -> str:
+        """The option in lower case, or ``""`` if there was none. Setting it sets every group's."""
+        kind = self.param_groups[0]["opt_type"]
+        return self._given_opt_type if _opt_type("opt_type", self._given_opt_type) == kind else kind
+
+    @opt_type.setter
+    def opt_type(self, value: str | None) -> None:
+        self._set_everywhere("opt_type", value)
+        self._given_opt_type = (value or "").lower()
 
     @torch.no_grad()
     def step(  # type: ignore[override]
-        self, grad_scale: Scalar = 1, lr_scale: Scalar = 1, *, closure: Closure | None = None
+        self,
+        grad_scale: Scalar | Closure | None = 1,
+        lr_scale: Scalar = 1,
+        *,
+        closure: Closure | None = None,
     ) -> float:
         """Take one step, and return the schedule's factor (the last group's, if they differ).
 
         Args:
-            grad_scale: Divides the gradients, to undo loss scaling.
+            grad_scale: Divides the gradients, to undo loss scaling. Other optimizers take their
+                closure in this place, so a function or None here is taken for ``closure``.
             lr_scale: Multiplies the rate for this step.
             closure: Computes the gradients.
         """
         if callable(grad_scale):
-            raise TypeError("grad_scale must be a number; pass a closure as step(closure=...)")
-        grad_scale = float(check.positive("grad_scale", grad_scale))
-        lr_scale = check.non_negative("lr_scale", lr_scale)
+            if closure is not None:
+                raise TypeError("step takes one closure, got one in first place and one by name")
+            grad_scale, closure = 1, grad_scale
+        scales = on_host(_scales, 1 if grad_scale is None else grad_scale, lr_scale)
         owned = self._owned_groups()
         self._begin(closure)
-
-        t = self.state.get("global_step", 0)  # type: ignore[call-overload]
-        norm = self._norm(owned) / grad_scale
-        for group in self.param_groups:
-            factor = _schedule_factor(group, t)
-            if self._owner(group) not in (None, self.rank):
-                continue
-            limit = group["max_grad_norm"]
-            clip = max(norm / limit, 1.0) if limit > 0 else 1.0  # A NaN norm stays NaN.
-            for param, grad in with_gradients([group]):
-                state = self.state[param]
-                state["step"] = n = int(state.get("step", 0)) + 1
-                m, v = self._slot("next_m", param, group), self._slot("next_v", param, group)
-                g = wide(grad) / (grad_scale * clip)
-                _xadam(param, g, m, v, n, group["lr"] * factor * lr_scale, group)
-                if (out_data := getattr(param, "out_data", None)) is not None:
-                    out_data.copy_(param)
-        self.state["global_step"] = t + 1  # type: ignore[index]
-
+        updates, factor = on_host(self._plan, owned, *scales)
+        for update in updates:
+            update.apply()
         for group in owned:
             for param in group["params"]:
                 out_data = getattr(param, "out_data", None)
                 dist.broadcast(param if out_data is None else out_data, src=group["rank"])
         return factor
+
+    def get_group_lr_sch(self, group: Group, steps: int) -> float:
+        """The schedule's factor after ``steps`` steps, which is 1 without ``t_total``."""
+        return _schedule_factor(group, steps)
+
+    def get_state(self, param: Tensor) -> dict[str, Any]:
+        """A parameter's state, which is created if it has none."""
+        self.state[param].setdefault("step", 0)
+        for key in self._slots:
+            self._slot(key, param, self.defaults)
+        return self.state[param]
+
+    @torch.no_grad()
+    def update_param(
+        self, group: Group, param: Tensor, grad_scale: Scalar, lr_scale: Scalar
+    ) -> None:
+        """Step one parameter with no clipping, at its own count's place in the schedule."""
+        grad_scale, lr_scale = _scales(grad_scale, lr_scale)
+        if (grad := param.grad) is not None:
+            check.dense_and_real("gradients", [grad])
+            factor = self.get_group_lr_sch(group, int(self.get_state(param)["step"]))
+            self._count(group, param, grad, grad_scale, group["lr"] * factor * lr_scale).apply()
+
+    def _plan(
+        self, owned: list[Group], grad_scale: float, lr_scale: Scalar
+    ) -> tuple[list[_Update], float]:
+        """Count the step. Return what it does to each parameter, and the schedule's factor."""
+        t = self.state.get("global_step", 0)  # type: ignore[call-overload]
+        norm = self._norm(owned) / grad_scale
+        updates = []
+        for group in self.param_groups:
+            factor = self.get_group_lr_sch(group, t)
+            if self._owner(group) not in (None, self.rank):
+                continue
+            limit, lr = group["max_grad_norm"], group["lr"] * factor * lr_scale
+            clip = max(norm / limit, 1.0) if limit > 0 else 1.0  # A NaN norm stays NaN.
+            for param, grad in with_gradients([group]):
+                updates.append(self._count(group, param, grad, grad_scale * clip, lr))
+        self.state["global_step"] = t + 1  # type: ignore[index]
+        self.last_grad_scale = grad_scale
+        return updates, factor
+
+    def _count(
+        self, group: Group, param: Tensor, grad: Tensor, divisor: float, lr: Scalar
+    ) -> _Update:
+        """Count one parameter's step, and return it."""
+        state = self.get_state(param)
+        state["step"] = n = int(state["step"]) + 1
+        if group["with_radam"]:
+            lr = lr * _rectification(n, group["b1"], group["b2"], group["radam_th"])
+        numbers = (torch.as_tensor(x, dtype=wide_dtype(param.dtype)) for x in (divisor, lr))
+        return _Update(param, grad, state, group, *numbers)
 
     def _owner(self, group: Group) -> int | None:
         return group["rank"] if self.rank >= 0 and group["rank"] >= 0 else None

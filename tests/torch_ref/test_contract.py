@@ -256,20 +256,33 @@ def test_an_empty_tensor_is_harmless(make):
 @pytest.mark.parametrize(
     "bad",
     [
-        torch.zeros(2, dtype=torch.int64),
-        torch.zeros(2, dtype=torch.complex64),
-        torch.eye(2).to_sparse(),
+        torch.zeros(2, dtype=torch.complex64, requires_grad=True),
+        torch.eye(2).to_sparse().requires_grad_(),
     ],
-    ids=["int64", "complex64", "sparse"],
+    ids=["complex64", "sparse"],
 )
 def test_a_bad_parameter_is_refused(make, bad):
-    message = "params must be dense, real floating-point tensors, got torch.(int|complex|sparse)"
+    message = "params must be dense, real floating-point tensors, got torch.(complex|sparse)"
     with pytest.raises(TypeError, match=message):
         make([bad])
     optimizer = make(make_params())
     with pytest.raises(TypeError, match=message):
         optimizer.add_param_group({"params": [bad]})
     assert len(optimizer.param_groups) == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bool, torch.complex64], ids=str)
+def test_a_frozen_parameter_of_any_dtype_is_skipped(make, dtype):
+    frozen = [torch.nn.Parameter(torch.ones(2, dtype=dtype), requires_grad=False) for _ in range(2)]
+    optimizer = make([frozen[0], *make_params()])
+    optimizer.add_param_group({"params": frozen[1]})
+    end = train(optimizer, range(2), lambda p, t: bowl(p, t) if p.requires_grad else None)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert_equal(end[1:-1], train(make(make_params()), range(2)))
+    assert all(param.eq(1).all() and param not in optimizer.state for param in frozen)
+    frozen[0].grad = torch.ones_like(frozen[0])
+    with pytest.raises(TypeError, match="gradients must be dense, real floating-point"):
+        optimizer.step(closure=lambda: None)
 
 
 def test_a_bad_option_in_a_group_is_refused(make):

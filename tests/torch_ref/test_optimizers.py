@@ -215,7 +215,7 @@ def test_xadam_s_scales_and_returned_factor():
     [
         ((0,), "grad_scale must be a finite number > 0, got 0"),
         ((1, math.nan), "lr_scale must be a finite number >= 0, got nan"),
-        ((lambda: None,), r"step\(closure=...\)"),
+        (("2",), "grad_scale must be a finite number > 0, got '2'"),
     ],
 )
 def test_xadam_refuses_bad_step_arguments(arguments, message):

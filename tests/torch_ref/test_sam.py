@@ -162,3 +162,36 @@ def test_misuse_is_refused():
     sam.first_step()
     with pytest.raises(RuntimeError, match="first_step was called twice"):
         sam.first_step()
+
+
+def test_accumulate_adds_up_each_micro_batch_s_sharp_gradient():
+    # Alone, with a rate of 0, a step leaves its second gradient to the base optimizer's hooks.
+    model, seen = make_model(), []
+    sam = torch_ref.SAM(model.parameters(), torch.optim.SGD, rho=0.5, lr=0.0)
+    sam.base_optimizer.register_step_pre_hook(
+        lambda *_: seen.append([p.grad.clone() for p in model.parameters()])
+    )
+    losses = [sam.step(closure_of(model), model=model) for _ in range(2)]
+    twin = make_model()
+    sam = torch_ref.SAM(twin.parameters(), torch.optim.SGD, rho=0.5)
+    assert_equal([sam.accumulate(closure_of(twin), model=twin) for _ in range(2)], losses)
+    assert_equal([p.grad for p in twin.parameters()], [a + b for a, b in zip(*seen, strict=True)])
+    assert_equal(twin.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("failing_pass", [1, 2])
+def test_a_forward_pass_that_fails_leaves_the_weights_and_the_sum(failing_pass):
+    model, calls = make_model(), []
+    sam = torch_ref.SAM(model.parameters(), torch.optim.SGD)
+    sam.accumulate(closure_of(model))
+    before = [(p.detach().clone(), p.grad.clone()) for p in model.parameters()]
+
+    def closure():
+        calls.append(None)
+        if len(calls) == failing_pass:
+            raise MemoryError
+        closure_of(model)()
+
+    with pytest.raises(MemoryError):
+        sam.accumulate(closure)
+    assert_equal([(p, p.grad) for p in model.parameters()], before)

@@ -1,0 +1,20 @@
+"""Keeping a step's arithmetic on Python numbers out of ``torch.compile``'s graphs."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+Result = TypeVar("Result")
+
+
+def on_host(function: Callable[..., Result], *args: Any) -> Result:
+    """``function(*args)`` as plain Python, even inside a compiled step.
+
+    The compiler turns a number that changes between calls into a symbol. It then fails on some
+    operations, such as a remainder, and compiles again at every step for others. This is no
+    decorator, because applying ``torch.compiler.disable`` would slow every import.
+    """
+    if torch.compiler.is_compiling():
+        return torch.compiler.disable(function)(*args)
+    return function(*args)
