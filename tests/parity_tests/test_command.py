@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -22,6 +23,25 @@ good = sgd, optax.sgd(0.1)
 bad = Pair(sgd, optax.sgd(0.2), cases=[Case("[bold]twice[/]")], settings=few)
 crashes = Pair(lambda params: 1 / 0, optax.sgd(0.1))
 number = 3
+drop = optax.sgd(optax.piecewise_constant_schedule(0.1, {300: 0.5}))
+drops = Pair(sgd, drop, settings={"leaves": {"w": (2,)}, "steps": 3})
+
+def interrupt(*_):
+    raise KeyboardInterrupt
+
+def interrupt_the_closure(params, step, calls=[]):
+    calls.append(step)
+    return params if len(calls) < 3 else interrupt()  # The third call is JAX's.
+
+def second_gradient(grads, state, params, grad_fn):
+    return grad_fn(params), state
+
+interrupted = Pair(*good, settings={"torch_hook": interrupt})
+interrupted_in_jax = Pair(
+    sgd,
+    optax.GradientTransformationExtraArgs(lambda params: (), second_gradient),
+    settings={"closure": True, "gradients": interrupt_the_closure},
+)
 
 def built():
     return Pair(*good, settings=few)
@@ -60,6 +80,64 @@ def test_mismatch_with_json_and_plot(run):
     assert found == [("ports:built", True, 3, "float32", 4), ("ports:bad", False, 3, "float32", 4)]
     assert data["ok"] is False
     assert Path("b/p.png").read_bytes().startswith(b"\x89PNG")
+
+
+def write_pair(folder, file, rate):
+    """A pair whose Optax rate comes from a module beside it, and whose PyTorch one comes late."""
+    Path(folder).mkdir()
+    Path(folder, "rates.py").write_text(f"OPTAX = {rate}")
+    Path(folder, "late.py").write_text("TORCH = 0.1")
+    Path(folder, file).write_text(
+        "import optax, torch, rates\n"
+        "def make(params):\n"
+        "    import late\n"
+        "    return torch.optim.SGD(params, lr=late.TORCH)\n"
+        "p = make, optax.sgd(rates.OPTAX)\n"
+    )
+
+
+@pytest.mark.parametrize("file", ["pair.py", "json.py"])
+def test_files_of_one_name_are_each_loaded(run, file):
+    write_pair("a", file, 0.1)
+    write_pair("b", file, 0.2)
+    code, _, err = run(f"check a/{file}:p b/{file}:p --steps 2 --horizon 0 --json r.json")
+    assert (code, err) == (1, "")
+    assert [r["ok"] for r in json.loads(Path("r.json").read_text())["reports"]] == [True, False]
+    assert sys.modules["json"] is json
+
+
+def test_a_finding_is_printed_and_fails_within_a_horizon_that_was_asked_for(run):
+    code, out, _ = run("check ports:drops --json r.json")
+    assert code == 0
+    assert all(text in out for text in ("first differ at step 301", "match, with 1 finding"))
+    (finding,) = json.loads(Path("r.json").read_text())["reports"][0]["findings"]
+    assert (finding["kind"], finding["step"]) == ("Schedule", 301)
+    code, out, _ = run("check ports:drops --horizon 301 --json r.json")
+    assert (code, json.loads(Path("r.json").read_text())["ok"]) == (1, False)
+    assert "MISMATCH from step 301" in out
+    code, out, _ = run("check ports:drops --horizon 300")
+    assert (code, out.split()[-2:]) == (0, ["300", "match"])
+
+
+def test_the_table_names_both_devices(run):
+    header, _, row = run("check ports:built --steps 2 --device cpu")[1].splitlines()
+    assert (header.split()[-3:-1], row.split()[-3:-1]) == (["PyTorch", "JAX"], ["cpu", "cpu:0"])
+
+
+@pytest.mark.parametrize("name", ["interrupted", "interrupted_in_jax", "missing"])
+def test_a_run_that_stops_leaves_no_old_verdict(run, name, caplog):
+    Path("r.json").write_text('{"ok": true}')
+    code, out, err = run(f"check ports:{name} --json r.json")
+    assert (code, out, err.count("\n"), caplog.text) == (2, "", 1, "")
+    assert ("interrupted" in err) == (name != "missing")
+    assert json.loads(Path("r.json").read_text())["ok"] is False
+
+
+@pytest.mark.slow
+def test_the_command_starts_before_the_frameworks_load():
+    """They take seconds, in which an interrupt would print a traceback."""
+    code = "import sys, parity_tests.__main__; sys.exit('jax' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 def test_pair_that_crashes_does_not_stop_the_others(run):

@@ -14,6 +14,7 @@ import torch
 from torch import optim
 
 from parity_tests import Case, Pair, assert_parity, compare
+from tests.timm_files import from_timm
 
 sgd, SGD = partial(optim.SGD, lr=0.1), optax.sgd(0.1)
 quick = partial(compare, steps=4, horizon=0, leaves={"w": (3, 2), "zero": (2,)})
@@ -104,6 +105,49 @@ def test_named_parameters_and_step_arguments():
     tx = optax.GradientTransformationExtraArgs(lambda params: (), update)
     arguments = {"step_args": {"scale": 0.3}, "update_args": {"scale": 0.3}}
     assert quick(lambda params: Scaled([params["w"]]), tx, named=True, **arguments)
+
+
+def test_several_optimizers_and_schedulers():
+    def make(params):
+        optimizers = [sgd(params[:1]), optim.Adam(params[1:])]
+        return optimizers, [optim.lr_scheduler.ExponentialLR(optimizers[1], 0.5)]
+
+    def port(decay):
+        adam = optax.adam(lambda t: 1e-3 * decay**t)
+        return optax.partition({"w": SGD, "zero": adam}, {"w": "w", "zero": "zero"})
+
+    assert quick(make, port(0.5))
+    assert quick(make, port(0.6), diagnose=False).first_bad_leaf == "zero"
+    report = quick(lambda params: make(params)[0], port(1.0), horizon=50)
+    assert (report.ok, report.findings, report.horizon) == (True, [], 50)
+
+
+@pytest.mark.parametrize("in_epochs", [True, False])
+def test_a_scheduler_of_timm(in_epochs):
+    def make(params):
+        optimizer, kind = sgd(params), from_timm("scheduler.cosine_lr", "CosineLRScheduler")
+        return optimizer, kind(optimizer, t_initial=40, t_in_epochs=in_epochs)
+
+    report = quick(make, optax.sgd(optax.cosine_decay_schedule(0.1, 40)), horizon=100)
+    assert (report.ok, report.findings, report.horizon) == (True, [], 100)
+    assert not quick(make, SGD, diagnose=False)
+
+
+@pytest.mark.filterwarnings("ignore:PlateauLRScheduler is deprecated")
+@pytest.mark.parametrize("is_timms", [True, False])
+def test_a_plateau_scheduler_gets_the_loss_that_optax_gets(is_timms):
+    def make(params):
+        optimizer = sgd(params)
+        if is_timms:
+            kind = from_timm("scheduler.plateau_lr", "PlateauLRScheduler")
+            return optimizer, kind(optimizer, patience_t=1, mode="min")
+        return optimizer, optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=1)
+
+    report = quick(make, SGD)
+    assert report.ok
+    assert "Not reached: a cut on a plateau" in str(report)
+    tx = optax.with_extra_args_support(SGD)
+    assert quick(make, tx, update_args={"value": 1.0}, diagnose=False).first_bad_step == 4
 
 
 def test_transformation_that_insists_on_int32_runs():

@@ -1,20 +1,25 @@
 """Wrong ports fail with the right hint, and correct ones pass. faults.py runs the long table."""
 
+import sys
 from functools import partial
 
 import jax.numpy as jnp
 import numpy as np
 import optax
+import prodigyopt
 import pytest
+from lion_pytorch import Lion
 from torch import optim
+from torch.optim.lr_scheduler import LambdaLR
 
 import optax_ext
+from optax_ext import torch_optim
 from parity_tests import compare
 from parity_tests._optimizer._diagnose._probes import Probes
 from parity_tests._optimizer._problem import Packing
 from parity_tests._optimizer._runners import OptaxRunner, Sides, TorchRunner
 from parity_tests._report import Kind
-from tests.parity_tests.faults import ADAM, CORRECT, FAULTS, Row, clip, labels
+from tests.parity_tests.faults import ADAM, CORRECT, FAULTS, Row, clip, labels, scheduled
 
 FEW = {"tall": (6, 4), "square": (16, 16), "bias": (3,), "zero": (2,), "tiny": (2,)}
 
@@ -83,6 +88,25 @@ OTHERS = {
     ),
     "noise is not eps": Row(sgd, optax.noisy_sgd(0.1, key=0), "Unknown"),
     "accumulation is not momentum": Row(optim.Adam, optax.MultiSteps(ADAM, 2), "Accumulation"),
+    "a warm-up of 1,000 against 2,000 is not a rate": Row(
+        scheduled(sgd, LambdaLR, lambda t: min(1, t / 1000)),
+        optax.sgd(optax.linear_schedule(0, 0.1, 2000)),
+        "Schedule",
+    ),
+    "a slow decay is not rounding": Row(
+        sgd, optax.sgd(optax.cosine_decay_schedule(0.1, 100_000)), "Schedule"
+    ),
+    "Prodigy's d0 is not a rate": Row(
+        partial(prodigyopt.Prodigy, d0=1e-5), optax_ext.prodigy(), "Unknown"
+    ),
+    "Lion against Adam is not momentum": Row(partial(Lion, lr=1e-3), ADAM, "Different algorithms"),
+    "AMSGrad in PyTorch alone": Row(partial(optim.Adam, amsgrad=True), ADAM, "Second moment"),
+    "another rate and b1 are not decay": Row(
+        optim.AdamW, optax.adamw(2e-3, b1=0.8, weight_decay=0.01), "Momentum"
+    ),
+    "the least scale of the weights is not a rate": Row(
+        optim.Adafactor, torch_optim.adafactor(eps2=2e-3), "Weight size"
+    ),
     "one cause found, one not": Row(
         partial(optim.RMSprop, centered=True),
         optax.chain(optax.rmsprop(1e-2, 0.99, eps_in_sqrt=False), optax.add_decayed_weights(-1e-3)),
@@ -95,6 +119,18 @@ OTHERS = {
 def test_look_alikes_are_told_apart(name):
     row = OTHERS[name]
     assert labels(row.compare(**{"steps": 8, "leaves": FEW, **row.options})) == row.labels
+
+
+def test_capturable_is_rounding_and_the_twin_in_use_is_not_suggested(monkeypatch):
+    devices = "_get_capturable_supported_devices"  # PyTorch allows it on accelerators only.
+    monkeypatch.setattr(sys.modules["torch.optim.adam"], devices, lambda *_, **__: ["cpu"])
+    report = compare(partial(optim.Adam, capturable=True), torch_optim.adam(), steps=20, leaves=FEW)
+    assert (labels(report), report.twin) == ("Rounding", None)
+
+
+def test_accumulation_around_the_twin_does_not_suggest_the_twin():
+    report = compare(optim.Adam, optax.MultiSteps(torch_optim.adam(), 4), steps=12, leaves=FEW)
+    assert (labels(report), report.twin) == ("Accumulation", None)
 
 
 def test_master_weights_give_no_wrong_hint():

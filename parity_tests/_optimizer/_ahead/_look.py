@@ -43,7 +43,7 @@ def _first_difference(trial: Trial, steps: int, growth: float = 1.0) -> Visit | 
     return next(filter(trial.differs, visits), None)
 
 
-def _rates(trial: Trial, horizon: int | None, outlook: Outlook) -> None:
+def _rates(trial: Trial, horizon: int | None, steps_run: int, outlook: Outlook) -> None:
     scan = Scan(trial, horizon)
     parting, turn = scan.parting(), scan.cosine_end()
     outlook.horizon = scan.end
@@ -59,9 +59,9 @@ def _rates(trial: Trial, horizon: int | None, outlook: Outlook) -> None:
         return
     step, plain = parting
     place: dict[str, Any] = {"step": step, "leaves": trial.leaves(plain)}
-    if step == 1:
+    if step == 1 or (step <= steps_run and not plain.is_parallel):
         outlook.findings += Kind.UNKNOWN.found(
-            "on other weights and gradients than this run's, the sides differ from the first step.",
+            f"on other weights and gradients than this run's, the sides differ from step {step}.",
             leaves=place["leaves"],
         )
     elif plain.is_parallel:
@@ -178,7 +178,9 @@ def look_ahead(lane: Lane, horizon: int | None, allowed: float, *, is_model: boo
     rounding = max(epsilon(runner.precision) for runner in (lane.torch, lane.optax))
     tolerance = max(_TOLERANCE, 8 * rounding, 4 * allowed)
     looks: dict[str, Callable[[Trial, Outlook], None]] = {
-        "later steps": lambda trial, outlook: _rates(trial, horizon, outlook),
+        "later steps": lambda trial, outlook: _rates(
+            trial, horizon, lane.record.steps.max(), outlook
+        ),
         "huge gradients": _huge_gradients,
     }
     if not is_model:

@@ -62,12 +62,14 @@ class Trial:
             runner.step(step - 1, gradient, lambda point: gradient * (1 + np.tanh(point - at)))
         after = self.torch.values()
         torch, optax = after - at, self.optax.values() - at
+        # Some optimizers pass the weights through float32.
+        kept_in = "float32" if (after == after.astype(np.float32)).all() else "float64"
         if self.at_zero:
             self.torch.move_to(at)
         else:
             self._weights = after
         self.optax.move_to(self._weights)  # So that rounding cannot compound.
-        return self._compared(step, torch, optax, 4 * epsilon("float64") * np.abs(at))
+        return self._compared(step, torch, optax, 4 * epsilon(kept_in) * np.abs(at))
 
     def _compared(
         self, step: int, torch: np.ndarray, optax: np.ndarray, slack: np.ndarray

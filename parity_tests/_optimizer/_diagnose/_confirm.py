@@ -23,7 +23,7 @@ def _follows_the_weights(probes: Probes) -> list[Finding]:
         differs = np.abs(still - 1) > 1e-6
         return bool((np.abs(other - still) > 0.3 * np.abs(still - 1))[differs].any())
 
-    if changes(factors(*probes("random", LARGE)), factors(*_without_decay(probes))):
+    if changes(factors(*probes("random", LARGE)), factors(*probes.odd_and_even(LARGE)[0])):
         return Kind.WEIGHT_SIZE.found(
             "the steps differ by one factor when the weights are zero, and by another when they "
             "are not. Look for a trust ratio or a norm of the weights, and its lower bound."
@@ -35,12 +35,6 @@ def _follows_the_weights(probes: Probes) -> list[Finding]:
             "step size that adapts to their path, and at where it starts, such as Prodigy's d0."
         )
     return []
-
-
-def _without_decay(probes: Probes) -> list[np.ndarray]:
-    """Return the part of each side's steps, at weights that are not zero, that is odd in g."""
-    forth, back = (probes("random", scale, "held") for scale in (LARGE, -LARGE))
-    return [a - b for a, b in zip(forth, back, strict=True)]
 
 
 def _changes_later(probes: Probes) -> list[Finding]:
@@ -67,10 +61,25 @@ def _changes_later(probes: Probes) -> list[Finding]:
     )
 
 
+def _is_biased(probes: Probes) -> list[Finding]:
+    """Test whether the first step, which no stored value has rounded, differs in length."""
+    torch, optax = probes("random", LARGE)
+    first = np.argmax(torch.any(1))
+    factor = torch[first] @ optax[first] / (torch[first] @ torch[first])
+    if not abs(factor - 1) > probes.tolerance / 10 > 1e-6:
+        return []
+    return Kind.UNKNOWN.found(
+        f"one side rounds more coarsely, but Optax's very first step is PyTorch's times "
+        f"{factor:.4g}. Compare again with both in the same precision."
+    )
+
+
 def confirmed(probes: Probes, found: list[Finding]) -> list[Finding]:
     """Return the findings, with what accounts for the difference in place of any that does not."""
     kinds = {finding.kind for finding in found if not finding.leaves}
     better = _follows_the_weights(probes) if Kind.RATE in {each.kind for each in found} else []
+    if not better and Kind.ROUNDING in kinds:
+        better = _is_biased(probes)
     is_plain = not kinds & {Kind.BIAS_CORRECTION, Kind.EPS}
     if not better and kinds & {Kind.RATE, Kind.ROUNDING} and is_plain:
         better = _changes_later(probes)

@@ -6,7 +6,7 @@ import numpy as np
 
 from parity_tests._report import Finding, Kind
 
-from ._probes import EXACT, Probes
+from ._probes import EXACT, LARGE, Probes
 
 _SIDES = ("PyTorch", "Optax")
 _Form = enum.Enum("_Form", "NONE COUPLED DECOUPLED")
@@ -67,6 +67,8 @@ def _amount(probes: Probes, pulls: list[np.ndarray], factors: np.ndarray | None)
         scaled = probes.spread(np.where(known, factors, 0)) * pulls[0]
         gaps = probes.leaf_gaps(scaled, pulls[1] * probes.spread(known), held=True)
         differs &= gaps > 10 * probes.tolerance
+    else:
+        differs &= ~_may_be_the_rate(probes, torch, optax)
     if not differs.any():
         return []
     leaf = np.argmax(differs)
@@ -92,6 +94,30 @@ def _amount(probes: Probes, pulls: list[np.ndarray], factors: np.ndarray | None)
     if not differs.all():
         hint += f" This is only in {probes.names(differs)}: compare the groups and the mask."
     return Kind.WEIGHT_DECAY.found(hint, leaves=probes.only(differs))
+
+
+def _scaled_or_decayed(probes: Probes, forms: list[_Form | None]) -> list[Finding]:
+    """Tell a step that is scaled by the weights from a decay inside it, as in LAMB."""
+    odd, even = (np.linalg.norm(np.subtract(*part)) for part in probes.odd_and_even(1.0))
+    if odd > even:
+        return Kind.WEIGHT_SIZE.found(
+            "the sides agree when the weights are zero, but scale a step "
+            "differently when they are not. Look for a trust ratio or a norm of the weights."
+        )
+    if forms.count(_Form.NONE) != 1:
+        return []
+    side = _SIDES[forms.index(_Form.DECOUPLED)]
+    return Kind.WEIGHT_DECAY.found(f"only {side} decays the weights.")
+
+
+def _may_be_the_rate(probes: Probes, torch: np.ndarray, optax: np.ndarray) -> np.ndarray:
+    """Return the leaves whose shrinking another rate could explain, in steps that differ too."""
+    both = torch.any(0) & optax.any(0)
+    steady = probes("steady", LARGE)
+    if not probes.are_parallel(steady):
+        return both
+    factors = probes.multiples(*steady)
+    return both & (np.isclose(factors * torch, optax, 1e-2, 0) & (optax != 0)).any(0)
 
 
 def decay(probes: Probes, *, rest_agrees: bool) -> list[Finding]:
@@ -124,10 +150,7 @@ def decay(probes: Probes, *, rest_agrees: bool) -> list[Finding]:
         shrink = max(np.abs(probes.multiples(probes.weights, pull)).max() for pull in pulls)
         rests = held.torch - pulls[0], held.optax - pulls[1]
         if probes.gap(*rests, held=True) > max(10 * probes.tolerance, 3 * shrink):
-            return Kind.WEIGHT_SIZE.found(
-                "the sides agree when the weights are zero, but scale a step "
-                "differently when they are not. Look for a trust ratio or a norm of the weights."
-            )
+            return _scaled_or_decayed(probes, forms)
         return _amount(probes, pulls, np.ones((len(probes.kept), len(probes.packing.names))))
     factors = probes.multiples(*free)
     factors[probes.per_leaf(np.abs(free.torch)) == 0] = np.nan

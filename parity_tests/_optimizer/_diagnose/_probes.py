@@ -119,6 +119,11 @@ class Probes:
         """Return both sides' steps on `scale` times a kind of gradient, at a kind of point."""
         return self.trace(gradient, scale, point).steps
 
+    def odd_and_even(self, scale: float) -> tuple[Both, Both]:
+        """Split the steps at held weights: what turns round with the gradient, and what stays."""
+        forth, back = (np.array(self("random", sign * scale, "held")) for sign in (1, -1))
+        return Both(*(forth - back) / 2), Both(*(forth + back) / 2)
+
     def single_step(self, step: int, scale: float) -> Both:
         """Return one of the early steps on a steady gradient."""
         steps = self._run(self.runners, "steady", scale, "zero", step + 1, slice(None)).steps

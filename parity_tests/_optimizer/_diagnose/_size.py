@@ -6,7 +6,7 @@ import numpy as np
 
 from parity_tests._report import Finding, Kind
 
-from ._probes import EARLY_STEPS, EXACT, LARGE, SMALL, Probes
+from ._probes import EARLY_STEPS, EXACT, LARGE, SMALL, Point, Probes
 
 
 class Knee(NamedTuple):
@@ -58,7 +58,7 @@ def eps(probes: Probes, *, same_direction: bool, same_length: bool) -> list[Find
                 f"it {cause}. For a gradient g, PyTorch's first step goes as {torch}, and "
                 f"Optax's as {optax}."
                 + " An accumulator that starts above zero acts as an eps inside."
-                * moved
+                * ("inside" in (torch.place, optax.place))
             )
     if not same_length or np.any(probes("zero")):  # An eps damps a step, and cannot make one.
         return []
@@ -72,9 +72,17 @@ def eps(probes: Probes, *, same_direction: bool, same_length: bool) -> list[Find
 
 def clipping(probes: Probes) -> list[Finding]:
     """Test whether a side ignores how the size of a huge gradient changes from step to step."""
-    even, uneven, small = probes("random", LARGE), probes("uneven", LARGE), probes("random", SMALL)
-    clips = [probes.gap(a, b) < 10 * probes.tolerance for a, b in zip(even, uneven, strict=True)]
+    even, small = probes("random", LARGE), probes("random", SMALL)
+
+    def ignores_size(scale: float, point: Point) -> list[bool]:
+        steps = zip(probes("random", scale, point), probes("uneven", scale, point), strict=True)
+        return [probes.gap(a, b) < 10 * probes.tolerance for a, b in steps]
+
+    clips = ignores_size(LARGE, "zero")
     if clips[0] != clips[1]:
+        # A clip spares small gradients, as a sign does not, and takes no notice of the weights.
+        if ignores_size(SMALL, "zero")[clips.index(True)] or ignores_size(LARGE, "held") != clips:
+            return []
         side, other = ("PyTorch", "Optax") if clips[0] else ("Optax", "PyTorch")
         return Kind.CLIPPING.found(
             f"{side} takes the same steps however huge gradients are rescaled, and "

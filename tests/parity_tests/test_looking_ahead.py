@@ -1,0 +1,142 @@
+"""What would bite in a long run is a finding, and an equal pair has none."""
+
+from functools import partial
+
+import jax.numpy as jnp
+import optax
+import pytest
+from torch import optim
+from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, MultiStepLR, OneCycleLR, StepLR
+
+import optax_ext
+import torch_ref
+from optax_ext import torch_optim
+from parity_tests import assert_parity, compare
+from parity_tests.pairs import load_pairs
+from tests.parity_tests.faults import ADAM, CORRECT, scheduled, sgd
+
+SGD, FEW = optax.sgd(0.1), {"w": (6, 4), "bias": (3,)}
+# A vector needs one compile for its larger size, where a matrix needs four.
+short = partial(compare, steps=4, leaves={"w": (8,), "bias": (3,)}, horizon=20_000)
+
+
+def found(report):
+    assert report.ok, report
+    assert report.hints == [str(finding) for finding in report.findings]
+    return [(finding.kind, finding.step) for finding in report.findings]
+
+
+def drops(*steps):
+    return optax.sgd(optax.piecewise_constant_schedule(0.1, dict.fromkeys(steps, 0.1)))
+
+
+RATES = {
+    "a drop": (scheduled(sgd, StepLR, 1000), SGD, 1001),
+    "a drop in Optax": (sgd, drops(12_345), 12_346),
+    "a drop one step late": (scheduled(sgd, MultiStepLR, [9000]), drops(9001), 9001),
+    "no cosine after the warm-up": (
+        scheduled(optim.Adam, LambdaLR, lambda t: min(1, t / 500)),
+        optax.adam(optax.warmup_cosine_decay_schedule(0, 1e-3, 500, 10_000)),
+        502,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RATES)
+def test_the_first_step_at_which_the_rates_differ(name):
+    make_torch, tx, step = RATES[name]
+    assert found(short(make_torch, tx)) == [("Schedule", step)]
+
+
+def test_a_finding_shows_wherever_the_verdict_does():
+    with pytest.warns(UserWarning, match="first differ at step 100001"):
+        report = assert_parity(sgd, drops(100_000), steps=2, leaves={"w": (2,)})
+    assert str(report).startswith("MATCH over 2 float64 steps, but with 1 finding")
+    assert report.hints[0] in report._repr_html_().replace("&#x27;", "'")
+    assert report.to_dict()["findings"][0]["step"] == 100_001
+
+
+def test_the_horizon_is_kept_to_and_stated():
+    assert short(sgd, drops(500), horizon=500).findings == []
+    for options in ({"horizon": 0}, {"horizon": None, "diagnose": False}):
+        report = short(sgd, drops(500), **options)
+        assert (report.findings, report.horizon, "Not tried" in str(report)) == ([], 0, True)
+
+
+def test_the_default_horizon_ends_with_the_schedule():
+    cosine = scheduled(sgd, CosineAnnealingLR, 50), optax.sgd(optax.cosine_decay_schedule(0.1, 50))
+    report = short(*cosine, horizon=None)
+    assert (report.findings, report.horizon, len(report.not_reached)) == ([], 51, 1)
+    assert found(short(*cosine, horizon=60)) == [("Schedule", 52)]
+    one_cycle = scheduled(sgd, partial(OneCycleLR, cycle_momentum=False), 0.1, 300)
+    report = short(one_cycle, optax.sgd(torch_optim.one_cycle_lr(0.1, 300)), horizon=None)
+    assert (report.findings, report.horizon) == ([], 300)
+
+
+def test_clipping_on_one_side():
+    report = short(optim.Adam, optax.chain(optax.clip_by_global_norm(10), ADAM))
+    assert found(report) == [("Clipping", None)]
+
+
+def test_a_threshold_on_the_size_of_a_leaf():
+    make_torch = partial(torch_ref.AdafactorBigVision, lr=1e-3, min_dim_size_to_factor=128)
+    tx = optax_ext.adafactor_bv(1e-3, min_dim_size_to_factor=32)
+    assert found(short(make_torch, tx, leaves=FEW, horizon=5)) == [("Leaf size", None)]
+
+
+def test_a_cap_that_binds_late():
+    make_torch = partial(torch_ref.AdafactorBigVision, lr=1e-3, beta2_cap=0.99, momentum=None)
+    tx = optax_ext.adafactor_bv(1e-3, momentum=None)
+    assert found(short(make_torch, tx)) == [("Late steps", 317)]  # 317^-0.8 < 0.01
+
+
+@pytest.mark.parametrize(("rho", "findings"), [(4.0, [("Hessian", None)]), (0.04, [])])
+def test_a_hessian_that_no_hook_updates(rho, findings):
+    report = short(partial(torch_ref.SophiaG, rho=0.04), optax_ext.sophia_g(rho=rho), horizon=5)
+    assert found(report) == findings
+    assert "Not reached: the Hessian" in str(report)
+
+
+def test_a_trial_that_cannot_run_is_stated():
+    tied = optax.stateless(lambda grads, _: {**grads, "w": grads["w"] * jnp.ones(8)})
+    report = short(sgd, optax.chain(tied, SGD), horizon=5)
+    assert found(report) == []
+    assert [part.partition(" (")[0] for part in report.not_reached] == ["larger leaves"]
+
+
+@pytest.mark.slow
+def test_a_rate_that_skipping_would_miss_is_no_false_alarm():
+    def cut(step, optimizer):
+        optimizer.param_groups[0]["lr"] *= 0.1 if step == 4321 else 1
+
+    def hide_the_scheduler(params):
+        optimizer, scheduler = scheduled(sgd, MultiStepLR, [4321])(params)
+        optimizer.register_step_post_hook(lambda *_: scheduler.step())
+        return optimizer
+
+    product = optax.GradientTransformation(
+        lambda params: jnp.ones(()),
+        lambda grads, rate, params: (optax.tree.scale(-0.1 * rate, grads), rate * 0.999),
+    )
+    for report in (
+        short(sgd, drops(4321), torch_hook=cut),
+        short(hide_the_scheduler, drops(4321)),
+        short(scheduled(sgd, LambdaLR, lambda t: 0.999**t), product),
+    ):
+        assert (found(report), report.horizon, len(report.not_reached)) == ([], 2100, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CORRECT)
+def test_a_correct_pair_has_no_findings(name):
+    report = CORRECT[name].compare(horizon=None, steps=10)
+    assert found(report) == []
+    assert len(report.reached) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in load_pairs() if "." not in name])
+def test_our_own_pair_has_no_findings(name):
+    pair = load_pairs()[name]
+    report = pair.compare(pair.cases[0], steps=10, horizon=10_000)
+    assert (found(report), report.not_reached) == ([], [])
