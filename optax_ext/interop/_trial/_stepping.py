@@ -120,7 +120,8 @@ def _tolerance(plan: OptimizerPlan, state: Any) -> float:
 
 def _error(link: Link, start: np.ndarray, theirs: np.ndarray, tolerance: float) -> float:
     """The gap as a share of the distance travelled, less what rounding the weights accounts for."""
-    ours = _values(link)
+    if not np.isfinite(ours := _values(link)).all():
+        raise FloatingPointError(f"PyTorch's steps left {link.name} not finite")
     rounding = STEPS * torch.finfo(link.tensor.dtype).eps * np.maximum(abs(start), abs(ours))
     gaps = np.sort(np.maximum(abs(ours - theirs) - rounding, 0), axis=None)
     if tolerance > 1e-3 and np.isfinite(gaps).all():  # A few signs or clips may fall either way.

@@ -68,8 +68,8 @@ def try_transformation(
         if differing := sorted(new.keys() ^ real.keys()):
             return problems.append(f"opt_state is not tx's: only one has {some(differing)}")
         # The slots are new, and the counts and other scalars are the run's.
-        new |= {k: _widened(x) for k, x in real.items() if not np.ndim(x) and not new[k].ndim}
-        state = from_paths(new, state)
+        new |= {path: x for path, x in real.items() if not np.ndim(x) and not new[path].ndim}
+        state = from_paths({path: _widened(x) for path, x in new.items()}, state)
         _write(small, state)
         small.scheduler.seek(position)
         # Clipping belongs to PyTorch's loop, so the gradients stay below any usual limit, unless
@@ -123,12 +123,12 @@ def _raise_first(problems: Problems) -> None:
         raise ValueError(problems[0])
 
 
-def _widened(real: Any) -> np.ndarray:
-    real = np.asarray(real)[()]
-    if real.dtype == np.int32:  # JAX would compute a schedule from it in float32.
-        return np.asarray(real, np.int64)
-    # The shortest decimal that rounds to a float32, such as 0.999, is what the user wrote.
-    return np.asarray(real if real.dtype.kind in "biu" else float(str(real)))
+def _widened(leaf: Any) -> np.ndarray:
+    leaf = np.asarray(leaf)
+    if leaf.dtype.kind in "biu":  # JAX would compute a schedule from an int32 in float32.
+        return leaf.astype(np.int64) if leaf.dtype == np.int32 else leaf
+    # The shortest decimal that rounds to a narrow scalar, such as 0.999, is what the user wrote.
+    return leaf.astype(float) if leaf.ndim else np.asarray(float(str(leaf)))
 
 
 def _report(errors: dict[str, float], meaning: str, problems: Problems) -> None:

@@ -126,13 +126,14 @@ def check(draw):
     later = range(draw.step, draw.step + 3)
     for objects in (stayed, back):
         draw.train(objects, later)
-    if draw.name == "prodigy" or draw.options.get("compound"):
-        # Their Python scalars go through the dtype of the Optax state.
+    is_double = draw.dtypes == (torch.float64, torch.float64)
+    if not is_double and (draw.name == "prodigy" or draw.options.get("compound")):
+        # Their Python scalars go through float32, and a bfloat16 weight may then round another way.
         assert error(weights(back[0], float), weights(stayed[0], float), start) < 1e-2
     else:
         assert snapshot(back[0], None) == snapshot(stayed[0], None)
 
-    if draw.dtypes == (torch.float64, torch.float64):
+    if is_double:
         moved = {
             f"{index}.{'weight' if key == 'kernel' else key}": np.asarray(leaf)
             for index, layer in enumerate(small.go_on(run, later)[0])
@@ -144,11 +145,10 @@ def check(draw):
 
 def test_a_drawn_run_is_exact_there_and_back_or_refused(search):
     @search
-    @given(st.tuples(draws(), draws()))
-    def each(drawn):
+    @given(draws())
+    def each(draw):
         with jax.enable_x64(True), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler")
-            for draw in drawn:
-                check(draw)
+            check(draw)
 
     each()

@@ -111,6 +111,16 @@ def test_a_transformation_that_is_equal_is_moved(name):
     assert model.bias.tolist() == small.linear(seed=5).bias.tolist()
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_narrow_run_is_compared_as_closely(dtype):
+    objects = trained(optim.AdamW, steps=0, dtype=dtype)
+    run = interop.to_optax(*objects)
+    move = partial(interop.to_torch, run.params, run.opt_state, *objects, tx=run.tx)
+    move()
+    objects[1].param_groups[1]["lr"] *= 1.001
+    assert "the steps of bias differ" in small.refusal(move, *objects)
+
+
 def test_the_rate_is_compared_where_the_run_stands():
     run, params, state = native(optax.adam(optax.cosine_decay_schedule(1e-3, 50)), steps=45)
     for length in (51, 50):
@@ -119,9 +129,9 @@ def test_the_rate_is_compared_where_the_run_stands():
             optimizer, lambda t, n=length: (1 + np.cos(np.pi * min(t / n, 1))) / 2
         )
         move = partial(interop.to_torch, params, state, *objects, scheduler=scheduler, tx=run.tx)
-        assert (
-            move() is None if length == 50 else "differ" in small.refusal(move, *objects, scheduler)
-        )
+        if length == 51:
+            assert "differ" in small.refusal(move, *objects, scheduler)
+    move()
     assert model.bias.tolist() == params["bias"].tolist()
 
 
