@@ -79,7 +79,7 @@ _SHORT = (
 _LONG = ("optimizer", "learningrate", "weightdecay", "scheduler", "warmupsteps", "totalsteps")
 _LONG += ("warmupratio", "momentum", "epsilon", "gradclip")
 _OFF_AT_ZERO = re.compile(r"clip|norm$|warmup|cooldown|minlr|etamin|momentum|dampening")
-_OFF_IF_FALSE = re.compile(r"clip|nesterov|amsgrad|use(muon|galore|sam|adam)")
+_OFF_IF_FALSE = re.compile(r"clip|nesterov|amsgrad|adafactor|use(muon|galore|sam|adam)")
 
 
 def _words(key: str) -> str:

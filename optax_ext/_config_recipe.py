@@ -82,6 +82,8 @@ def _setting(entry: Entry) -> str | None:
         return None
     if keys.TABLES.get(key) in ("optimizer_kwargs", "lr_scheduler_kwargs"):
         raise TypeError(f"{entry.label} must be a mapping, got {entry.value!r}")
+    if key in ("wd", "b1", "b2") and isinstance(entry.value, str):  # Perhaps a working directory.
+        return None
     if place != "top" and key in keys.NAME_KEYS:
         return "optimizer"
     if place != "top" and key == "epsilon":
@@ -268,6 +270,8 @@ class _Reader:
                 self.skip(entry, "the Trainer's constant schedule has no warm-up")
         else:
             self._read_warmup(rounds_up=named is not None and named.key == "lrschedulertype")
+        if named is None and self.foreign and _is_count(self.settings.get("warmup_steps")):
+            self.unfollowed["lr_scheduler"] = "missing, and many trainers decay after a warm-up"
 
         kwargs = {key: entry for key in ("eta_min", "power") if (entry := self.take(key))}
         # lr_scheduler_kwargs with both keys is written for whichever scheduler is chosen.

@@ -43,6 +43,11 @@ _AS_IN_A_CONFIG = {
     "e": "eps",
     "weight_decay_rate": "weight_decay",
 }
+# The options, with their defaults, of what is built around the class.
+_ADDED: dict[str, dict[str, Any]] = {
+    "sam_adamw": {"adaptive": False, "rho": 0.05},
+    "muon": {"betas": (0.9, 0.999)},
+}
 _XADAM_SCHEDULE = ("lr_ends", "schedule", "t_total", "warmup")
 # torch.optim checks little, so its numbers are checked here. Any other must not be negative.
 _RULES = {
@@ -67,7 +72,8 @@ def canonical_name(value: Any) -> str | None:
 
 
 def _defaults(name: str) -> dict[str, Any]:
-    return {key: p.default for key, p in inspect.signature(CLASSES[name]).parameters.items()}
+    parameters = inspect.signature(CLASSES[name]).parameters
+    return {key: p.default for key, p in parameters.items()} | _ADDED.get(name, {})
 
 
 def lopsided_options(name: str) -> dict[str, str]:
@@ -79,21 +85,16 @@ def lopsided_options(name: str) -> dict[str, str]:
 def options_of(name: str) -> set[str]:
     """The options that both frameworks have, under a config's names."""
     options = {_AS_IN_A_CONFIG.get(key, key) for key in _defaults(name)}
-    if "betas" in options or name == "muon":
+    if "betas" in options:
         options |= {"beta1", "beta2"}
     if name == "adafactor":
         options ^= {"eps", "eps1", "eps2"}
-    if name == "sam_adamw":
-        options |= {"adaptive", "rho"}
     return options - {"params", "lr", "betas", *IMPLEMENTATION, *lopsided_options(name)}
 
 
 def arguments(name: str, options: dict[str, Any]) -> dict[str, Any]:
     """The keywords of the class, from options under a config's names."""
-    defaults = _defaults(name) | {
-        "sam_adamw": {"adaptive": False, "rho": 0.05},
-        "muon": {"betas": (0.9, 0.999)},
-    }.get(name, {})
+    defaults = _defaults(name)
     options = {k: v.lower() if isinstance(v, str) else v for k, v in options.items()}
     # On the Optax side, None stands for the default of these.
     may_be_none = ["min_dim_size_to_factor", "slice_p"]

@@ -210,6 +210,9 @@ class Reading:
             steps, ratio = self._store("warmup_steps"), self._pick("warmup_ratio")
             if ratio and check.fraction("warmup_ratio", ratio.value):
                 self._apply_ratio(ratio, steps, typed)
+        warmup = self.values.get("warmup_steps")
+        if self._is_foreign and named is None and type(warmup) is int and warmup > 0:
+            self._reasons["lr_scheduler"] = "missing, and many trainers decay after a warm-up"
 
         extras = {"cosine": self._pick("eta_min"), "polynomial": self._pick("power")}
         in_kwargs = {k: bool(i and i.zone == "lr_scheduler_kwargs") for k, i in extras.items()}
@@ -255,6 +258,8 @@ def _meaning(item: Item) -> str | None:
     if item.zone in OPTIMIZER_ZONES:
         if item.word in words.KWARGS_TABLES:
             raise TypeError(f"{item} must be a mapping, got {item.value!r}")
+        if isinstance(item.value, str) and item.word in ("b1", "b2", "wd"):
+            return None  # So short a key, with text for a value, is about something else.
         spellings = [*words.OF_THE_OPTIMIZER.items(), *words.OF_THE_SCHEDULE.items()]
         if item.zone != "root":
             spellings += [("optimizer", words.CLASS_KEYS), ("eps", frozenset(["epsilon"]))]

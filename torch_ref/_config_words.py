@@ -131,7 +131,8 @@ def asks_for_nothing(key: str, value: object) -> bool:
     """Whether a value is empty, or turns off something that we do not do anyway."""
     key = fold(key)
     if value is False:
-        switches = ("amsgrad", "clip", "nesterov", "useadam", "usegalore", "usemuon", "usesam")
+        switches = ["adafactor", "amsgrad", "clip", "nesterov"]
+        switches += ["useadam", "usegalore", "usemuon", "usesam"]
         return any(word in key for word in switches)
     if isinstance(value, int | float) and value <= 0:
         amounts = ("clip", "cooldown", "dampening", "etamin", "minlr", "momentum", "warmup")

@@ -18,7 +18,7 @@ _COMMON = dict(_BETAS, eps=1e-6)
 _SPAN = dict(warmup_steps=10, total_steps=150)
 _COSINE = dict(_SPAN, optimizer="adamw", lr_scheduler="cosine")
 # The twins of torch.optim, each in some other trainer's spelling.
-_TWINS = {
+_TWINS: dict[str, dict[str, Any]] = {
     "adam": dict(lr=3e-3, adam_beta1=0.8, adam_epsilon=1e-6, wd=0.1, amsgrad=True),
     "sgd": dict(lr=0.01, weight_decay=0.1, momentum=0.9, nesterov=True),
     "adamax": dict(base_lr=3e-3, betas="(0.8, 0.9)", weight_decay=0.1),

@@ -95,7 +95,9 @@ def test_the_rates_are_compared_up_to_total_steps(run, read, monkeypatch):
     monkeypatch.setattr(
         "optax_ext._config.cosine_annealing_lr", lambda rate, *_, **__: lambda t: rate
     )
-    assert "step 1001" in run(text)[1].replace(",", "").replace("1002", "1001")
+    code, out, _ = run(text)
+    assert code == 1
+    assert "first differ at step 1002" in " ".join(out.split())  # Step 1001 is at the peak.
 
 
 @pytest.mark.parametrize(
