@@ -15,7 +15,8 @@ from optax_ext._leaves import PyTree
 
 def with_epochs(state: Any, steps_per_epoch: int) -> Any:
     """The same named tuple, as a subclass that has `steps_per_epoch` and its `plain_class`."""
-    return _subclass(type(state), steps_per_epoch)(*state)
+    cls: type = type(state)
+    return _subclass(cls, steps_per_epoch)(*state)
 
 
 @functools.cache

@@ -83,6 +83,12 @@ def to_torch(
         positions = sorted({int(each.position) for each in found})
         if scheduler is not None and len(positions) > 1:
             problems.append(f"the schedules in opt_state are at different positions, {positions}")
+        is_scheduled = (steps_per_epoch or 1) > 1 or any(each.has_own_position for each in found)
+        if is_scheduled and scheduler is None:
+            problems.doubts.append(
+                "opt_state followed a schedule, but no scheduler was passed, so the optimizer "
+                "keeps the rate that it has."
+            )
     problems.refuse()
 
     recent_groups = plan.scheduler.rehearse(plan.optimizer, positions[0], problems)

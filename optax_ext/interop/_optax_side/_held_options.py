@@ -20,7 +20,7 @@ from ._state_search import FoundState
 def held_steps_per_epoch(opt_state: PyTree, given: int | None, problems: Problems) -> int | None:
     """The argument, or else the one with which `to_optax` made this state."""
     nodes = jax.tree.leaves(opt_state, lambda x: hasattr(type(x), "steps_per_epoch"))
-    held = next((x.steps_per_epoch for x in nodes if isinstance(x, tuple)), given)
+    held = next((x.steps_per_epoch for x in nodes if hasattr(x, "steps_per_epoch")), given)
     if given not in (None, held):
         problems.append(f"opt_state was made with steps_per_epoch={held}, got {given}")
     return held if given is None else given

@@ -26,6 +26,11 @@ class FoundState(NamedTuple):
     view_names: dict[str, str] | None  # Under `in_layout`, each leaf's path by its bare name.
     path: tuple  # Where it lies in the whole state.
 
+    @property
+    def has_own_position(self) -> bool:
+        """Whether a wrapper counts its schedule's steps, which proves that it has one."""
+        return self.position is not self.state.count
+
     def link(self, link: Link) -> Link | None:
         """The link to its leaves for a parameter, if it has them."""
         options = [link]

@@ -77,7 +77,7 @@ class SchedulerAdapter:
         try:
             for move, at in ((copy.seek, max(position - 1, 0)), (copy.advance, position)):
                 move(at)
-                recent.append([{k: plain(g[k]) for k in g} for g in copy.groups])
+                recent.append([group | {"lr": plain(group["lr"])} for group in copy.groups])
         except Exception as error:  # A scheduler may run the user's code.
             problems.append(f"the scheduler cannot go to {position // self.period}: {error}")
         return recent

@@ -66,7 +66,7 @@ def differences(
     plan: OptimizerPlan, tx: Any, params: PyTree, state: Any, position: int, size: float
 ) -> dict[str, float]:
     """The parameters that part by more than rounding, each with its share of the distance."""
-    gradients, passes = Gradients(plan, size), []
+    gradients, passes = Gradients(plan, size), list[None]()
 
     @quick_jit
     def step_optax(params: PyTree, state: Any, noise: dict[str, Any]) -> Any:
@@ -81,13 +81,13 @@ def differences(
         updates, state = update(grad_fn(params), state, params, grad_fn=grad_fn)
         return optax.apply_updates(params, updates), state
 
-    start, paths = {link.name: _values(link) for link in plan.links}, {}
+    start = {link.name: _values(link) for link in plan.links}
     for step in range(STEPS):
         try:
             plan.scheduler.advance(position + step)
         except ValueError:  # OneCycleLR has ended.
             break
-        noise = gradients.draw(step)
+        noise, paths = gradients.draw(step), dict[str, Any]()
         for link in plan.links:
             paths |= dict(zip(link.leaves, link.split(noise[link.name]), strict=True))
         params, state = step_optax(params, state, paths)

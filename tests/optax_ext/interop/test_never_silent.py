@@ -330,3 +330,14 @@ def test_numbers_of_steps_are_taken_as_pytorch_takes_them(scheduler):
     objects = make(scheduler)
     small.train(*objects, range(3))
     assert small.drift(to_optax(objects, trial=False), *objects, range(3, 10)) < 1e-12
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "every"),
+    [(partial(lr.OneCycleLR, max_lr=0.1, total_steps=9), 1), (partial(lr.StepLR, step_size=1), 2)],
+)
+def test_a_schedule_that_is_left_behind_is_warned_of_where_the_state_shows_it(scheduler, every):
+    objects, back = make(scheduler), make(lambda optimizer: None)
+    run = to_optax(objects, steps_per_epoch=every)
+    with pytest.warns(UserWarning, match="followed a schedule"):
+        to_torch(run.params, run.opt_state, back)

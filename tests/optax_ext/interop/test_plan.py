@@ -57,4 +57,7 @@ def test_it_is_refused_on_the_way_back_too():
 def test_a_label_on_a_group_is_no_option():
     model = small.linear()
     optimizer = torch.optim.Adam([{"params": model.named_parameters(), "name": "all", "depth": 2}])
-    assert small.drift(interop.to_optax(model, optimizer), model, optimizer, None, range(3)) < 1e-12
+    optimizer.param_groups[0]["mask"] = torch.ones(3)
+    run = interop.to_optax(model, optimizer)
+    interop.to_torch(run.params, run.opt_state, model, optimizer)
+    assert small.drift(run, model, optimizer, None, range(3)) < 1e-12
