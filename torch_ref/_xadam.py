@@ -275,8 +275,9 @@ class XAdam(Reference):
         if callable(grad_scale):
             if closure is not None:
                 raise TypeError("step takes one closure, got one in first place and one by name")
-            grad_scale, closure = 1, grad_scale
-        scales = on_host(_scales, 1 if grad_scale is None else grad_scale, lr_scale)
+            closure = grad_scale
+        is_scale = not (grad_scale is None or callable(grad_scale))
+        scales = on_host(_scales, grad_scale if is_scale else 1, lr_scale)
         owned = self._owned_groups()
         self._begin(closure)
         updates, factor = on_host(self._plan, owned, *scales)

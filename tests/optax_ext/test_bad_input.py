@@ -139,7 +139,7 @@ def test_a_traced_mask_is_refused():
     ("arguments", "options", "message"),
     [
         (("warmup_linaer", 1.0, 10), {}, "name must be one of warmup_constant, "),
-        (("warmup_linear", 1.0, -1), {"warmup": 0.1}, "total_steps must be at least 1"),
+        (("warmup_linear", 1.0, -1), {"warmup": 0.1}, r"total_steps must be in \(0, inf\), got -1"),
         (("warmup_linear", 1.0, 10), {"warmup": 5}, r"warmup must be in \[0, 1\), got 5"),
         (("warmup_cyclic_linear_cosine", 1.0, 4), {"warmup": 0.5}, "at least 4 steps"),
     ],

@@ -16,7 +16,7 @@ from optax_ext import torch_optim
 from optax_ext.torch_optim import _adam, _muon
 from tests.optax_ext.problem import OPTIMIZERS, RATE
 
-START = {"used": np.sin(np.arange(1.0, 13.0)).reshape(3, 4), "unused": np.zeros((2, 2))}
+START = np.sin(np.arange(1.0, 13.0)).reshape(3, 4)
 LIVE_ROWS = np.array([[1.0], [0.0], [2.0]])
 
 
@@ -92,14 +92,12 @@ def assert_right_slopes(function, point):
     np.testing.assert_allclose(slopes[inside] * flat[inside], wanted, rtol=1e-5, atol=2e-9)
 
 
-@pytest.mark.parametrize("name", FACTORIES)
+@pytest.mark.parametrize("name", ["prodigy", "torch_optim.adam"])
 def test_the_slope_in_the_rate_and_the_start_equals_finite_differences(name, x64):
     def function(point):
         return outcome(FACTORIES[name](point["rate"]), point["used"])
 
-    assert_right_slopes(
-        function, {"rate": 1.0 if name == "prodigy" else RATE, "used": START["used"]}
-    )
+    assert_right_slopes(function, {"rate": 1.0 if name == "prodigy" else RATE, "used": START})
 
 
 def numbers(factory):
@@ -110,15 +108,16 @@ def numbers(factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", FACTORIES | VARIANTS)
-def test_so_does_the_slope_in_every_option_after_an_idle_step(name, x64):
+def test_so_does_every_optimizer_s_in_every_option_after_an_idle_step(name, x64):
     factory = (FACTORIES | VARIANTS)[name]
 
-    def function(options):
-        return outcome(factory(**options), jnp.asarray(START["used"]), steps=8, idle_steps=1)
+    def function(point):
+        return outcome(factory(**point[0]), point[1], steps=8, idle_steps=1)
 
-    assert_right_slopes(function, numbers(factory))
+    assert_right_slopes(function, (numbers(factory), START))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -134,7 +133,7 @@ def test_float32_slopes_are_finite_at_the_ends_of_the_range(name, options):
     def function(options, used):
         return outcome(factory(**options), used, idle_steps=1)
 
-    slopes = jax.jit(jax.grad(function, (0, 1)))(numbers(factory), jnp.asarray(START["used"]))
+    slopes = jax.jit(jax.grad(function, (0, 1)))(numbers(factory), jnp.asarray(START))
     assert np.isfinite(ravel_pytree(slopes)[0]).all()
 
 

@@ -68,6 +68,26 @@ def fit(name, model, batch):
     return list(model.parameters())
 
 
+def sam_accumulation(as_bucket_view, rank):
+    """SAM's `accumulate` under DistributedDataParallel, whose gradients may live in its buffers."""
+
+    def run(wrap, rows):
+        torch.manual_seed(0)
+        model = wrap(torch.nn.Linear(4, 3).double())
+        start, sam = copy.deepcopy(list(model.parameters())), OPTIMIZERS["sam"](model.parameters())
+        for _ in range(3):
+            sam.zero_grad()
+            for batch in pattern((2, 8, 4), 0)[:, rows]:
+                sam.accumulate(lambda x=batch: (model(x) - 1).square().mean().backward())
+            sam.base_optimizer.step()
+        return start, list(model.parameters())
+
+    wrap = partial(
+        torch.nn.parallel.DistributedDataParallel, gradient_as_bucket_view=as_bucket_view
+    )
+    return *run(wrap, slice(rank, None, 2)), run(lambda model: model, slice(None))[1]
+
+
 def prodigy_dtensor(slice_p, rank):
     """Uneven rows, columns, a replicated DTensor and a plain tensor, with a reload half way."""
     mesh = init_device_mesh("cpu", (2,))
@@ -149,6 +169,7 @@ SCENARIOS = {
     for scenario, cases in {
         data_parallel: OPTIMIZERS,
         fsdp2: OPTIMIZERS,
+        sam_accumulation: (False, True),
         prodigy_dtensor: (1, 3),
         prodigy_shards: ("ordinary", "zero", "missing", "detected"),
         xadam_owners: ("all_gradients", "own_gradients", "out_data"),
