@@ -76,8 +76,10 @@ _SHORT = (
     *("eps", "epsilon", "b1", "b2", "rho", "dampening", "d0", "dcoef", "clip"),
     *("gamma", "milestones", "stepsize", "power", "divfactor", "pctstart", "numcycles"),
 )
-_LONG = ("optimizer", "learningrate", "weightdecay", "scheduler", "warmupsteps", "totalsteps")
-_LONG += ("warmupratio", "momentum", "epsilon", "gradclip")
+_LONG = (
+    *("optimizer", "learningrate", "weightdecay", "momentum", "epsilon", "gradclip"),
+    *("scheduler", "warmupsteps", "warmupratio", "totalsteps"),
+)
 _OFF_AT_ZERO = re.compile(r"clip|norm$|warmup|cooldown|minlr|etamin|momentum|dampening")
 _OFF_IF_FALSE = re.compile(r"clip|nesterov|amsgrad|adafactor|use(muon|galore|sam|adam)")
 

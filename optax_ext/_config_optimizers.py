@@ -78,7 +78,8 @@ def muon_with_adamw(
         )
 
     shared = ("weight_decay", "weight_decay_mask", "eps", "state_dtype")
-    for_adamw = {"weight_decay": 0.1} | {key: options[key] for key in shared if key in options}
+    for_adamw = {key: options[key] for key in shared if key in options}
+    for_adamw.setdefault("weight_decay", 0.1)  # Muon's default.
     groups = {
         "muon": torch_optim.muon(schedule, **options),
         "adamw": torch_optim.adamw(schedule, b1=b1, b2=b2, **for_adamw),

@@ -226,7 +226,7 @@ class _Reader:
                 rest.append(entry)
         self.rest = rest
 
-        kwargs = {}
+        kwargs: dict[str, Any] = {}
         for option in sorted({*_COMMON, *shared, *MECHANICS}):
             if (chosen := self.take(option)) is None:
                 continue
@@ -273,7 +273,7 @@ class _Reader:
         if named is None and self.foreign and _is_count(self.settings.get("warmup_steps")):
             self.unfollowed["lr_scheduler"] = "missing, and many trainers decay after a warm-up"
 
-        kwargs = {key: entry for key in ("eta_min", "power") if (entry := self.take(key))}
+        kwargs = {key: taken for key in ("eta_min", "power") if (taken := self.take(key))}
         # lr_scheduler_kwargs with both keys is written for whichever scheduler is chosen.
         for_any = [entry.place for entry in kwargs.values()] == ["lr_scheduler_kwargs"] * 2
         used = {"cosine": "eta_min", "polynomial": "power"}.get(str(name))
