@@ -16,6 +16,7 @@ from ._runners import GradientAt, TorchRunner
 _NUDGE = 1e-6  # Some ten roundings in float32, in which both frameworks do narrower sums.
 _WIDE = 4  # Roundings that a leaf's error may amount to.
 _PLAIN = 16  # Roundings in one step that are plainly no accident.
+_FEEDBACK = 0.1  # The share of a gap in the weights that decay may carry into the next step.
 _WINDOW = 3
 
 
@@ -33,10 +34,10 @@ class Grain:
         self.excused = np.ones(len(self.floor), bool)
         self.lasting = ~self.excused  # The leaves that have just differed for a whole window.
 
-    def _typical(self, own: np.ndarray, other: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    def _typical(self, own: np.ndarray, other: np.ndarray, slack: np.ndarray) -> np.ndarray:
         """Return the gap that a quarter of each leaf's weights reach, as a share of its step."""
         packing = self.meter.packing
-        gaps = np.maximum(np.abs(own - other) - 4 * epsilon("float64") * np.abs(weights), 0)
+        gaps = np.maximum(np.abs(own - other) - slack, 0)
         typical = [np.quantile(gaps[part], 0.75, method="lower") for part in packing.slices]
         size = np.maximum(packing.norms(own), packing.norms(other)) / np.sqrt(packing.sizes)
         return np.where(packing.sizes > 1, typical / np.maximum(size, 1e-300), 0)
@@ -49,8 +50,10 @@ class Grain:
         self.nudged.step(step - 1, gradient * nudge, evaluate)
         weights = [*now, self.nudged.values()]
         torch, *others = (new - old for new, old in zip(weights, self.previous, strict=True))
+        slack = _FEEDBACK * np.abs(self.previous[0] - self.previous[1])
+        slack += 4 * epsilon("float64") * np.abs(now.torch)
         self.previous = weights
-        gaps = np.array([self._typical(torch, other, now.torch) for other in others])
+        gaps = np.array([self._typical(torch, other, slack) for other in others])
         self.recent.append(gaps)
         self.excused &= gaps[0] <= _PLAIN * np.maximum(self.epsilon, gaps[1])
         if len(self.recent) == self.recent.maxlen:

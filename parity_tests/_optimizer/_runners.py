@@ -274,9 +274,10 @@ def shrunk(torch: TorchRunner, optax: OptaxRunner) -> tuple[TorchRunner, OptaxRu
     shapes = torch.packing.shapes
     if torch.packing.sizes.sum() <= _MAX_PROBE_WEIGHTS:
         return torch, optax
-    long = sorted({size for shape in shapes.values() for size in shape if size > 16})
-    short = {size: 17 + rank for rank, size in enumerate(long)}  # In the same order by size.
-    return resized(torch, optax, {k: tuple(short.get(n, n) for n in s) for k, s in shapes.items()})
+    sizes = sorted({size for shape in shapes.values() for size in shape})
+    long = [size for size in sizes if size > 16]
+    short = {size: 17 + long.index(size) if size > 16 else size for size in sizes}  # In order.
+    return resized(torch, optax, {k: tuple(short[n] for n in s) for k, s in shapes.items()})
 
 
 def gradient_at(gradients: Gradients, packing: Packing, step: int) -> GradientAt:

@@ -20,6 +20,7 @@ from parity_tests._optimizer._problem import Packing
 from parity_tests._optimizer._runners import OptaxRunner, Sides, TorchRunner
 from parity_tests._report import Kind
 from tests.parity_tests.faults import ADAM, CORRECT, FAULTS, Row, clip, labels, scheduled
+from tests.timm_files import from_timm
 
 FEW = {"tall": (6, 4), "square": (16, 16), "bias": (3,), "zero": (2,), "tiny": (2,)}
 
@@ -106,6 +107,22 @@ OTHERS = {
     ),
     "the least scale of the weights is not a rate": Row(
         optim.Adafactor, torch_optim.adafactor(eps2=2e-3), "Weight size"
+    ),
+    "Lookahead is not momentum": Row(
+        lambda params: from_timm("optim.lookahead", "Lookahead")(optim.Adam(params)),
+        ADAM,
+        "Unknown",
+        {"steps": 13},
+    ),
+    "a rate inside the momentum is not the momentum": Row(
+        partial(optim.SGD, lr=0.1, momentum=0.9),
+        optax.chain(optax.scale_by_schedule(lambda t: -0.1 * 0.9**t), optax.trace(0.9)),
+        "Unknown",
+    ),
+    "a clip after the second moment is not the second moment": Row(
+        partial(from_timm("optim.adopt", "Adopt"), clip_exp=None),
+        optax.contrib.adopt(1e-3),
+        "Unknown",
     ),
     "one cause found, one not": Row(
         partial(optim.RMSprop, centered=True),

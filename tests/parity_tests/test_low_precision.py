@@ -36,6 +36,13 @@ def test_a_rate_within_the_rounding_is_a_mismatch(name, dtype):
     assert "FAIL" in str(report)
 
 
+def test_decay_that_carries_a_rounding_along_is_no_mismatch():
+    leaves = {"a": (6, 4), "b": (3, 3), "tiny": (3, 4), "c": (32, 32)}
+    make_torch = partial(optim.Muon, lr=0.02, weight_decay=1.0)
+    tx = torch_optim.muon(0.02, weight_decay=1.0)
+    assert compare(make_torch, tx, leaves=leaves, seed=3, steps=10, horizon=0)
+
+
 def test_one_wrong_step_is_a_mismatch():
     tx = optax_ext.adafactor_bv(lambda t: 1e-3 * (1 + 0.3 * (t == 40)))
     assert compare(adafactor, tx, steps=45, leaves=MATRICES, diagnose=False).first_bad_step == 41

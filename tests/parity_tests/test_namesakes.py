@@ -21,7 +21,7 @@ QUICK = {"schedulefree AdamW", "pytorch_optimizer SignSGD"}
 )
 def test_the_hint_is_right_or_unknown(name):
     row = NAMESAKES[name]
-    report = row.compare(steps=30)
+    report = row.compare(steps=60)
     assert row.grade(report) == ("Unknown" if name in UNKNOWN else "right"), report
 
 

@@ -53,7 +53,7 @@ class Tape:
             self.steps += 1
             try:
                 runner.step_schedulers(self.steps)
-            except (ValueError, IndexError, ZeroDivisionError):  # As OneCycleLR past its end.
+            except (ValueError, IndexError, ArithmeticError):  # As OneCycleLR past its end.
                 self.steps -= self.steps > 1
                 break
         self.values = np.frombuffer(values).reshape(-1, len(self.keys) + len(self.betas))
@@ -122,7 +122,7 @@ class Clocks:
         leaves, tree = jax.tree.flatten(self.trial.optax.state)
         for i in self.optax:
             leaves[i] = np.asarray(leaves[i].item() + skipped, leaves[i].dtype)
-        self.trial.optax.state = tree.unflatten(leaves)
+        self.trial.optax.state = jax.tree.unflatten(tree, leaves)
 
 
 def _is_scalar(leaf: Any) -> bool:

@@ -44,9 +44,9 @@ def _changes_later(probes: Probes) -> list[Finding]:
         return []
     end = scan.cosine_end() or scan.end
     visits = scan.visit([step for step in scan.spread(50) if step <= end], lambda _: LARGE)
-    first, *later = [visit for visit in visits if visit.is_long] or [None]
-    if first is None:
+    if not (later := [visit for visit in visits if visit.is_long]):
         return []
+    first = later.pop(0)
     least = max(1e-3, 2 * probes.tolerance)
     changed = [
         visit for visit in later if abs(visit.factor - first.factor) > least * abs(first.factor)

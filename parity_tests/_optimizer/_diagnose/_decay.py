@@ -112,7 +112,7 @@ def _scaled_or_decayed(probes: Probes, forms: list[_Form | None]) -> list[Findin
 
 def _may_be_the_rate(probes: Probes, torch: np.ndarray, optax: np.ndarray) -> np.ndarray:
     """Return the leaves whose shrinking another rate could explain, in steps that differ too."""
-    both = torch.any(0) & optax.any(0)
+    both = np.asarray(torch.any(0) & optax.any(0))
     steady = probes("steady", LARGE)
     if not probes.are_parallel(steady):
         return both

@@ -48,26 +48,48 @@ def layout(probes: Probes) -> list[Finding]:
     return list(one_sided("shuffling the weights within", *shuffled))
 
 
-def _is_average(probes: Probes, steps: np.ndarray) -> bool:
-    """Whether steps on gradients of steady size are a weighted sum of them, or the sign of one."""
-    steps = steps[:EARLY_STEPS]
+def _memory(probes: Probes, steps: np.ndarray) -> np.ndarray | None:
+    """Fit steps on gradients of steady size as sums of them. Return weights by (step, gradient)."""
     unit = probes("steady", LARGE).torch[:EARLY_STEPS].sum(0) / np.sign(
         probes.gradient("steady", 0)
     )
     used = unit != 0
     if not used.any():
-        return False
+        return None
     signs = np.array([np.sign(probes.gradient("signs", t))[used] for t in range(EARLY_STEPS)])
-    scaled = steps[:, used] / unit[used]
-    fitted = (signs.T @ np.linalg.lstsq(signs.T, scaled.T)[0]).T
-    is_linear = np.linalg.norm(fitted - scaled) <= 10 * probes.tolerance * np.linalg.norm(scaled)
-    return bool(is_linear or np.allclose(np.abs(scaled), np.abs(scaled[:, :1]), atol=0))
+    scaled = steps[:EARLY_STEPS, used] / unit[used]
+    weights = np.linalg.lstsq(signs.T, scaled.T)[0].T
+    misfit = np.linalg.norm(weights @ signs - scaled)
+    return weights if misfit <= 10 * probes.tolerance * np.linalg.norm(scaled) else None
+
+
+def _averages_differ(probes: Probes, signs: Both) -> bool:
+    """Whether both sides average past gradients, and forget them differently."""
+    torch, optax = (_memory(probes, steps) for steps in signs)
+    if torch is None or optax is None:
+        return False
+    # A difference that comes and goes is a periodic pull, as in Lookahead.
+    moves = [Both(a[None], b[None]) for a, b in zip(*signs, strict=True) if a.any()]
+    turned = [not probes.are_parallel(step) for step in moves]
+    if turned != sorted(turned):
+        return False
+    # If each gradient keeps the factor that it came in with, it was scaled before the average.
+    at_first, at_last = np.diag(optax)[1:] / np.diag(torch)[1:], optax[-1, 1:] / torch[-1, 1:]
+    is_kept = np.allclose(at_first, at_last, 1e-3, 0)
+    return not is_kept or np.allclose(at_first, at_first[0], 1e-3, 0)
 
 
 def _takes_signs(probes: Probes, steps: np.ndarray) -> bool:
-    """Whether all weights of a leaf move equally far in every step."""
+    """Whether all weights of a leaf that move at all move equally far, in every step."""
     sizes = np.abs(steps)
-    return probes.agree(sizes, probes.spread(sizes[:, probes.packing.offsets]))
+    longest = probes.spread(np.maximum.reduceat(sizes, probes.packing.offsets, axis=1))
+    return probes.agree(sizes, longest * (sizes > 0))
+
+
+def _forget_differently(probes: Probes) -> bool:
+    """Whether a gradient that shrinks changes the factor between the sides, as no clip does."""
+    steady, fading = (probes.trace(k, LARGE, "zero", full=True) for k in ("steady", "fading"))
+    return not np.allclose(steady.factors, fading.factors, probes.tolerance, 0, equal_nan=True)
 
 
 def running_maximum(probes: Probes) -> list[Finding]:
@@ -98,12 +120,15 @@ def history(probes: Probes) -> list[Finding]:
         )
     signs = probes("signs", LARGE)
     if probes.are_parallel(signs):
+        if not _forget_differently(probes):
+            return []
         return Kind.SECOND_MOMENT.found(
             "the sides step the same way until a gradient's size changes. They "
             "track its size differently: compare b2, and any running maximum as in AMSGrad."
         )
     skips = (signs.torch.any(1) != signs.optax.any(1)).any()
-    if not skips and all(_is_average(probes, steps) for steps in signs):
+    masks = abs((signs.torch == 0).mean() - (signs.optax == 0).mean()) > _CLEAR
+    if not skips and (not masks if takes_signs[0] else _averages_differ(probes, signs)):
         return Kind.MOMENTUM.found(
             "the sides step the same way on a steady gradient, but give past gradients "
             "different weights. Compare b1 or the momentum, its schedule, dampening and Nesterov."

@@ -122,7 +122,8 @@ def accumulation(probes: Probes) -> list[Finding]:
 
 def fine_factor(probes: Probes) -> list[Finding]:
     """Find a constant factor that is finer than the rounding that both sides share."""
-    ratios = np.concatenate([(o / t)[t != 0] for t, o in map(probes, ["random"] * 2, (1, LARGE))])
+    responses = (probes("random", scale) for scale in (1, LARGE))
+    ratios = np.concatenate([(optax / torch)[torch != 0] for torch, optax in responses])
     factor = float(np.median(ratios)) if ratios.size else 1.0
     return _constant(factor) if np.quantile(np.abs(ratios / factor - 1), 0.75) < 1e-6 else []
 

@@ -30,7 +30,7 @@ def _knee(probes: Probes, gradients: np.ndarray, steps: np.ndarray) -> Knee | No
         return None
     for place, power in (("outside", 1), ("inside", 2)):
         sizes = gradients[bend] * (share[bend] ** -power - 1) ** (1 / power)
-        if np.allclose(sizes, sizes[0], rtol=max(1e-3, 40 * probes.tolerance), atol=0):
+        if np.allclose(sizes, sizes[0], rtol=np.clip(40 * probes.tolerance, 1e-3, 0.02), atol=0):
             return Knee(place, float(np.median(sizes)))
     return None
 
