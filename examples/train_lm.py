@@ -29,9 +29,9 @@ with needs_extra():
     from rich.progress import MofNCompleteColumn, Progress
 
     import optax_ext
-    from optax_ext._config import build_optimizer
-    from optax_ext._config_keys import OWN_KEYS
-    from optax_ext._config_recipe import read_recipe
+    from optax_ext._config._factories import build_optimizer
+    from optax_ext._config._keys import OWN_KEYS
+    from optax_ext._config._recipe import read_recipe
     from parity_tests import read_config
 
 # Options that --resume does not compare, or compares by what they hold.

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
+from parity_tests._cli._config_target import split_target
 from parity_tests._cli._targets import find_pairs
 from parity_tests._extras import require
 from parity_tests._optimizer._compare import DEFAULT_STEPS, DTYPES
@@ -56,7 +57,8 @@ def _withdraw_verdict(args: argparse.Namespace) -> None:
     """Overwrite an earlier run's JSON at once, so that it cannot pass for this run's."""
     if not args.json or not args.json.is_file():
         return
-    for path in [*args.config, *(name.rpartition(":")[0] for name in args.names)]:
+    configs = [split_target(config)[0] for config in args.config]
+    for path in [*configs, *(name.rpartition(":")[0] for name in args.names)]:
         if Path(path).is_file() and args.json.samefile(path):
             raise ValueError(f"--json would overwrite {path}")
     write_json({"ok": False, "errors": ["the run did not finish"], "reports": []}, args.json)

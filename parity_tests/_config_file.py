@@ -9,7 +9,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from optax_ext._config_keys import could_be_read
+from optax_ext._config._keys import could_be_read
 from parity_tests._extras import require
 
 MAX_BYTES = 1_000_000

@@ -8,7 +8,7 @@ import torch
 
 import optax_ext
 import torch_ref
-from optax_ext._config_recipe import read_recipe
+from optax_ext._config._recipe import read_recipe
 from parity_tests._optimizer._pair import Case, Pair
 from parity_tests._optimizer._problem import LEAVES
 from parity_tests.pairs._common import hessian_every, optimizer_and_scheduler

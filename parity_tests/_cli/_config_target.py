@@ -4,10 +4,10 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from optax_ext._config import build_optimizer, peak_rate
-from optax_ext._config_keys import is_switched_off, looks_like_a_setting, squash
-from optax_ext._config_recipe import Recipe, read_recipe
-from optax_ext._config_values import flatten
+from optax_ext._config._factories import build_optimizer, peak_rate
+from optax_ext._config._keys import is_switched_off, looks_like_a_setting, squash
+from optax_ext._config._recipe import Recipe, read_recipe
+from optax_ext._config._values import flatten
 from parity_tests._config_file import read_config
 from parity_tests._extras import require
 from parity_tests._optimizer._pair import Pair

@@ -73,7 +73,7 @@ ERRORS = {
         "(1 - 1e-8) * (t + 1)",
     ),
     ("config", "adamw, cosine", "a norm layer decays"): (
-        "_config.get_optimizer",
+        "_config._factories.get_optimizer",
         "path.lower()",
         "path",
     ),

@@ -38,10 +38,10 @@ def read(tmp_path, monkeypatch, capsys):
     ("optimizer", "piece", "fault"),
     [
         ("Sophia_G", "parity_tests.pairs._common._refresh_hessian", lambda state, estimate: state),
-        ("SAM_AdamW", "optax_ext._config.sam", lambda base: base),
+        ("SAM_AdamW", "optax_ext._config._factories.sam", lambda base: base),
         (
             "lion",
-            "optax_ext._config.decay_mask",
+            "optax_ext._config._factories.decay_mask",
             lambda params: {k: p.ndim > 1 for k, p in params.items()},
         ),
     ],
@@ -93,7 +93,7 @@ def test_the_rates_are_compared_up_to_total_steps(run, read, monkeypatch):
     text = "optimizer: sgd\nlr_scheduler: cosine\nwarmup_steps: 1000\ntotal_steps: 3000"
     assert read(text)[0].settings["horizon"] == 3000
     monkeypatch.setattr(
-        "optax_ext._config.cosine_annealing_lr", lambda rate, *_, **__: lambda t: rate
+        "optax_ext._config._factories.cosine_annealing_lr", lambda rate, *_, **__: lambda t: rate
     )
     code, out, _ = run(text)
     assert code == 1
@@ -125,3 +125,12 @@ def test_a_config_that_would_not_be_followed_is_one_line_and_exit_2(run, text, t
     code, out, err = run(text, target)
     assert (code, out, err.count("\n")) == (2, "", 1)
     assert cause in err
+
+
+@pytest.mark.parametrize("target", ["c.yaml", "c.yaml:gan.g"])
+def test_the_report_never_overwrites_the_config(tmp_path, monkeypatch, capsys, target):
+    monkeypatch.chdir(tmp_path)
+    Path("c.yaml").write_text(TWO)
+    assert main(["check", "--config", target, "--json", "c.yaml"]) == 2
+    assert "would overwrite" in capsys.readouterr().err
+    assert Path("c.yaml").read_text() == TWO

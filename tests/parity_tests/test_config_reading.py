@@ -13,12 +13,12 @@ from hypothesis import strategies as st
 
 import optax_ext
 from optax_ext import torch_optim
-from optax_ext._config_optimizers import FACTORIES, shared_options
-from optax_ext._config_recipe import read_recipe
+from optax_ext._config._optimizers import FACTORIES, shared_options
+from optax_ext._config._recipe import read_recipe
 from parity_tests.pairs.config import PAIRS
 from parity_tests.pairs.torch_optim import MUON_BOUND
 from tests.parity_tests.config_sides import STEPS, in_optax, in_torch, optax_travel, torch_travel
-from torch_ref._config_optimizers import CLASSES, options_of
+from torch_ref._config._optimizers import CLASSES, options_of
 
 ADAMW = dict(optimizer="adamw")
 COSINE = dict(ADAMW, lr_scheduler="cosine", total_steps=10)

@@ -8,8 +8,8 @@ from itertools import groupby
 from typing import Any
 
 from torch_ref import _checks as check
-from torch_ref import _config_words as words
-from torch_ref._config_optimizers import (
+from torch_ref._config import _keys as words
+from torch_ref._config._optimizers import (
     CLASSES,
     HUGGING_FACE_NAMES,
     IMPLEMENTATION,
@@ -17,7 +17,7 @@ from torch_ref._config_optimizers import (
     lopsided_options,
     options_of,
 )
-from torch_ref._config_tree import OPTIMIZER_ZONES, Item, items_of
+from torch_ref._config._sections import OPTIMIZER_ZONES, Item, items_of
 
 SCHEDULERS = ("cosine", "linear", "polynomial", "constant", "none")  # "none" is read as None.
 COMMON_OPTIONS = ("beta1", "beta2", "eps", "weight_decay")

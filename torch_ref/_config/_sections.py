@@ -9,8 +9,8 @@ from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
-from torch_ref import _config_words as words
-from torch_ref._config_optimizers import CLASSES, canonical_name
+from torch_ref._config import _keys as words
+from torch_ref._config._optimizers import CLASSES, canonical_name
 
 _CONSTANTS = {"true": True, "false": False, "none": None, "null": None}
 OPTIMIZER_ZONES = ("root", "mixed", "optimizer")

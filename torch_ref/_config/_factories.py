@@ -8,15 +8,15 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from torch_ref import _checks as check
 from torch_ref._adamw_scale import AdamWScale
-from torch_ref._config_muon import MuonWithAdamW
-from torch_ref._config_optimizers import (
+from torch_ref._config._muon import MuonWithAdamW
+from torch_ref._config._optimizers import (
     CLASSES,
     IMPLEMENTATION,
     arguments,
     lopsided_options,
     options_of,
 )
-from torch_ref._config_reader import SCHEDULERS, Reading
+from torch_ref._config._recipe import SCHEDULERS, Reading
 from torch_ref._sam import SAM
 from torch_ref._schedules import WarmupLR
 

@@ -8,7 +8,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from optax_ext._config_keys import OWN_KEYS, TABLES, looks_like_a_setting, squash
+from optax_ext._config._keys import OWN_KEYS, TABLES, looks_like_a_setting, squash
 
 Path = tuple[str, ...]
 _WORDS = {"true": True, "false": False, "none": None, "null": None}

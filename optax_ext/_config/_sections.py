@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from optax_ext._config_keys import NAME_KEYS, OPTIMIZER_KEYS, TABLES, is_housekeeping, squash
-from optax_ext._config_optimizers import FACTORIES, optimizer_name
-from optax_ext._config_values import Path, flatten
+from optax_ext._config._keys import NAME_KEYS, OPTIMIZER_KEYS, TABLES, is_housekeeping, squash
+from optax_ext._config._optimizers import FACTORIES, optimizer_name
+from optax_ext._config._values import Path, flatten
 
 _ANYWHERE = {kind: kind for kind in ("optimizer", "scheduler", "lr_scheduler_kwargs")}
 _ANYWHERE |= {"group": "group", "optimizer_kwargs": "optimizer_kwargs"}

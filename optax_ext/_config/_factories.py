@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import optax
 
-from optax_ext._config_optimizers import (
+from optax_ext._config._optimizers import (
     ARGUMENT_NAMES,
     FACTORIES,
     MECHANICS,
@@ -17,7 +17,7 @@ from optax_ext._config_optimizers import (
     one_sided_options,
     shared_options,
 )
-from optax_ext._config_recipe import SCHEDULERS, Recipe, read_recipe
+from optax_ext._config._recipe import SCHEDULERS, Recipe, read_recipe
 from optax_ext._leaves import PyTree
 from optax_ext._masks import decay_mask
 from optax_ext._options import choice, integer, number

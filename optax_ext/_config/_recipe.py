@@ -6,8 +6,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from optax_ext import _config_keys as keys
-from optax_ext._config_optimizers import (
+from optax_ext._config import _keys as keys
+from optax_ext._config._optimizers import (
     FACTORIES,
     MECHANICS,
     TRAINER_NAMES,
@@ -15,7 +15,7 @@ from optax_ext._config_optimizers import (
     optimizer_name,
     shared_options,
 )
-from optax_ext._config_sections import Entry, entries
+from optax_ext._config._sections import Entry, entries
 from optax_ext._options import number
 
 SCHEDULERS = ("cosine", "linear", "polynomial", "constant", "none")
