@@ -10,7 +10,7 @@ from optax_ext._leaves import PyTree
 from optax_ext._options import flag, transformation
 
 from ._mapping import Layouts, Rename, map_model
-from ._optax_side._held_options import check_held_options, held_steps_per_epoch
+from ._optax_side._held_options import check_held_options, held_steps_per_epoch, shows_a_schedule
 from ._optax_side._state_search import find_states
 from ._plan import make_plan
 from ._problems import Problems
@@ -50,7 +50,7 @@ def to_torch(
         buffers: BatchNorm's statistics and any other buffers, as a tree like `params`.
         steps_per_epoch: As for `to_optax`. A state that came from there remembers it.
         tx: The transformation that `opt_state` belongs to. The trial compares its formula,
-            hyperparameters and present rate with the optimizer's.
+            hyperparameters and schedule with the optimizer's.
         trial: As for `to_optax`.
 
     Raises:
@@ -83,12 +83,11 @@ def to_torch(
         positions = sorted({int(each.position) for each in found})
         if scheduler is not None and len(positions) > 1:
             problems.append(f"the schedules in opt_state are at different positions, {positions}")
-        is_scheduled = (steps_per_epoch or 1) > 1 or any(each.has_own_position for each in found)
-        if is_scheduled and scheduler is None:
-            problems.doubts.append(
-                "opt_state followed a schedule, but no scheduler was passed, so the optimizer "
-                "keeps the rate that it has."
-            )
+    if scheduler is None and tx is None and shows_a_schedule(opt_state):
+        problems.doubts.append(
+            "opt_state followed a schedule, but no scheduler was passed, so the optimizer keeps "
+            "the rate that it has."
+        )
     problems.refuse()
 
     recent_groups = plan.scheduler.rehearse(plan.optimizer, positions[0], problems)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from optax_ext._leaves import PyTree, unbox
 
@@ -14,7 +15,10 @@ from .._arrays import plain
 from .._optimizers import Group
 from .._plan import OptimizerPlan
 from .._problems import Problems
+from .._wrappers import ScheduledState
 from ._state_search import FoundState
+
+_COUNTS_FOR_A_SCHEDULE = (ScheduledState, optax.ScaleByScheduleState)
 
 
 def held_steps_per_epoch(opt_state: PyTree, given: int | None, problems: Problems) -> int | None:
@@ -24,6 +28,17 @@ def held_steps_per_epoch(opt_state: PyTree, given: int | None, problems: Problem
     if given not in (None, held):
         problems.append(f"opt_state was made with steps_per_epoch={held}, got {given}")
     return held if given is None else given
+
+
+def shows_a_schedule(opt_state: PyTree) -> bool:
+    """Whether the state proves that its run follows a schedule. Many that do show nothing."""
+
+    def is_proof(node: Any) -> bool:
+        is_injected = "learning_rate" in getattr(node, "hyperparams_states", ())
+        has_epochs = hasattr(type(node), "steps_per_epoch")
+        return is_injected or has_epochs or isinstance(node, _COUNTS_FOR_A_SCHEDULE)
+
+    return any(map(is_proof, jax.tree.leaves(opt_state, is_proof)))
 
 
 def check_held_options(

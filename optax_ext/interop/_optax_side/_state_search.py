@@ -26,11 +26,6 @@ class FoundState(NamedTuple):
     view_names: dict[str, str] | None  # Under `in_layout`, each leaf's path by its bare name.
     path: tuple  # Where it lies in the whole state.
 
-    @property
-    def has_own_position(self) -> bool:
-        """Whether a wrapper counts its schedule's steps, which proves that it has one."""
-        return self.position is not self.state.count
-
     def link(self, link: Link) -> Link | None:
         """The link to its leaves for a parameter, if it has them."""
         options = [link]
@@ -75,8 +70,10 @@ def find_states(
     if not found:
         could_be = adapter.state_classes(True) != classes
         problems.append(
-            f"opt_state does not hold the state of {adapter.factory.__name__}, which is this "
-            "optimizer's equivalent" + "; if it means the same, pass tx= to show that" * could_be
+            f"opt_state does not hold the state of {adapter.factory.__name__} from optax_ext, "
+            "which is this optimizer's equivalent. Train with that one, which to_optax gives as run.tx"
+            + "; or if your state means the same, pass tx= to show it"
+            * could_be
         )
     elif others:
         problems.append(

@@ -67,6 +67,10 @@ class SchedulerAdapter:
         """Go on to a position that is not behind."""
         self.seek(position)
 
+    def end(self) -> float:
+        """The position past which the schedule is not meant to be used."""
+        return math.inf
+
     def copied_to(self, optimizer: Optimizer) -> "SchedulerAdapter":
         return replace(self, groups=optimizer.param_groups)
 
@@ -172,15 +176,30 @@ class _TorchScheduler(SchedulerAdapter):
             return Timing(curves, epoch * period + count % period, period, cadence)
         if self.steps_per_epoch is None:
             cadence += " (assumed)"
-            if (count or epoch) and not is_stepped_per_batch(self.scheduler):
-                problems.doubts.append(
-                    "The scheduler is taken to be stepped after every optimizer step. That cannot "
-                    "be checked, since the optimizer has counted no steps. If it is stepped once "
-                    "per epoch, pass steps_per_epoch; if not, pass steps_per_epoch=1."
-                )
         elif period > 1 and (count or epoch):
             cadence += ", at the start of an epoch (assumed)"
+        problems.doubts.extend(self._doubts(epoch, count, is_counted))
         return Timing(curves, epoch * period, period, cadence)
+
+    def _doubts(self, epoch: int, count: int, is_counted: bool) -> Iterable[str]:
+        """What may be wrong where the optimizer has no count to check the scheduler against."""
+        if epoch and is_counted:
+            yield (
+                f"The scheduler is at {epoch}, but the optimizer has taken no step. Was its "
+                "checkpoint loaded? If it is meant to start afresh, pass step."
+            )
+        elif self.steps_per_epoch is None:
+            if (count or epoch) and not is_stepped_per_batch(self.scheduler):
+                yield (
+                    "The scheduler is taken to be stepped after every optimizer step. That cannot "
+                    "be checked, since this optimizer does not count its steps. If it is stepped "
+                    "once per epoch, pass steps_per_epoch; if not, pass steps_per_epoch=1."
+                )
+        elif count and not epoch:
+            yield (
+                "The optimizer has taken steps, but the scheduler is at 0. Was its checkpoint "
+                "loaded? If the run is in its first epoch, pass step."
+            )
 
     def _disagreements(self, epoch: int, count: int) -> Iterable[str]:
         counts = (
@@ -224,6 +243,16 @@ class _TorchScheduler(SchedulerAdapter):
             warnings.filterwarnings("ignore", r".*`lr_scheduler\.step\(\)`")
             for _ in range(position // self.period - self.scheduler.last_epoch):
                 self.scheduler.step()
+
+    def end(self) -> float:
+        """PyTorch's cosine rises again after `T_max`, where Optax's own stays down."""
+        last, start = self.scheduler, 0
+        while isinstance(last, lr_scheduler.SequentialLR):
+            start += max(_internals.milestones(last), default=0)
+            last = _internals.stages(last)[-1]
+        return self.period * (
+            start + getattr(last, "T_max", getattr(last, "total_steps", math.inf))
+        )
 
     def copied_to(self, optimizer: Optimizer) -> SchedulerAdapter:
         scheduler = copy_scheduler(self.scheduler, optimizer)

@@ -62,44 +62,49 @@ class Gradients:
             self.plan.adapter.optimizer.step()
 
 
-def differences(
-    plan: OptimizerPlan, tx: Any, params: PyTree, state: Any, position: int, size: float
-) -> dict[str, float]:
-    """The parameters that part by more than rounding, each with its share of the distance."""
-    gradients, passes = Gradients(plan, size), list[None]()
+class Stepper:
+    """Steps a miniature and a transformation side by side. It compiles once."""
 
-    @quick_jit
-    def step_optax(params: PyTree, state: Any, noise: dict[str, Any]) -> Any:
+    def __init__(self, plan: OptimizerPlan, tx: Any, size: float = 1.0) -> None:
+        self.plan, self.tx = plan, transformation("tx", tx)
+        self.gradients, self.passes = Gradients(plan, size), 0
+        self.step_optax = quick_jit(self._step_optax)
+
+    def _step_optax(self, params: PyTree, state: Any, noise: dict[str, Any]) -> Any:
+        slopes = {path: self.gradients.slope(x) for x in self.plan.links for path in x.leaves}
+
         def grad_fn(point: PyTree, *_: Any) -> PyTree:
-            passes.append(None)
+            self.passes += 1
             at = by_path(point)
-            slopes = {path: gradients.slope(link) for link in plan.links for path in link.leaves}
             return from_paths({path: noise[path] + slopes[path] * at[path] for path in at}, point)
 
-        update = transformation("tx", tx).update
-        passes.clear()
-        updates, state = update(grad_fn(params), state, params, grad_fn=grad_fn)
+        self.passes = 0
+        updates, state = self.tx.update(grad_fn(params), state, params, grad_fn=grad_fn)
         return optax.apply_updates(params, updates), state
 
-    start = {link.name: _values(link) for link in plan.links}
-    for step in range(STEPS):
-        try:
-            plan.scheduler.advance(position + step)
-        except ValueError:  # OneCycleLR has ended.
-            break
-        noise, paths = gradients.draw(step), dict[str, Any]()
-        for link in plan.links:
-            paths |= dict(zip(link.leaves, link.split(noise[link.name]), strict=True))
-        params, state = step_optax(params, state, paths)
-        # With `sam_value_and_grad` the second pass is in the user's loop, and `tx` is the base.
-        gradients.step_torch(noise, two_passes=len(passes) > 1)
+    def differences(
+        self, params: PyTree, state: Any, position: int, steps: int = STEPS
+    ) -> dict[str, float]:
+        """The parameters that part by more than rounding, each with its share of the distance."""
+        plan = self.plan
+        start = {link.name: _values(link) for link in plan.links}
+        for step in range(steps):
+            try:
+                plan.scheduler.advance(position + step)
+            except ValueError:  # OneCycleLR has ended.
+                break
+            noise, paths = self.gradients.draw(step), dict[str, Any]()
+            for link in plan.links:
+                paths |= dict(zip(link.leaves, link.split(noise[link.name]), strict=True))
+            params, state = self.step_optax(params, state, paths)
+            # With `sam_value_and_grad`, the second pass is in the user's loop and not in `tx`.
+            self.gradients.step_torch(noise, two_passes=self.passes > 1)
 
-    leaves, tolerance = by_path(params), _tolerance(plan, state)
-    errors = {}
-    for link in plan.links:
-        theirs = link.join([np.asarray(leaves[path], float) for path in link.leaves])
-        errors[link.name] = _error(link, start[link.name], theirs, tolerance)
-    return {name: error for name, error in errors.items() if not error <= tolerance}
+        leaves, tolerance, errors = by_path(params), _tolerance(plan, state), {}
+        for link in plan.links:
+            theirs = link.join([np.asarray(leaves[path], float) for path in link.leaves])
+            errors[link.name] = _error(link, start[link.name], theirs, tolerance)
+        return {name: error for name, error in errors.items() if not error <= tolerance}
 
 
 def _values(link: Link) -> np.ndarray:

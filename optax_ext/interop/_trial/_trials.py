@@ -21,9 +21,14 @@ from .._problems import Problems, some
 from .._schedulers import Timing, no_scheduler
 from .._writing import plan_states, write_states
 from ._miniature import miniature, representatives
-from ._stepping import Gradients, differences, quick_jit
+from ._stepping import Gradients, Stepper, quick_jit
 
 _FULL_SIZE = 200_000  # A model with no more weights than this is not worth shrinking.
+_FARTHEST = 17  # Two to this power is how many steps ahead the schedules are sampled.
+_LATER_TOLERANCE = 1e-3
+_OTHER_TX = (
+    "so tx and the optimizer differ in formula, options or rate; parity_tests.compare says in which"
+)
 _NO_TWIN = (
     "so PyTorch does not treat these options, dtypes or memory formats as its Optax equivalent does"
 )
@@ -34,8 +39,9 @@ def try_to_optax(plan: OptimizerPlan, timing: Timing, problems: Problems) -> Non
     if links := representatives(plan):
         with _trial(plan, problems.doubts):
             small = miniature(plan, links, with_state=True)
-            moved = _moved(small, timing)
-            _report(differences(small, *moved, timing.position or 0, 1.0), _NO_TWIN, problems)
+            tx, params, state = _moved(small, timing)
+            found = Stepper(small, tx).differences(params, state, timing.position or 0)
+            _report(found, _NO_TWIN, problems)
 
 
 def try_to_torch(plan: OptimizerPlan, problems: Problems) -> None:
@@ -48,7 +54,7 @@ def try_to_torch(plan: OptimizerPlan, problems: Problems) -> None:
             gradients.step_torch(gradients.draw(0))
             tx, params, state = _moved(small, small.scheduler.constant())
             _write(small, state)
-            _report(differences(small, tx, params, state, 0, 1.0), _NO_TWIN, problems)
+            _report(Stepper(small, tx).differences(params, state, 0), _NO_TWIN, problems)
 
 
 def try_transformation(
@@ -76,8 +82,30 @@ def try_transformation(
         # the optimizer has a limit of its own.
         limit = max(group.get("max_grad_norm", 0) for group in small.optimizer.param_groups)
         unit = np.sqrt(sum(link.tensor.numel() for link in small.links))
-        found = differences(small, tx, params, state, position, max(1e-2, 5 * limit) / unit)
-        _report(found, "so tx and the optimizer differ in formula, options or rate", problems)
+        stepper = Stepper(small, tx, max(1e-2, 5 * limit) / unit)
+        _report(stepper.differences(params, state, position), _OTHER_TX, problems)
+        if not problems:
+            problems.doubts.extend(_later_doubts(stepper, params, state, position))
+
+
+def _later_doubts(stepper: Stepper, params: PyTree, state: Any, position: int) -> Iterator[str]:
+    """Try one step at ever later counts. The run may end before it gets there, so it is a doubt."""
+    plan, leaves = stepper.plan, by_path(state)
+    counts = [path for path in leaves if path.rpartition(".")[2] in ("count", "position")]
+    for ahead in (2**power for power in range(3, _FARTHEST + 1)):
+        if position + ahead >= plan.scheduler.end():
+            return
+        state = from_paths(leaves | {path: leaves[path] + ahead for path in counts}, state)
+        _write(plan, state)
+        params = from_paths(copy_leaves(plan.links, None), params)
+        errors = stepper.differences(params, state, position + ahead, steps=1)
+        if not np.max([0, *errors.values()]) < _LATER_TOLERANCE:
+            yield (
+                f"tx and the optimizer agree now, at step {position}, but no longer by step "
+                f"{position + ahead}. Was the scheduler passed, with the same schedule and the "
+                "right steps_per_epoch?"
+            )
+            return
 
 
 @contextlib.contextmanager

@@ -341,3 +341,21 @@ def test_a_schedule_that_is_left_behind_is_warned_of_where_the_state_shows_it(sc
     run = to_optax(objects, steps_per_epoch=every)
     with pytest.warns(UserWarning, match="followed a schedule"):
         to_torch(run.params, run.opt_state, back)
+
+
+def test_a_stock_schedule_that_is_left_behind_is_warned_of():
+    _, params, state = native(optax.adam(optax.linear_schedule(1e-3, 0, 50)))
+    with pytest.warns(UserWarning, match="followed a schedule"):
+        interop.to_torch(params, state, *trained(optim.Adam))
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "loaded", "doubt"),
+    [(optim.Adam, 2, "has taken no step"), (torch_ref.Lion, 1, "the scheduler is at 0")],
+)
+def test_a_checkpoint_that_was_half_loaded_is_warned_of(optimizer, loaded, doubt):
+    saved, objects = (make(partial(lr.StepLR, step_size=30), optimizer) for _ in range(2))
+    small.train(*saved, range(8), every=4)
+    objects[loaded].load_state_dict(saved[loaded].state_dict())
+    with pytest.warns(UserWarning, match=doubt):
+        to_optax(objects, steps_per_epoch=4)

@@ -1,5 +1,6 @@
 """The trial finds what no check foresaw, costs little, and leaves everything alone."""
 
+import contextlib
 import random
 from functools import partial
 
@@ -17,7 +18,7 @@ from optax_ext import interop, torch_optim
 from optax_ext.interop import Layout, _writing
 from optax_ext.interop._mapping import Link
 from optax_ext.interop._optimizers import Adapter, _torch_optim
-from optax_ext.interop._trial import _trials
+from optax_ext.interop._trial._stepping import Stepper
 from tests.optax_ext.interop import small
 from tests.optax_ext.interop.network import snapshot
 from tests.optax_ext.interop.test_never_silent import channels_last, mixed_adafactor
@@ -135,6 +136,31 @@ def test_the_rate_is_compared_where_the_run_stands():
     assert model.bias.tolist() == params["bias"].tolist()
 
 
+@pytest.mark.parametrize(
+    ("schedule", "scheduler", "by"),
+    [
+        (
+            optax.exponential_decay(1e-3, 300, 0.1, staircase=True),
+            partial(lr.StepLR, step_size=30),
+            36,
+        ),
+        (optax.piecewise_constant_schedule(1e-3, {30_000: 0.1}), lambda optimizer: None, 32772),
+        (
+            optax.cosine_decay_schedule(1e-3, 100_000),
+            partial(lr.CosineAnnealingLR, T_max=50_000),
+            2052,
+        ),
+        (optax.cosine_decay_schedule(1e-3, 300), partial(lr.CosineAnnealingLR, T_max=300), None),
+    ],
+    ids=["by epoch", "left behind", "too short", "equal to its end"],
+)
+def test_a_schedule_that_differs_later_is_warned_of(schedule, scheduler, by):
+    (run, params, state), (model, optimizer) = native(optax.adam(schedule)), trained(optim.Adam, 0)
+    options = dict(scheduler=scheduler(optimizer), tx=run.tx)
+    with pytest.warns(UserWarning, match=f"by step {by}") if by else contextlib.nullcontext():
+        interop.to_torch(params, state, model, optimizer, **options)
+
+
 def test_a_state_of_another_transformation_is_refused():
     (_, params, state), objects = native(optax.adam(1e-3), steps=0), trained(optim.Adam)
     move = partial(interop.to_torch, params, state, *objects, tx=optax.sgd(1e-3, 0.9))
@@ -143,7 +169,7 @@ def test_a_state_of_another_transformation_is_refused():
 
 def test_a_trial_that_cannot_run_is_a_warning_unless_tx_was_given(monkeypatch):
     objects = trained(optim.Adam)
-    monkeypatch.setattr(_trials, "differences", lambda *_: 1 / 0)
+    monkeypatch.setattr(Stepper, "differences", lambda *_: 1 / 0)
     with pytest.warns(UserWarning, match=r"could not run \(ZeroDivisionError"):
         run = interop.to_optax(*objects)
     move = partial(interop.to_torch, run.params, run.opt_state, *objects, tx=run.tx)
@@ -159,18 +185,18 @@ def test_large_leaves_have_small_stand_ins_and_nothing_is_disturbed(monkeypatch)
     role = {"kernel": (192, 3, 64)}
     like = [small.shapes(query=role, key=role, value=role, out={"kernel": (3, 64, 192)})] * 2
 
-    sizes, differences = [], _trials.differences
+    sizes, init = [], Stepper.__init__
 
-    def spy(plan, *args):
+    def spy(self, plan, *args):
         sizes.append([link.tensor.numel() for link in plan.links])
-        return differences(plan, *args)
+        init(self, plan, *args)
 
     def everything():
         grads = [p.grad.tolist() for p in model.parameters()]
         generators = torch.get_rng_state().tolist(), np.random.get_state()[1].tolist()
         return snapshot(*objects), grads, generators, random.getstate(), jax.config.jax_enable_x64
 
-    monkeypatch.setattr(_trials, "differences", spy)
+    monkeypatch.setattr(Stepper, "__init__", spy)
     with jax.enable_x64(False):
         before = everything()
         run = interop.to_optax(model, optimizer, scheduler=objects[2], like=like)
