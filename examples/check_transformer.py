@@ -91,7 +91,7 @@ def main() -> int:
     began = time.perf_counter()
     report = compare(
         recipe, port, model=model, loss=contrastive_loss, batches=batches, steps=args.steps,
-        named=True,
+        named=True, horizon=0,
     )  # fmt: skip
     weights, seconds = sum(p.numel() for p in model.parameters()), time.perf_counter() - began
     print(f"{args.model}: {weights:,} weights in {len(report.errors)} leaves, {seconds:.0f} s")

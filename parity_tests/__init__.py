@@ -4,7 +4,8 @@ Data flows one way: a problem, two runs, measurements, findings, and then text.
 
 - `_optimizer` holds `compare`. It steps both sides on the same gradients, and measures each leaf's
   error as a share of the distance that the leaf has travelled. After a mismatch it runs probes,
-  such as zero gradients to show the weight decay alone.
+  such as zero gradients to show the weight decay alone. After a match it looks ahead, at later
+  steps, huge gradients and larger leaves.
 - A `Finding` is one conclusion: its kind, where it shows, and the evidence. Code decides by the
   kind, and never by the wording.
 - `_report` holds the `Report`, which shows measurements and findings as text, HTML, JSON or a plot.
@@ -12,9 +13,22 @@ Data flows one way: a problem, two runs, measurements, findings, and then text.
   `_cli` runs them, or the user's, as `optax-parity`.
 """
 
-from parity_tests._config_file import read_config
+from typing import TYPE_CHECKING, Any
+
 from parity_tests._optimizer._compare import assert_parity, compare
 from parity_tests._optimizer._pair import Case, Pair
 from parity_tests._report import Finding, Report
 
+if TYPE_CHECKING:
+    from parity_tests._config_file import read_config
+
 __all__ = ["Case", "Finding", "Pair", "Report", "assert_parity", "compare", "read_config"]
+
+
+def __getattr__(name: str) -> Any:
+    """Load `read_config`, and JAX with it, late: the command must start before JAX does."""
+    if name != "read_config":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from parity_tests._config_file import read_config
+
+    return read_config

@@ -1,13 +1,14 @@
 """The `optax-parity` command."""
 
 import argparse
+import contextlib
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from parity_tests._cli._config_target import split_target
-from parity_tests._cli._targets import find_pairs
 from parity_tests._extras import require
 from parity_tests._optimizer._compare import DEFAULT_STEPS, DTYPES
 from parity_tests._report import printable, write_json
@@ -57,8 +58,8 @@ def _withdraw_verdict(args: argparse.Namespace) -> None:
     """Overwrite an earlier run's JSON at once, so that it cannot pass for this run's."""
     if not args.json or not args.json.is_file():
         return
-    configs = [split_target(config)[0] for config in args.config]
-    for path in [*configs, *(name.rpartition(":")[0] for name in args.names)]:
+    targets = [*args.config, *args.names]  # Each may name a part of its file, after a colon.
+    for path in [*targets, *(target.rpartition(":")[0] for target in targets)]:
         if Path(path).is_file() and args.json.samefile(path):
             raise ValueError(f"--json would overwrite {path}")
     write_json({"ok": False, "errors": ["the run did not finish"], "reports": []}, args.json)
@@ -67,6 +68,8 @@ def _withdraw_verdict(args: argparse.Namespace) -> None:
 def _run(args: argparse.Namespace) -> bool:
     if args.command == "check":
         _withdraw_verdict(args)
+    from parity_tests._cli._targets import find_pairs  # It loads JAX, which takes a while.
+
     pairs = find_pairs(getattr(args, "names", []), getattr(args, "config", []))
     require("rich")
     from parity_tests._cli import _commands
@@ -78,10 +81,29 @@ def _run(args: argparse.Namespace) -> bool:
     return _commands.check(pairs, settings, args.json, args.plot)
 
 
+@contextlib.contextmanager
+def _no_interrupt_lost() -> Iterator[None]:
+    """Repeat an interrupt that lands in a callback, such as JAX's in the garbage collector."""
+    usual = sys.unraisablehook
+
+    def hook(lost: Any) -> None:
+        if lost.exc_type is KeyboardInterrupt:
+            threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
+        else:
+            usual(lost)
+
+    sys.unraisablehook = hook
+    try:
+        yield
+    finally:
+        sys.unraisablehook = usual
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command. Return 0 for a match, 1 for a mismatch, and 2 if it could not run."""
     try:
-        return 0 if _run(_parser().parse_args(argv)) else 1
+        with _no_interrupt_lost():
+            return 0 if _run(_parser().parse_args(argv)) else 1
     except KeyboardInterrupt:
         cause = "interrupted"
     except (ValueError, ImportError, OSError) as error:

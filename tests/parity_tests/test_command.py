@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +13,7 @@ from parity_tests.__main__ import main
 from parity_tests.pairs import load_pairs
 
 PORTS = """
-import optax, torch
+import optax, time, torch
 from parity_tests import Case, Pair
 
 def sgd(params):
@@ -36,6 +37,11 @@ def interrupt_the_closure(params, step, calls=[]):
 def second_gradient(grads, state, params, grad_fn):
     return grad_fn(params), state
 
+def interrupt_a_callback(*_):
+    type("Garbage", (), {"__del__": interrupt})()
+    time.sleep(0.1)
+
+interrupted_unheard = Pair(*good, settings={"torch_hook": interrupt_a_callback, "steps": 20})
 interrupted = Pair(*good, settings={"torch_hook": interrupt})
 interrupted_in_jax = Pair(
     sgd,
@@ -124,8 +130,12 @@ def test_the_table_names_both_devices(run):
     assert (header.split()[-3:-1], row.split()[-3:-1]) == (["PyTorch", "JAX"], ["cpu", "cpu:0"])
 
 
-@pytest.mark.parametrize("name", ["interrupted", "interrupted_in_jax", "missing"])
-def test_a_run_that_stops_leaves_no_old_verdict(run, name, caplog):
+@pytest.mark.parametrize(
+    "name", ["interrupted", "interrupted_in_jax", "interrupted_unheard", "missing"]
+)
+def test_a_run_that_stops_leaves_no_old_verdict(run, name, caplog, request):
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, usual))
     Path("r.json").write_text('{"ok": true}')
     code, out, err = run(f"check ports:{name} --json r.json")
     assert (code, out, err.count("\n"), caplog.text) == (2, "", 1, "")

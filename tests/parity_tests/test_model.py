@@ -84,6 +84,14 @@ def test_large_model_is_diagnosed_by_leaf_name():
     assert "only in '0.bias'" in report.hints[0]
 
 
+def test_large_model_looks_ahead_at_its_own_sizes_or_smaller():
+    tx = optax.adam(optax.piecewise_constant_schedule(1e-3, {3000: 0.5}))
+    model = nn.Sequential(nn.Linear(20_000, 3))
+    report = check(tx=tx, model=model, batches=batches(20_000), steps=2, horizon=None)
+    assert [(finding.kind, finding.step) for finding in report.findings] == [("Schedule", 3001)]
+    assert (report.ok, len(report.reached), report.not_reached) == (True, 2, [])
+
+
 def test_sam_draws_the_same_dropout_on_both_sides():
     sam = partial(torch_ref.SAM, base_optimizer=optim.Adam)
     assert check(sam, optax_ext.sam(ADAM), closure=True)
