@@ -68,7 +68,10 @@ PAIRS = {
                 opt_type=["sgd"],
             ),
             *common.refused(
-                _SCHEDULED, warmup=[1.0, -0.5, math.nan], total_steps=[-2, math.nan], ends=[-0.1, 1.5]
+                _SCHEDULED,
+                warmup=[1.0, -0.5, math.nan],
+                total_steps=[-2, math.nan],
+                ends=[-0.1, 1.5],
             ),
             Case(
                 r"must be one of warmup_constant, .*'linear'", dict(_SCHEDULED, schedule="linear")

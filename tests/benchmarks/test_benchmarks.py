@@ -83,7 +83,9 @@ def test_verdicts_follow_from_the_figures():
 @pytest.mark.parametrize("name", [name for name, match in MATCHES.items() if match.reference])
 def test_both_frameworks_are_timed_on_the_same_optimizer(name):
     match = MATCHES[name]
-    assert_parity(match.reference, match.ours, steps=5, leaves={"w": (17, 16)}, min_tolerance=1e-6)
+    assert_parity(
+        match.reference, match.ours, steps=5, horizon=0, leaves={"w": (17, 16)}, min_tolerance=1e-6
+    )
 
 
 def test_torch_compile_is_given_the_step_of_torch_ref(monkeypatch):

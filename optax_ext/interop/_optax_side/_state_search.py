@@ -71,7 +71,7 @@ def find_states(
         could_be = adapter.state_classes(True) != classes
         problems.append(
             f"opt_state does not hold the state of {adapter.factory.__name__} from optax_ext, "
-            "which is this optimizer's equivalent. Train with that one, which to_optax gives as run.tx"
+            "which is this optimizer's equivalent. Train with that, as to_optax's run.tx does"
             + "; or if your state means the same, pass tx= to show it"
             * could_be
         )
