@@ -35,7 +35,7 @@ def test_the_table_says_where_a_run_loses_or_its_sweep_ends(monkeypatch, tmp_pat
     assert (tmp_path / "claims.png").stat().st_size > 0
 
 
-@pytest.mark.real_compiler
+@pytest.mark.slow
 def test_the_language_task_trains_at_the_rate_it_is_given():
     trial = tasks.prose(lambda rate: optax_ext.sophia_g(rate, batch_size=256), 30, hessian=True)
     frozen, trained = trial(0.0, 0), trial(0.02, 0)

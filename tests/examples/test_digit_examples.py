@@ -11,6 +11,7 @@ pytestmark = pytest.mark.real_compiler
 SCRIPTS = ["train_digits", "train_cnn", "train_lm"]
 
 
+@pytest.mark.slow
 def test_six_optimizers_learn_the_digits_in_both_frameworks(run, tmp_path):
     rows = re.findall(r"^(\w+) +([\d.]+)% +([\d.]+)% +(\S+)$", run("train_digits"), re.M)
     names = [name for name, *_ in rows]

@@ -22,7 +22,7 @@ def test_a_moved_run_goes_on_and_comes_back(name):
     net.train_torch(*stayed, range(30))
     before, start = net.snapshot(*stayed), net.weights(model)
 
-    timing = dict(scheduler=scheduler, steps_per_epoch=1)
+    timing = dict(scheduler=scheduler, steps_per_epoch=1, trial=False)
     run = interop.to_optax(model, optimizer, like=net.abstract()[1], **timing)
     assert net.snapshot(*stayed) == before
     assert run.step == 30
@@ -49,10 +49,24 @@ def test_a_moved_run_goes_on_and_comes_back(name):
     assert error <= setup.bound
     assert not np.array_equal(net.weights(model)["square.weight"], start["square.weight"])
 
-    interop.to_torch(params, state, *back[:2], scheduler=back[2], tx=run.tx)
+    interop.to_torch(params, state, *back[:2], scheduler=back[2], trial=False)
     net.train_torch(*stayed, range(60, 65))
     net.train_torch(*back, range(60, 65))
     assert net.error(net.weights(back[0]), net.weights(model), start) <= setup.bound
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SETUPS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_no_trial_raises_a_false_alarm(name, dtype, monkeypatch):
+    monkeypatch.setattr(net.TorchNet, "double", lambda self: self.to(dtype))
+    model, optimizer, scheduler = objects = SETUPS[name].make()
+    net.train_torch(*objects, range(3))
+    timing, before = dict(scheduler=scheduler, steps_per_epoch=1), net.weights(model, float)
+    with jax.enable_x64(False):
+        run = interop.to_optax(model, optimizer, like=net.abstract()[1], **timing)
+        interop.to_torch(run.params, run.opt_state, model, optimizer, tx=run.tx, **timing)
+    np.testing.assert_equal(net.weights(model, float), before)
 
 
 def test_every_optimizer_has_a_setup():
