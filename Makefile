@@ -7,6 +7,9 @@ PIP = -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 # The tests load timm's optimizers and schedulers alone, so they do without its torchvision.
 TIMM = $(PIP) --no-deps -c constraints.txt timm
+# These are compiled once here, and not by both of pytest's workers at the same time.
+FIRST_IMPORTS = import flax.linen, flax.nnx, hypothesis.strategies, matplotlib.figure, optax.contrib, \
+	orbax.checkpoint, sklearn.datasets, torch._dynamo
 PYTEST = -m pytest --numprocesses 2 --dist worksteal
 
 .PHONY: parity test test-types test-quick test-slow test-all test-latest test-oldest accelerators bench claims
@@ -58,5 +61,5 @@ claims: .venv/.examples
 .venv/.examples .venv/.dev: .venv/.%: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python $(PIP) -c constraints.txt -e '.[$*]'
-	$(if $(filter dev,$*),$(BIN)/python $(TIMM))
+	$(if $(filter dev,$*),$(BIN)/python $(TIMM) && $(BIN)/python -c '$(FIRST_IMPORTS)')
 	touch $@

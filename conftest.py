@@ -22,6 +22,7 @@ USUAL_OPTIONS = {"xla_backend_optimization_level": 3, "xla_cpu_use_fusion_emitte
 
 def pytest_collection_finish():
     gc.freeze()  # Or every full collection would walk the frameworks' own objects again.
+    gc.set_threshold(50_000)  # Tracing makes many objects that die young, and few cycles.
 
 
 @pytest.fixture(autouse=True)

@@ -17,6 +17,8 @@ def copy_optimizer(optimizer: Any, params: Sequence[list[Tensor]]) -> Any:
     `copy.deepcopy` would copy every parameter, and lose the attributes that a subclass adds.
     """
     attributes = _internals.without_hooks(optimizer)
+    if "rank" in attributes:  # XAdam would broadcast its steps to processes that expect none.
+        attributes["rank"] = -1
     if "base_optimizer" in attributes:
         attributes["base_optimizer"] = copy_optimizer(optimizer.base_optimizer, params)
     else:

@@ -95,7 +95,7 @@ def to_torch(
         owners = [(state.group, state.found) for state in states]
         check_held_options(plan, opt_state if tx is None else None, owners, recent_groups, problems)
     if trial and not problems:
-        try_to_torch(plan, problems)
+        try_to_torch(plan, positions[0], problems)
     if tx is not None and not problems:
         try_transformation(plan, tx, params, opt_state, positions[0], problems)
     problems.refuse()

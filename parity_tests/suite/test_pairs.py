@@ -9,6 +9,7 @@ import torch
 import optax_ext
 import torch_ref
 from parity_tests import Case
+from parity_tests.pairs import load_pairs
 from parity_tests.pairs._common import FEW_LEAVES
 from parity_tests.suite.ours import PAIRS, assert_ok, bound, each
 
@@ -19,9 +20,19 @@ SMALL_MATRIX = {"tall": (6, 4)}
 
 @each("cases")
 def test_float64(pair, case):
-    report = pair.compare(case, steps=1000 if case is pair.cases[0] else 100, horizon=0)
+    report = pair.compare(case, steps=100, horizon=0)
     assert_ok(report)
     assert report.max_error <= bound(pair, case)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", load_pairs())
+def test_a_thousand_steps(name):
+    """The first case of every pair, the twins included."""
+    pair = load_pairs()[name]
+    report = pair.compare(pair.cases[0], steps=1000, horizon=0)
+    assert_ok(report)
+    assert report.max_error <= bound(pair, pair.cases[0])
 
 
 @pytest.mark.parametrize("name", PAIRS)

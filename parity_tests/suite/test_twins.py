@@ -40,9 +40,8 @@ def every_case():
 
 @pytest.mark.parametrize(("name", "pair", "case"), list(every_case()))
 def test_equal_in_float64(name, pair, case):
-    # As for our own pairs, the first case alone is long. A schedule is followed past its end here,
-    # and to twice its length in test_twins_schedules.py.
-    steps = 1000 if name in CLASSES and case is pair.cases[0] else 100 if name in CLASSES else 160
+    # A schedule is followed past its end here, and to twice its length in test_twins_schedules.py.
+    steps = 100 if name in CLASSES else 160
     report = pair.compare(case, steps=steps, diagnose=False)
     assert report.ok, report
     assert report.max_error <= bound(pair, case)

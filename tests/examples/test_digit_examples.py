@@ -23,6 +23,7 @@ def test_six_optimizers_learn_the_digits_in_both_frameworks(run, tmp_path):
     assert (tmp_path / "out/digits.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_the_convolutional_network_learns(run):
     # It is tested with its running statistics, so this fails if they are not kept.
     accuracy = re.search(r"accuracy: ([\d.]+)%", run("train_cnn", "--steps", 120))

@@ -10,7 +10,6 @@ import optax_ext
 from tests.optax_ext.problem import (
     OPTIMIZERS,
     assert_identical,
-    every_optimizer,
     make_params,
     run,
     step,
@@ -46,7 +45,8 @@ def test_lion_moves_bfloat16_weights():
     np.testing.assert_allclose(found.astype(jnp.float32), wanted, rtol=2**-8, atol=2**-8 * 1e-4)
 
 
-@every_optimizer
+# The wrapper is the same for all. These read the weights in each way: decay, θ₀, a norm, their size.
+@pytest.mark.parametrize("name", ["sophia_g", "prodigy", "adamw_scale", "torch_optim.adafactor"])
 def test_the_copies_follow_the_float32_run(name):
     def five_steps(tx, start):
         # The gradient is an argument. XLA would sum a constant's norm in another order.

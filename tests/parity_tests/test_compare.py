@@ -176,6 +176,7 @@ def test_global_state_is_left_alone():
     assert jnp.zeros(()).dtype == jnp.float32
 
 
+@pytest.mark.slow
 def test_import_needs_neither_torch_nor_pytest():
     code = """
 import sys

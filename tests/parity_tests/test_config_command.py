@@ -15,9 +15,9 @@ def run(tmp_path, monkeypatch, capsys):
     """Check a file with this text. Gives the exit code, stdout and stderr."""
     monkeypatch.chdir(tmp_path)
 
-    def run(text, target="c.yaml"):
+    def run(text, target="c.yaml", flags=()):
         Path("c.yaml").write_text(text, "utf-8-sig", newline="\r\n")
-        return main(["check", "--config", target, "--steps", "6"]), *capsys.readouterr()
+        return main(["check", "--config", target, "--steps", "6", *flags]), *capsys.readouterr()
 
     return run
 
@@ -48,9 +48,9 @@ def read(tmp_path, monkeypatch, capsys):
 )
 def test_config_exercises_each_piece(run, monkeypatch, optimizer, piece, fault):
     text = f"OPTIMIZER: {optimizer}\nlearning_rate: 1e-3\nweight_decay: 0.1\nmodel: {{depth: 2}}\n"
-    assert run(text)[0] == 0
+    assert run(text, flags=["--horizon", "0"])[0] == 0
     monkeypatch.setattr(piece, fault)
-    assert run(text)[0] == 1
+    assert run(text, flags=["--horizon", "0"])[0] == 1
 
 
 @pytest.mark.slow

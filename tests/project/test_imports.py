@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 def python(code, without=()):
     """Run code in a new process, in which some packages cannot be imported."""

@@ -44,11 +44,12 @@ def try_to_optax(plan: OptimizerPlan, timing: Timing, problems: Problems) -> Non
             _report(found, _NO_TWIN, problems)
 
 
-def try_to_torch(plan: OptimizerPlan, problems: Problems) -> None:
-    """Write the state of the optimizer's own equivalent into a miniature, at a constant rate."""
+def try_to_torch(plan: OptimizerPlan, position: int, problems: Problems) -> None:
+    """Write the state of the optimizer's own equivalent into a miniature, at the run's rate."""
     if links := representatives(plan):
         with _trial(plan, problems.doubts):
             small = miniature(plan, links)
+            small.scheduler.seek(position)
             small = small._replace(scheduler=no_scheduler(small.optimizer))
             gradients = Gradients(small, 1.0)
             gradients.step_torch(gradients.draw(0))
@@ -80,7 +81,8 @@ def try_transformation(
         small.scheduler.seek(position)
         # Clipping belongs to PyTorch's loop, so the gradients stay below any usual limit, unless
         # the optimizer has a limit of its own.
-        limit = max(group.get("max_grad_norm", 0) for group in small.optimizer.param_groups)
+        limits = (group.get("max_grad_norm", 0) for group in small.optimizer.param_groups)
+        limit = max(filter(np.isfinite, limits), default=0)
         unit = np.sqrt(sum(link.tensor.numel() for link in small.links))
         stepper = Stepper(small, tx, max(1e-2, 5 * limit) / unit)
         _report(stepper.differences(params, state, position), _OTHER_TX, problems)

@@ -85,6 +85,10 @@ EQUAL = {
         partial(torch_ref.AdafactorBigVision, lr=0.1),
     ),
     "SAM": (optax_ext.sam(torch_optim.sgd()), sam_sgd),
+    "XAdam with no limit": (
+        optax_ext.xadam(0.1, max_grad_norm=-1),
+        partial(torch_ref.XAdam, lr=0.1, max_grad_norm=float("inf")),
+    ),
     "SAM in the loop": (torch_optim.sgd(), sam_sgd),
 }
 
@@ -174,6 +178,18 @@ def test_a_trial_that_cannot_run_is_a_warning_unless_tx_was_given(monkeypatch):
         run = interop.to_optax(*objects)
     move = partial(interop.to_torch, run.params, run.opt_state, *objects, tx=run.tx)
     assert "could not run" in small.refusal(move, *objects)
+
+
+def test_the_trial_talks_to_no_other_process(monkeypatch):
+    objects = trained(partial(torch_ref.XAdam, lr=0.1, rank=0), second={"rank": 0})
+    monkeypatch.setattr("torch_ref._xadam.world_size", lambda: 2)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: 0)
+    calls = []
+    monkeypatch.setattr(torch.distributed, "broadcast", lambda *args, **_: calls.append(args))
+    interop.to_optax(*objects)
+    assert not calls
+    objects[1].step()
+    assert calls
 
 
 def test_large_leaves_have_small_stand_ins_and_nothing_is_disturbed(monkeypatch):
