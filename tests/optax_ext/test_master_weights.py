@@ -45,7 +45,7 @@ def test_lion_moves_bfloat16_weights():
     np.testing.assert_allclose(found.astype(jnp.float32), wanted, rtol=2**-8, atol=2**-8 * 1e-4)
 
 
-# The wrapper is the same for all. These read the weights in each way: decay, θ₀, a norm, their size.
+# The wrapper is the same for all. These read the weights by their decay, θ₀, norm and size.
 @pytest.mark.parametrize("name", ["sophia_g", "prodigy", "adamw_scale", "torch_optim.adafactor"])
 def test_the_copies_follow_the_float32_run(name):
     def five_steps(tx, start):
