@@ -92,7 +92,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "--pytorch",
         choices=["all", "eager", "none"],
         default="eager",
-        help="all adds torch.compile, which takes minutes for each optimizer (default: eager)",
+        help="all adds torch.compile, which is slow to compile (default: eager)",
     )
     parser.add_argument("--quick", action="store_true", help="tiny models, to try the program")
     parser.add_argument("--out", type=Path, default=Path("out/speed"))
