@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from . import _internals
 from ._arrays import plain
+from ._copying import copy_optimizer
 from ._mapping import Link, ModelMapping
 from ._optimizers import ADAPTERS, Adapter, Group, Options
 from ._problems import Problems, some
@@ -38,6 +39,11 @@ class OptimizerPlan(NamedTuple):
         """The most steps that any parameter is known to have taken."""
         links = (link for _, _, members in self.moving_groups() for link in members)
         return max((self.adapter.steps(link.tensor) for link in links), default=0)
+
+    def with_copied_groups(self) -> "OptimizerPlan":
+        """The plan with copies of the groups and the scheduler, which can be sought freely."""
+        optimizer = copy_optimizer(self.optimizer, [[] for _ in self.members])
+        return self._replace(optimizer=optimizer, scheduler=self.scheduler.copied_to(optimizer))
 
     def doubts(self) -> Iterable[str]:
         """What may be part of this run, and is not moved to Optax."""

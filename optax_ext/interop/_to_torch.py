@@ -90,14 +90,16 @@ def to_torch(
         )
     problems.refuse()
 
-    recent_groups = plan.scheduler.rehearse(plan.optimizer, positions[0], problems)
+    # Replaying a long schedule takes time, so every check shares this copy at the run's position.
+    ahead = plan.with_copied_groups()
+    recent_groups = ahead.scheduler.rehearse(positions[0], problems)
     if not problems:
         owners = [(state.group, state.found) for state in states]
         check_held_options(plan, opt_state if tx is None else None, owners, recent_groups, problems)
     if trial and not problems:
-        try_to_torch(plan, positions[0], problems)
+        try_to_torch(ahead, problems)
     if tx is not None and not problems:
-        try_transformation(plan, tx, params, opt_state, positions[0], problems)
+        try_transformation(ahead, tx, params, opt_state, positions[0], problems)
     problems.refuse()
     problems.warn()
 

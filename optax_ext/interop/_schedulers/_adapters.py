@@ -16,7 +16,7 @@ from optax_ext._options import integer
 from .. import _internals
 from .._arrays import plain
 from .._call import built
-from .._copying import copy_optimizer, copy_scheduler
+from .._copying import copy_scheduler
 from .._problems import Problems
 from ._closed_forms import Curves, closed_form, is_stepped_per_batch
 
@@ -74,14 +74,13 @@ class SchedulerAdapter:
     def copied_to(self, optimizer: Optimizer) -> "SchedulerAdapter":
         return replace(self, groups=optimizer.param_groups)
 
-    def rehearse(self, optimizer: Optimizer, position: int, problems: Problems) -> list[list[Any]]:
-        """Seek on a copy. Gives the groups as they were for the last step, and are for the next."""
-        copy = self.copied_to(copy_optimizer(optimizer, [[] for _ in self.groups]))
+    def rehearse(self, position: int, problems: Problems) -> list[list[Any]]:
+        """Seek a copy. Gives the groups as they were for the last step, and are for the next."""
         recent = []
         try:
-            for move, at in ((copy.seek, max(position - 1, 0)), (copy.advance, position)):
+            for move, at in ((self.seek, max(position - 1, 0)), (self.advance, position)):
                 move(at)
-                recent.append([group | {"lr": plain(group["lr"])} for group in copy.groups])
+                recent.append([group | {"lr": plain(group["lr"])} for group in self.groups])
         except Exception as error:  # A scheduler may run the user's code.
             problems.append(f"the scheduler cannot go to {position // self.period}: {error}")
         return recent

@@ -10,7 +10,6 @@ import optax
 import torch
 
 from optax_ext._leaves import PyTree
-from optax_ext._options import transformation
 
 from .._arrays import DTYPES, as_numpy
 from .._mapping import Link
@@ -66,7 +65,7 @@ class Stepper:
     """Steps a miniature and a transformation side by side. It compiles once."""
 
     def __init__(self, plan: OptimizerPlan, tx: Any, size: float = 1.0) -> None:
-        self.plan, self.tx = plan, transformation("tx", tx)
+        self.plan, self.tx = plan, tx
         self.gradients, self.passes = Gradients(plan, size), 0
         self.step_optax = quick_jit(self._step_optax)
 

@@ -44,12 +44,11 @@ def try_to_optax(plan: OptimizerPlan, timing: Timing, problems: Problems) -> Non
             _report(found, _NO_TWIN, problems)
 
 
-def try_to_torch(plan: OptimizerPlan, position: int, problems: Problems) -> None:
-    """Write the state of the optimizer's own equivalent into a miniature, at the run's rate."""
+def try_to_torch(plan: OptimizerPlan, problems: Problems) -> None:
+    """Write the state of the optimizer's own equivalent into a miniature, at the plan's rate."""
     if links := representatives(plan):
         with _trial(plan, problems.doubts):
             small = miniature(plan, links)
-            small.scheduler.seek(position)
             small = small._replace(scheduler=no_scheduler(small.optimizer))
             gradients = Gradients(small, 1.0)
             gradients.step_torch(gradients.draw(0))
@@ -63,8 +62,8 @@ def try_transformation(
 ) -> None:
     """Compare the user's transformation with the optimizer, from the run's own step.
 
-    It needs every leaf, since its masks may name them. All is in float64, where even a small
-    difference in the weight decay shows.
+    The plan's scheduler must stand at `position`. The trial needs every leaf, since masks may name
+    them. All is in float64, where even a small difference in the weight decay shows.
     """
     with _trial(plan, problems), jax.enable_x64(True):
         size = sum(link.tensor.numel() for link in plan.links)
@@ -78,7 +77,6 @@ def try_transformation(
         new |= {path: x for path, x in real.items() if not np.ndim(x) and not new[path].ndim}
         state = from_paths({path: _widened(x) for path, x in new.items()}, state)
         _write(small, state)
-        small.scheduler.seek(position)
         # Clipping belongs to PyTorch's loop, so the gradients stay below any usual limit, unless
         # the optimizer has a limit of its own.
         limits = (group.get("max_grad_norm", 0) for group in small.optimizer.param_groups)
