@@ -1,6 +1,6 @@
 """Optax transformations that take the same steps as their PyTorch originals."""
 
-from optax_ext import torch_optim
+from optax_ext import huggingface, torch_optim
 from optax_ext._adafactor_bv import adafactor_bv, scale_by_adafactor_bv
 from optax_ext._adamw_scale import adamw_scale
 from optax_ext._config import get_optimizer, get_schedule
@@ -24,6 +24,7 @@ __all__ = [
     "gauss_newton_bartlett",
     "get_optimizer",
     "get_schedule",
+    "huggingface",
     "hutchinson",
     "in_layout",
     "lion",
