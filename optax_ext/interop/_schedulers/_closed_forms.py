@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch.optim.lr_scheduler import CyclicLR, OneCycleLR
+from torch.optim.lr_scheduler import CyclicLR, LambdaLR, OneCycleLR
 
 from optax_ext import torch_optim
 from optax_ext._config import get_schedule
@@ -15,6 +15,7 @@ from .._arrays import plain
 from .._call import Call
 from .._problems import Problems
 from .._recognition import recognize
+from . import _huggingface
 
 _REMEDY = "pass an Optax schedule as scheduler, or a list of one for each group"
 
@@ -33,7 +34,9 @@ def closed_form(scheduler: Any, index: int, problems: Problems) -> Curves | None
 
 
 def is_stepped_per_batch(scheduler: Any) -> bool:
-    """Whether its class is meant to be stepped after every optimizer step, and never per epoch."""
+    """Whether it is meant to be stepped after every optimizer step, and never per epoch."""
+    if isinstance(scheduler, LambdaLR):
+        return all(map(_huggingface.schedule_name, scheduler.lr_lambdas))
     return isinstance(scheduler, CyclicLR | OneCycleLR) or hasattr(scheduler, "warmup_steps")
 
 
@@ -73,6 +76,18 @@ def _sequential(scheduler: Any, index: int, problems: Problems) -> Curves | None
     if len(rates) < len(stages):
         return None
     return Curves(Call(torch_optim.sequential_lr, (rates, _internals.milestones(scheduler))))
+
+
+def _lambda(scheduler: Any, index: int, problems: Problems) -> Curves | None:
+    factor = scheduler.lr_lambdas[index]
+    if (name := _huggingface.schedule_name(factor)) is None:
+        problems.append(f"this LambdaLR has no Optax equivalent; {_REMEDY}")
+        return None
+    try:
+        return Curves(_huggingface.twin(name, factor, plain(scheduler.base_lrs[index])))
+    except (ArithmeticError, TypeError, ValueError) as error:
+        problems.append(f"transformers' {name} schedule does not fit its twin ({error}); {_REMEDY}")
+        return None
 
 
 def _cyclic(scheduler: Any, index: int, problems: Problems) -> Curves | None:
@@ -137,6 +152,7 @@ _TORCH: dict[str, Callable[[Any, int, Problems], Curves | None]] = {
     "PolynomialLR": partial(_twin, torch_optim.polynomial_lr),
     "CosineAnnealingLR": partial(_twin, torch_optim.cosine_annealing_lr),
     "CosineAnnealingWarmRestarts": partial(_twin, torch_optim.cosine_annealing_warm_restarts),
+    "LambdaLR": _lambda,
     "SequentialLR": _sequential,
     "CyclicLR": _cyclic,
     "OneCycleLR": _one_cycle,

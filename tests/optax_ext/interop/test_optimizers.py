@@ -85,5 +85,6 @@ def test_every_twin_of_a_scheduler_has_a_closed_form():
 
     classes = set(map(key, torch.optim.lr_scheduler.__all__))
     assert set(map(key, torch_optim.__all__)) & classes == set(map(key, CLOSED_FORMS)) - {
-        "warmuplr"
+        "lambdalr",
+        "warmuplr",
     }
