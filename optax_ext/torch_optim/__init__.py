@@ -15,6 +15,7 @@ from optax_ext.torch_optim._cycles import (
     one_cycle_momentum,
 )
 from optax_ext.torch_optim._muon import muon
+from optax_ext.torch_optim._plateau import reduce_lr_on_plateau, report_metric
 from optax_ext.torch_optim._schedules import (
     constant_lr,
     cosine_annealing_lr,
@@ -51,6 +52,8 @@ __all__ = [
     "one_cycle_momentum",
     "polynomial_lr",
     "radam",
+    "reduce_lr_on_plateau",
+    "report_metric",
     "rmsprop",
     "sequential_lr",
     "sgd",

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import jax
 import optax
 import torch
 from torch.optim import lr_scheduler
@@ -137,6 +138,54 @@ def _sequential() -> Pair:
     ]
     case = _case("warm-up, cosine, restart", schedulers=schedulers, milestones=[10, 70])
     return Pair(make_torch, make_optax, cases=[case])
+
+
+def _plateau() -> Pair:
+    """`compare` can give only a constant metric, so hooks report one that changes, by epochs."""
+
+    def make_torch(params: Any, optimizer: str, learning_rate: float, **options: Any) -> Any:
+        made = getattr(torch.optim, optimizer)(params, lr=learning_rate)
+        made.plateau = lr_scheduler.ReduceLROnPlateau(made, **options)
+        return made, made.plateau
+
+    def make_optax(optimizer: str, **options: Any) -> Any:
+        return torch_optim.reduce_lr_on_plateau(getattr(torch_optim, optimizer.lower()), **options)
+
+    def by_epochs(description: str, sign: int, **options: Any) -> Case:
+        def metric(step: int) -> float:
+            return sign * (2 + math.exp(-step / 40) + 0.1 * math.sin(step))
+
+        def torch_hook(step: int, optimizer: Any) -> None:
+            if step % 3 == 2:
+                optimizer.plateau.step(metric(step))
+
+        def optax_hook(step: int, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
+            return grads, report(state, metric(step)) if step % 3 == 2 else state
+
+        hooks = {"torch_hook": torch_hook, "optax_hook": optax_hook}
+        return Case(description, options, settings=_SMALL | hooks)
+
+    report = jax.jit(torch_optim.report_metric)
+    halving: dict[str, Any] = dict(factor=0.5, patience=2)
+    cases = [
+        Case(
+            "defaults, with a metric that stands still at every step",
+            dict(optimizer="AdamW", learning_rate=0.01),
+            settings={**_SMALL, "update_args": {"value": 1.0}},
+        ),
+        by_epochs(
+            "Adafactor, whose rate is capped by 1/√n, down to min_lr",
+            sign=1,
+            **dict(halving, optimizer="Adafactor", learning_rate=0.5, threshold=0.03, min_lr=0.02),
+        ),
+        by_epochs(
+            "a rising metric, a cooldown, and cuts that are smaller than eps",
+            sign=-1,
+            **dict(halving, optimizer="SGD", learning_rate=0.1, cooldown=3, eps=0.01),
+            **dict(mode="max", threshold_mode="abs", threshold=0.1),
+        ),
+    ]
+    return Pair(make_torch, make_optax, cases=cases)
 
 
 def _clipping(name: str, *cases: Case) -> Pair:
@@ -297,6 +346,7 @@ _PAIRS = {
         final_div_factor=1,
     ),
     "sequential_lr": _sequential(),
+    "reduce_lr_on_plateau": _plateau(),
     "clip_grad_norm": _clipping(
         "clip_grad_norm",
         _case("clipping about half of the steps", max_norm=0.5),

@@ -55,7 +55,7 @@ def test_close_in_float32(name):
     assert name == "muon" or report.floor_multiple < 8
 
 
-@pytest.mark.parametrize("name", torch_optim.__all__)
+@pytest.mark.parametrize("name", sorted({*torch_optim.__all__} - {"report_metric"}))
 def test_a_case_varies_every_option(name):
     varied = {key for case in PAIRS[f"torch_optim.{name}"].cases for key in case.options}
     options = set(inspect.signature(getattr(torch_optim, name)).parameters)

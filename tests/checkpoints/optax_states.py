@@ -1,15 +1,25 @@
 """The state of each Optax transformation, after three steps."""
 
+from functools import partial
+
 import optax_ext
 from tests.checkpoints import FORMAT_1
 from tests.checkpoints.flax_files import serialized
 from tests.optax_ext.problem import OPTIMIZERS, TRANSFORMS, make_params, run
+
+
+def _after_a_cut():
+    """A metric that stands still cuts the rate at the second step, and again at the fifth."""
+    tx = TRANSFORMS["torch_optim.reduce_lr_on_plateau"](factor=0.5, patience=0, cooldown=2)
+    return tx._replace(update=partial(tx.update, value=1.0))
+
 
 CASES = {
     **{
         name: TRANSFORMS[name]
         for name in [*OPTIMIZERS, "prodigy-sliced", "sam", "master_weights", "in_layout"]
     },
+    "torch_optim.reduce_lr_on_plateau": _after_a_cut,
     "config-adamw_scale": lambda: optax_ext.get_optimizer({"optimizer": "adamw_scale"}),
 }
 

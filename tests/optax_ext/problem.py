@@ -31,6 +31,9 @@ TRANSFORMS = {
     "in_layout": partial(
         optax_ext.in_layout, optax_ext.xadam(RATE), partial(jax.tree.map, jnp.transpose)
     ),
+    "torch_optim.reduce_lr_on_plateau": partial(
+        torch_optim.reduce_lr_on_plateau, torch_optim.adam, learning_rate=RATE
+    ),
     "torch_optim.clip_grad_norm": partial(torch_optim.clip_grad_norm, 1.0),
     "torch_optim.clip_grad_value": partial(torch_optim.clip_grad_value, 0.5),
 }

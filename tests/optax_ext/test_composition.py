@@ -98,7 +98,11 @@ def test_apply_if_finite(name):
 @every_transform
 def test_inject_hyperparams(name):
     factory = TRANSFORMS[name]
-    structural = {"prodigy-sliced": "slice_p", "in_layout": "view"}.get(name, ())
+    structural = {
+        "prodigy-sliced": "slice_p",
+        "in_layout": "view",
+        "torch_optim.reduce_lr_on_plateau": ("optimizer", "patience", "cooldown"),
+    }.get(name, ())
     tx = optax.inject_hyperparams(factory.func, structural)(*factory.args, **factory.keywords)
     assert_same_path(run(tx, make_params())[0], plain_run(name), make_params())
 

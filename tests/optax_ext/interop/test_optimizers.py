@@ -84,6 +84,7 @@ def test_every_twin_of_a_scheduler_has_a_closed_form():
         return name.rpartition(".")[2].replace("_", "").lower()
 
     classes = set(map(key, torch.optim.lr_scheduler.__all__))
+    classes.remove("reducelronplateau")  # It has a state and no curve.
     assert set(map(key, torch_optim.__all__)) & classes == set(map(key, CLOSED_FORMS)) - {
         "lambdalr",
         "warmuplr",
