@@ -6,18 +6,35 @@ import os
 import jax
 import pytest
 
+from parity_tests import compare
 from parity_tests._optimizer._compiling import quick_options
 
 # The tests are small and run two at a time, so handing work to other threads only costs.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 jax.config.update("jax_cpu_enable_async_dispatch", False)
 
-jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)  # For the tests on a mesh.
 
 # With this flag XLA reads the variable again for each program.
 os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_flags_reset=true".strip()
 USUAL_OPTIONS = {"xla_backend_optimization_level": 3, "xla_cpu_use_fusion_emitters": True}
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        choices=["cpu", "cuda"],
+        default="cpu",
+        help="where JAX, compare and the tests that take the `device` fixture compute",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("device") == "cpu":
+        jax.config.update("jax_platforms", "cpu")
+    else:  # JAX then fails if it has no GPU, and leaves memory for PyTorch and the other workers.
+        jax.config.update("jax_platforms", "cuda,cpu")
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def pytest_collection_finish():
@@ -26,12 +43,20 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
-def _compiler(request, monkeypatch):
+def device(request, monkeypatch):
+    """The PyTorch device that --device names. It is `compare`'s default too."""
+    name = request.config.getoption("device")
+    monkeypatch.setitem(compare.__kwdefaults__, "device", name)
+    return name
+
+
+@pytest.fixture(autouse=True)
+def _compiler(request, monkeypatch, device):
     """Most programs here are tiny, and compile in half the time without XLA's last passes.
 
-    A test that is marked `real_compiler` or `slow` is compiled as users' programs are.
+    A test that is marked `real_compiler` or `slow`, or is on a GPU, is compiled as usual.
     """
-    if quick_options():
+    if device == "cpu" and quick_options():
         is_real = any(map(request.node.get_closest_marker, ("real_compiler", "slow")))
         options = USUAL_OPTIONS if is_real else quick_options()
         flags = [f"--{name}={str(value).lower()}" for name, value in options.items()]

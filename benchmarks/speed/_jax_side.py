@@ -2,6 +2,8 @@
 
 import gc
 import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -32,7 +34,7 @@ class JaxSide:
 
     def add(self) -> Contender:
         """θ ← θ + g in place, which measures the bandwidth."""
-        return self._contender(self._add)
+        return self.contender(self._add)
 
     def contenders(self, match: Match, compiles: int) -> dict[str, Contender]:
         """Ours and stock Optax's. A compile time is the least of up to `compiles` tries."""
@@ -44,7 +46,17 @@ class JaxSide:
             ours, stock = (min(self._compile_seconds[tx]) for tx in pair.values())
             if ours < (1 - _CLOSE) * stock or (tries > 1 and ours > (1 + _CLOSE) * stock):
                 break
-        return {name: self._contender(tx) for name, tx in pair.items()}
+        return {name: self.contender(tx) for name, tx in pair.items()}
+
+    def compile_together(self, txs: Iterable[optax.GradientTransformation]) -> None:
+        """Compile on every core at once. That is quicker, but gives no compile times."""
+        with ThreadPoolExecutor() as pool:
+            started = {tx: pool.submit(self._lower(tx).compile) for tx in dict.fromkeys(txs)}
+        self._programs |= {tx: program.result() for tx, program in started.items()}
+
+    def _lower(self, tx: optax.GradientTransformation, state: Any = None) -> Any:
+        state = jax.eval_shape(tx.init, self.params) if state is None else state
+        return jit_step(tx).lower(self.params, state, self.grads)
 
     def _compile(self, tx: optax.GradientTransformation) -> None:
         """Trace, lower and compile, with nothing left from earlier programs."""
@@ -52,10 +64,11 @@ class JaxSide:
         jax.clear_caches()
         gc.collect()
         start = time.perf_counter()
-        self._programs[tx] = jit_step(tx).lower(self.params, state, self.grads).compile()
+        self._programs[tx] = self._lower(tx, state).compile()
         self._compile_seconds.setdefault(tx, []).append(time.perf_counter() - start)
 
-    def _contender(self, tx: optax.GradientTransformation) -> Contender:
+    def contender(self, tx: optax.GradientTransformation) -> Contender:
+        """A transformation that has been compiled, with a new state."""
         program, state = self._programs[tx], tx.init(self.params)
         # Stock Prodigy's state holds the parameters themselves, and both are donated.
         shared = set(map(id, self.params))
@@ -64,12 +77,15 @@ class JaxSide:
         def step() -> None:
             nonlocal state
             self.params, state = program(self.params, state, self.grads)
+
+        def wait() -> None:
             jax.block_until_ready((self.params, state))
 
         step()
+        wait()
         figures = Figures(
             state_bytes=sum(x.nbytes for x in jax.tree.leaves(state)),
             temporary_bytes=program.memory_analysis().temp_size_in_bytes,
-            compile_seconds=min(self._compile_seconds[tx]),
+            compile_seconds=min(self._compile_seconds.get(tx, []), default=None),
         )
-        return Contender(step, figures)
+        return Contender(step, figures, wait)

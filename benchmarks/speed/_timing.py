@@ -24,10 +24,21 @@ class Figures:
 
 @dataclass
 class Contender:
-    """A step that has been warmed up, and returns only when the device has finished."""
+    """A step that has been warmed up, and a way to wait until the device has finished it."""
 
     step: Callable[[], object]
     figures: Figures
+    wait: Callable[[], object] = lambda: None
+
+    def time(self, burst: int = 1) -> float:
+        """The seconds per step of `burst` steps, with one wait at their end."""
+
+        def run() -> None:
+            for _ in range(burst):
+                self.step()
+            self.wait()
+
+        return timed(run) / burst
 
 
 def timed(function: Callable[[], object]) -> float:
@@ -42,7 +53,7 @@ def timed(function: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def interleave(contenders: list[Contender], rounds: int) -> None:
+def interleave(contenders: list[Contender], rounds: int, burst: int = 1) -> None:
     """Add samples to each contender's figures. Every round starts with another one."""
     start = time.perf_counter()
     for done in range(rounds):
@@ -50,4 +61,4 @@ def interleave(contenders: list[Contender], rounds: int) -> None:
             break
         first = done % len(contenders)
         for contender in contenders[first:] + contenders[:first]:
-            contender.figures.samples.append(timed(contender.step))
+            contender.figures.samples.append(contender.time(burst))

@@ -1,13 +1,13 @@
 """The contenders in PyTorch: `torch_ref`, its step under `torch.compile`, and fused AdamW."""
 
-from collections.abc import Callable
+from functools import partial
 
 import jax
 import numpy as np
 import torch
 
 from benchmarks._optimizers import MATCHES
-from benchmarks.speed._timing import Contender, Figures, timed
+from benchmarks.speed._timing import Contender, Figures
 from tests.optimizer_table import BENCHMARK_RATE
 
 ON_GPU = torch.cuda.is_available()
@@ -19,30 +19,29 @@ def describe() -> dict[str, str]:
     return {"torch": torch.__version__, "torch device": device}
 
 
-def _finished(step: Callable[[], object]) -> Callable[[], None]:
-    def run() -> None:
-        step()
-        if ON_GPU:
-            torch.cuda.synchronize()
-
-    return run
+def wait() -> None:
+    """Return when the device has finished."""
+    if ON_GPU:
+        torch.cuda.synchronize()
 
 
-def _eager(optimizer: torch.optim.Optimizer) -> Contender:
-    step = _finished(optimizer.step)
-    step()
+def eager(optimizer: torch.optim.Optimizer) -> Contender:
+    """`optimizer.step`, once it has made its state."""
+    optimizer.step()
+    wait()
     states = [state for state in optimizer.state.values() if isinstance(state, dict)]
     size = sum(x.nbytes for state in states for x in state.values() if torch.is_tensor(x))
-    return Contender(step, Figures(size))
+    return Contender(optimizer.step, Figures(size), wait)
 
 
 def _compiled(optimizer: torch.optim.Optimizer, state_bytes: int) -> Contender:
     """`torch.compile(optimizer.step)`, as a user would write it."""
     torch.compiler.reset()
-    step = _finished(torch.compile(optimizer.step))
+    contender = Contender(torch.compile(optimizer.step), Figures(state_bytes), wait)
     # A Python number that changes between steps is first taken for a constant, so compiling may
     # go on in the second step.
-    return Contender(step, Figures(state_bytes, compile_seconds=timed(step) + timed(step)))
+    contender.figures.compile_seconds = contender.time() + contender.time()
+    return contender
 
 
 class TorchSide:
@@ -64,14 +63,14 @@ class TorchSide:
         torch.cuda.empty_cache()
         found = {}
         if self.same_device:
-            add = _finished(lambda: torch._foreach_add_(self.params, self.grads))
-            found["add in torch"] = Contender(add, Figures())
+            add = partial(torch._foreach_add_, self.params, self.grads)
+            found["add in torch"] = Contender(add, Figures(), wait)
         if name == "torch_optim.adamw":
             fused = torch.optim.AdamW(self.params, BENCHMARK_RATE, fused=True)
-            found["fused AdamW"] = _eager(fused)
+            found["fused AdamW"] = eager(fused)
         if reference := MATCHES[name].reference:
             optimizer = reference(self.params)
-            found["torch_ref"] = eager = _eager(optimizer)
+            found["torch_ref"] = plain = eager(optimizer)
             if self.compiled:
-                found["torch.compile"] = _compiled(optimizer, eager.figures.state_bytes)
+                found["torch.compile"] = _compiled(optimizer, plain.figures.state_bytes)
         return found

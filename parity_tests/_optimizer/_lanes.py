@@ -1,5 +1,6 @@
 """Step both sides together and judge them as they go."""
 
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -12,6 +13,8 @@ from ._judge import SHADOW_TOLERANCE, Both, Floor, Meter, Record, epsilon
 from ._problem import Arrays, Gradients, Packing
 from ._runners import GradientAt, OptaxRunner, Sides, TorchRunner, gradient_at, rounded
 
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+
 
 def check_device(name: str) -> torch.device:
     """Return the PyTorch device called `name`, if it works."""
@@ -22,8 +25,23 @@ def check_device(name: str) -> torch.device:
         raise ValueError(f"PyTorch cannot use device={name!r}: {reason}") from None
 
 
-def _jax_device(device: torch.device) -> jax.Device:
+def _start_jax() -> None:
+    """Start JAX, if nothing has yet, so that it takes a GPU's memory only as it needs it.
+
+    By default it takes three quarters at once, which PyTorch's model would then lack.
+    """
+    is_users = _PREALLOCATE in os.environ
+    os.environ.setdefault(_PREALLOCATE, "false")
+    try:
+        jax.devices()
+    finally:
+        if not is_users:
+            del os.environ[_PREALLOCATE]
+
+
+def jax_device(device: torch.device) -> jax.Device:
     """Return the same GPU in JAX if it has one, or else the CPU."""
+    _start_jax()
     if device.type == "cuda" and jax.default_backend() == "gpu":
         return jax.devices()[device.index or 0]
     return jax.devices("cpu")[0]
@@ -37,7 +55,7 @@ class Lane:
     ) -> None:
         self.packing = packing = Packing(start)
         self.torch = TorchRunner(sides, packing, dtype, str(device))
-        self.optax = OptaxRunner(sides, packing, dtype, _jax_device(device))
+        self.optax = OptaxRunner(sides, packing, dtype, jax_device(device))
         self.start = packing.flatten(start)
         self.now = Both(self.start, self.start)
         self.torch.reset(self.start)

@@ -84,11 +84,11 @@ class TorchRunner:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
     def _tensors(self, vector: np.ndarray) -> dict[str, torch.Tensor]:
+        """Split the vector on the device, since a GPU is waited for after every transfer."""
         dtype = getattr(torch, self.dtype)
-        return {
-            name: torch.tensor(leaf, dtype=dtype, device=self.device)
-            for name, leaf in self.packing.split(rounded(vector, self.dtype)).items()
-        }
+        whole = torch.tensor(rounded(vector, self.dtype), dtype=dtype, device=self.device)
+        leaves: Mapping[str, Any] = self.packing.split(whole)
+        return {name: leaf.clone() for name, leaf in leaves.items()}
 
     def _set_gradient(self, gradient: np.ndarray) -> None:
         for name, leaf in self._tensors(gradient).items():

@@ -58,7 +58,7 @@ def test_no_recording_has_gone_missing():
 
 @pytest.mark.parametrize("side", [TorchRunner, OptaxRunner], ids=["torch", "optax"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
-def test_a_recorded_run_is_reproduced(case, side):
+def test_a_recorded_run_is_reproduced(case, side, device):
     name, tolerance = case["name"], case["tolerance"]
     pair, options = PAIRS[name.split("-")[0]], pair_options(case)
     sides = Sides(
@@ -68,7 +68,8 @@ def test_a_recorded_run_is_reproduced(case, side):
         closure="sam" in case or options.get("optimizer") == "sam_adamw",
         **(hessian_every(case["hessian_every"]) if "hessian_every" in case else {}),
     )
-    path = np.array([flatten(p) for p in trajectory(side, sides, START, gradients, case["steps"])])
+    steps = trajectory(side, sides, START, gradients, case["steps"], device)
+    path = np.array([flatten(params) for params in steps])
 
     distances = TRACES[f"distance/{name}"]
     travelled = np.linalg.norm(path - flatten(START), axis=1)
