@@ -43,6 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     add = check.add_argument
     add("names", nargs="*", metavar="NAME", help="a built-in pair (default: all), or module:pair")
     add("--config", action="append", default=[], metavar="FILE", help="a YAML, JSON or TOML config")
+    add("--total-steps", type=_positive, metavar="N", help="of a config that counts in epochs")
     add("--steps", type=_positive, help=f"steps per case (default: {DEFAULT_STEPS})")
     add("--horizon", type=_count, help="the rates must agree up to this step; 0 looks no further")
     add("--dtype", type=str.lower, choices=DTYPES, help="default: float64")
@@ -70,7 +71,8 @@ def _run(args: argparse.Namespace) -> bool:
         _withdraw_verdict(args)
     from parity_tests._cli._targets import find_pairs  # It loads JAX, which takes a while.
 
-    pairs = find_pairs(getattr(args, "names", []), getattr(args, "config", []))
+    total_steps = getattr(args, "total_steps", None)
+    pairs = find_pairs(getattr(args, "names", []), getattr(args, "config", []), total_steps)
     require("rich")
     from parity_tests._cli import _commands
 

@@ -12,7 +12,7 @@ from typing import Any
 import optax
 
 import optax_ext
-from optax_ext import torch_optim
+from optax_ext import huggingface, torch_optim
 
 Options = Mapping[str, Any]
 BENCHMARK_RATE = 1e-4
@@ -71,7 +71,7 @@ class Row:
 
     @property
     def is_twin(self) -> bool:
-        return self.torch_name.startswith("torch.optim.")
+        return not self.torch_name.startswith("torch_ref.")
 
 
 def _twin(name: str, traffic: int, options: Options | None = None, **fields: Any) -> Row:
@@ -200,5 +200,13 @@ TABLE: dict[str, Row] = {
         whole_leaves=True,
         matrices_only=True,
         tolerance=2e-2,  # It rounds its sums to bfloat16.
+    ),
+    "huggingface.adafactor": Row(
+        huggingface.adafactor,
+        "transformers.Adafactor",
+        Peer(optax.adafactor(BENCHMARK_RATE), "adafactor", 1.1, 24, dict(relative_step=False)),
+        optax_options=dict(b1=0.9),
+        move=Move(dict(lr=0.05, relative_step=False, beta1=0.9), in_layout=True),
+        whole_leaves=True,
     ),
 }

@@ -98,7 +98,7 @@ def looks_like_a_setting(path: tuple[str, ...], *, nearby: bool) -> bool:
 
     A short word such as `eps`, or a misspelling, counts only `nearby` the settings that are read.
     """
-    if is_housekeeping(path):
+    if is_housekeeping(path) or path[-1] == "default_optim":  # A constant of TrainingArguments.
         return False
     words, key = _words(" ".join(path)), squash(path[-1])
     if _CERTAIN.search(words):

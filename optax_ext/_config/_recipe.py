@@ -35,6 +35,15 @@ _RUN_LENGTH = 2  # The rank of a key that only stands in for total_steps.
 _UNREAD = "not read"
 
 
+def complaint_about(unfollowed: dict[str, str]) -> str | None:
+    """One sentence with the keys that are not followed, grouped by their reasons."""
+    by_reason = defaultdict(list)
+    for label, reason in sorted(unfollowed.items()):
+        by_reason[reason].append(label)
+    parts = [f"{', '.join(labels)} ({reason})" for reason, labels in by_reason.items()]
+    return f"config has settings that are not followed: {'; '.join(parts)}" if parts else None
+
+
 @dataclass(frozen=True)
 class Recipe:
     """What a config asks for. The values are not yet checked."""
@@ -44,14 +53,11 @@ class Recipe:
     about_options: set[str]  # Those of `unfollowed` that the schedule does not depend on.
     unrelated: int
     sections: list[str]  # Those that name an optimizer, if there is a choice.
+    for_trainer: bool  # It was seen to be written for Hugging Face's Trainer.
 
     def complaint(self, *, options: bool = True) -> str | None:
-        by_reason = defaultdict(list)
-        for label, reason in sorted(self.unfollowed.items()):
-            if options or label not in self.about_options:
-                by_reason[reason].append(label)
-        parts = [f"{', '.join(labels)} ({reason})" for reason, labels in by_reason.items()]
-        return f"config has settings that are not followed: {'; '.join(parts)}" if parts else None
+        skipped = set() if options else self.about_options
+        return complaint_about({k: why for k, why in self.unfollowed.items() if k not in skipped})
 
     def warn(self, *, options: bool = True) -> None:
         if complaint := self.complaint(options=options):
@@ -66,7 +72,9 @@ def read_recipe(config: Any, total_steps: int | None = None) -> Recipe:
     about_options = set(reader.unfollowed)
     reader.read_schedule(total_steps)
     unrelated = reader.name_the_rest()
-    return Recipe(reader.settings, reader.unfollowed, about_options, unrelated, sections)
+    return Recipe(
+        reader.settings, reader.unfollowed, about_options, unrelated, sections, reader.for_trainer
+    )
 
 
 def _setting(entry: Entry) -> str | None:
@@ -306,6 +314,10 @@ class _Reader:
 
     def _read_warmup(self, *, rounds_up: bool) -> None:
         steps, ratio = self.take("warmup_steps"), self.take("warmup_ratio")
+        if steps is not None and isinstance(steps.value, float) and 0 < steps.value < 1:
+            if ratio is not None and ratio.value != steps.value:
+                self.skip(ratio, f"{steps.label} is used instead")
+            steps, ratio, rounds_up = None, steps, True  # The Trainer's way to write a ratio.
         if steps is not None:
             self.settings["warmup_steps"] = steps.value
         if ratio is None or not (share := number("warmup_ratio", ratio.value, "[0, 1]")):

@@ -99,7 +99,7 @@ def _cosine_with_restarts(warmup: float, total: float, *, num_cycles: float = 1)
     end = min(math.ceil(warmup + length), LAST_STEP)
     starts = [math.ceil(warmup)]
     while starts[-1] < end:
-        next_cycle = math.floor(phase(starts[-1])) + 1
+        next_cycle = phase(starts[-1]) // 1 + 1
         starts.append(bisect.bisect_left(range(end), next_cycle, starts[-1], key=phase))
     lasts = np.array(starts[1:] or [end], np.int32) - 1
     shares_left = [1 - phase(int(t)) % 1 for t in lasts]
@@ -220,6 +220,13 @@ CURVES: Mapping[str, Callable[..., Curve]] = {
     "cosine_warmup_with_min_lr": _cosine_warmup_with_min_lr,
     "warmup_stable_decay": _warmup_stable_decay,
 }
+
+
+def needs_length(name: str, options: Any) -> bool:
+    """Whether a schedule depends on `num_training_steps`."""
+    if name == "warmup_stable_decay":
+        return not isinstance(options, Mapping) or options.get("num_stable_steps") is None
+    return name in CURVES and "total" in inspect.signature(CURVES[name]).parameters
 
 
 def _options(name: str, given: Any) -> dict[str, Any]:

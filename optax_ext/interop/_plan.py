@@ -49,8 +49,8 @@ class OptimizerPlan(NamedTuple):
         """What may be part of this run, and is not moved to Optax."""
         if any(map(_internals.has_step_hooks, (self.optimizer, self.adapter.optimizer))):
             yield "The optimizer has step hooks, which are not moved. Port any that change a step."
-        rates = {plain(group["lr"]) for group in self.optimizer.param_groups}
-        first = plain(self.optimizer.defaults["lr"])
+        rates = {plain(group["lr"]) or 0 for group in self.optimizer.param_groups}
+        first = plain(self.optimizer.defaults["lr"]) or 0  # An Adafactor may have none.
         if (
             self.scheduler.scheduler is None
             and len(rates) == 1

@@ -1,5 +1,6 @@
 """What `--config FILE` and `--config FILE:SECTION` check."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +14,8 @@ from parity_tests._extras import require
 from parity_tests._optimizer._pair import Pair
 from parity_tests._report import printable
 
+from ._config_trainer import is_for_trainer, trainer_pair
+
 
 def split_target(target: str) -> tuple[str, str | None]:
     """The file and the section. A colon in the name of a file that exists is part of the name."""
@@ -22,24 +25,62 @@ def split_target(target: str) -> tuple[str, str | None]:
     )
 
 
-def config_target(target: str) -> Pair:
+def config_target(target: str, total_steps: int | None = None) -> Pair:
     path, section = split_target(target)
     whole = read_config(path)
     try:
         config, keys = (whole, ()) if section is None else _section(whole, section)
-        recipe = read_recipe(config)
-        _check(recipe, path)
-        require("torch")
-        from ._config_pair import config_pair
-
-        pair = config_pair(config)
+        pair, summary, count = _either_pair(config, target, total_steps)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{target}: {error}") from error
-    print(printable(f"{target}: {_summary(recipe)}"))
+    unrelated = f"; {count} unrelated key{'s' * (count != 1)} ignored" * bool(count)
+    print(printable(f"{target}: {summary}{unrelated}"))
     if outside := _settings_outside(whole, keys):
         more = f" and {len(outside) - 10} more" if len(outside) > 10 else ""
         print(printable(f"Outside the section, and not checked: {', '.join(outside[:10])}{more}"))
     return pair
+
+
+def _either_pair(
+    config: Mapping[Any, Any], target: str, total_steps: int | None
+) -> tuple[Pair, str, int]:
+    """A config with the Trainer's keys may also be one that our own factories follow in full.
+
+    They get it unless it is sure to be the Trainer's, and also if the Trainer cannot be checked.
+    """
+    if not is_for_trainer(config):
+        return _factories_pair(config, target, total_steps)
+    try:
+        ours = _factories_pair(config, target, total_steps)
+    except (TypeError, ValueError):
+        return trainer_pair(config, total_steps)
+    if read_recipe(config).for_trainer:
+        with contextlib.suppress(TypeError, ValueError):
+            return trainer_pair(config, total_steps)
+    return ours
+
+
+def _factories_pair(
+    config: Mapping[Any, Any], target: str, total_steps: int | None
+) -> tuple[Pair, str, int]:
+    stated = read_recipe(config).settings.get("total_steps")
+    if total_steps and stated is None:
+        config = {**config, "total_steps": total_steps}
+    elif total_steps not in (None, stated):
+        raise ValueError(f"--total-steps is {total_steps}, but it gives {stated}: give just one")
+    recipe = read_recipe(config)
+    try:
+        _check(recipe, split_target(target)[0])
+    except ValueError as error:
+        inner = [key for key, x in config.items() if isinstance(x, Mapping) and is_for_trainer(x)]
+        if len(inner) != 1:
+            raise
+        there = f"{target}{':' if split_target(target)[1] is None else '.'}{inner[0]}"
+        raise ValueError(f"{error}. For the Trainer's arguments, use --config {there}") from error
+    require("torch")
+    from ._config_pair import config_pair
+
+    return config_pair(config), _summary(recipe), recipe.unrelated
 
 
 def _section(config: Mapping[Any, Any], section: str) -> tuple[Mapping[Any, Any], tuple[str, ...]]:
@@ -82,8 +123,7 @@ def _summary(recipe: Recipe) -> str:
     parts += [f"lr_scheduler {settings.get('lr_scheduler', 'constant')}"]
     for table in ("lr_scheduler_kwargs", "optimizer_kwargs"):
         parts += [f"{key} {value}" for key, value in sorted(settings.get(table, {}).items())]
-    count = recipe.unrelated
-    return ", ".join(parts) + f"; {count} unrelated key{'s' * (count != 1)} ignored" * bool(count)
+    return ", ".join(parts)
 
 
 def _settings_outside(config: Mapping[Any, Any], section: tuple[str, ...]) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 from parity_tests._extras import require
 from parity_tests._optimizer._pair import Case, Pair
 from parity_tests._report import Report
-from parity_tests.pairs import load_pairs
+from parity_tests.pairs import left_out, load_pairs
 
 from ._config_target import config_target
 from ._folders import Folder, import_file
@@ -84,6 +84,8 @@ def _own_pairs(name: str) -> dict[str, Pair]:
     """Return the pair of that name, and those under it: torch_optim has torch_optim.adam."""
     pairs = load_pairs()
     chosen = {key: pair for key, pair in pairs.items() if f"{key}.".startswith(f"{name.lower()}.")}
+    if not chosen and (cause := left_out().get(name.lower().partition(".")[0])):
+        raise ValueError(cause)
     if not chosen:
         raise ValueError(
             f"there is no pair {name!r}; give my_module:my_pair or one of {', '.join(pairs)}"
@@ -91,12 +93,20 @@ def _own_pairs(name: str) -> dict[str, Pair]:
     return {key: _looking_ahead_once(pair) for key, pair in chosen.items()}
 
 
-def find_pairs(names: Sequence[str], configs: Sequence[str]) -> dict[str, Pair]:
+def find_pairs(
+    names: Sequence[str], configs: Sequence[str], total_steps: int | None = None
+) -> dict[str, Pair]:
     """Return the pairs for these names and config files; or all of ours if there are none."""
-    pairs = {path: config_target(path) for path in configs}
+    if total_steps and not configs:
+        raise ValueError(
+            "--total-steps goes with --config; to set the length of a check, use --steps"
+        )
+    pairs = {path: config_target(path, total_steps) for path in configs}
     require("torch")
     folder_at = functools.cache(Folder)
     for name in names:
         is_users = ":" in name or name.endswith(".py")
         pairs |= {name: _users_pair(name, folder_at)} if is_users else _own_pairs(name)
+    for cause in () if pairs else left_out().values():
+        print(f"Left out: {cause}")
     return pairs or {name: _looking_ahead_once(pair) for name, pair in load_pairs().items()}

@@ -1,7 +1,11 @@
-"""The project's own pairs. Each public module here has `PAIRS`, a dict from names to pairs."""
+"""The project's own pairs. Each public module here has `PAIRS`, a dict from names to pairs.
+
+One whose PyTorch side is another library's also has `NEEDS`, which says what is not installed.
+"""
 
 import importlib
 import pkgutil
+from types import ModuleType
 
 from parity_tests._extras import require
 from parity_tests._optimizer._pair import Pair
@@ -9,14 +13,27 @@ from parity_tests._optimizer._pair import Pair
 __all__ = ["load_pairs"]
 
 
-def load_pairs() -> dict[str, Pair]:
-    """Return every pair, by name."""
+def _modules() -> dict[str, ModuleType]:
     require("torch")
+    names = [x.name for x in pkgutil.iter_modules(__path__) if not x.name.startswith("_")]
+    return {name: importlib.import_module(f"{__name__}.{name}") for name in names}
+
+
+def left_out() -> dict[str, str]:
+    """Return why, for each family of pairs that cannot run here."""
+    return {
+        name: f"the {name} pairs need {needs}"
+        for name, module in _modules().items()
+        if (needs := getattr(module, "NEEDS", None))
+    }
+
+
+def load_pairs() -> dict[str, Pair]:
+    """Return every pair, by name. Those of `huggingface` are left out without transformers."""
     pairs: dict[str, Pair] = {}
-    for module in pkgutil.iter_modules(__path__):
-        if not module.name.startswith("_"):
-            found = importlib.import_module(f"{__name__}.{module.name}").PAIRS
-            if repeated := pairs.keys() & found.keys():
-                raise ValueError(f"pairs/{module.name}.py repeats the names {sorted(repeated)}")
-            pairs |= found
+    for name, module in _modules().items():
+        if not getattr(module, "NEEDS", None):
+            if repeated := pairs.keys() & module.PAIRS.keys():
+                raise ValueError(f"pairs/{name}.py repeats the names {sorted(repeated)}")
+            pairs |= module.PAIRS
     return dict(sorted(pairs.items()))

@@ -1,10 +1,10 @@
-"""The pairs of optax_ext and torch_ref. The twins of torch.optim have tests of their own."""
+"""The pairs of optax_ext and torch_ref. The twins of other libraries have tests of their own."""
 
 import pytest
 
 from parity_tests.pairs import load_pairs
 
-PAIRS = {name: pair for name, pair in load_pairs().items() if not name.startswith("torch_optim")}
+PAIRS = {name: pair for name, pair in load_pairs().items() if "." not in name}
 
 
 def each(field):

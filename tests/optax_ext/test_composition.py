@@ -48,12 +48,16 @@ each_form = pytest.mark.parametrize(
 def test_the_table_holds_every_exported_transformation():
     exported = {
         prefix + name
-        for prefix, module in (("", optax_ext), ("torch_optim.", torch_optim))
+        for prefix, module in (
+            ("", optax_ext),
+            ("torch_optim.", torch_optim),
+            ("huggingface.", optax_ext.huggingface),
+        )
         for name in module.__all__
         if getattr(getattr(module, name), "__annotations__", {}).get("return")
         is optax.GradientTransformationExtraArgs
     }
-    assert exported - set(TRANSFORMS) == {"get_optimizer"}
+    assert exported - set(TRANSFORMS) == {"get_optimizer", "huggingface.get_optimizer"}
     is_optimizer = {k for k, f in TRANSFORMS.items() if "weight_decay" in f.func.__annotations__}
     assert is_optimizer - {"prodigy-sliced"} == TABLE.keys()
 

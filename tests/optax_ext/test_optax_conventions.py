@@ -25,7 +25,7 @@ MASK = {"thin": True, "wide": False}
 @every_optimizer
 def test_the_rate_and_the_decay_are_annotated_as_optax_s_schedule_tests_require(name):
     options = inspect.signature(OPTIMIZERS[name]).parameters
-    assert options["learning_rate"].annotation == optax.ScalarOrSchedule
+    assert options["learning_rate"].annotation | None == optax.ScalarOrSchedule | None
     assert options["weight_decay"].annotation == optax.ScalarOrSchedule
 
 

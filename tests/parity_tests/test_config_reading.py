@@ -76,6 +76,7 @@ SPELLINGS = {
         warmup_ratio=0.2,
         num_training_steps=10,
     ),
+    "a ratio as warmup_steps": OURS | dict(warmup_steps=0.11),
     "spaces": {f" {key} ": value for key, value in OURS.items()},
     "hyphens": {key.replace("_", "-"): value for key, value in OURS.items()},
     "camel case": {key.title().replace("_", ""): value for key, value in OURS.items()},
@@ -224,6 +225,12 @@ def test_an_error_names_the_key(side, extra, cause):
         side(ADAMW | extra)
 
 
+def test_real_training_arguments_draw_only_the_warning_about_clipping():
+    args = transformers.TrainingArguments(max_steps=10, warmup_steps=0.25, use_cpu=True)
+    assert named(in_optax(args).warned) == named(in_torch(args).warned) == {"max_grad_norm"}
+    assert read_recipe(args).settings["warmup_steps"] == 3
+
+
 def test_every_twin_has_a_name_and_the_same_options_on_both_sides():
     classes = {name.lower() for name in torch.optim.__all__}
     assert FACTORIES.keys() == CLASSES.keys() > classes & set(torch_optim.__all__) > {"sgd", "muon"}
@@ -260,7 +267,7 @@ SETTINGS = st.one_of(
     OPTIONS,
     entry("lr|learning_rate|LR|base_lr", 0.01, "1e-2", 0.02, "auto"),
     entry("lr_scheduler|lr_scheduler_type|sched", "Cosine", "linear", "polynomial", "constant"),
-    entry("warmup_steps|num_warmup_steps|warmup_iters|wamrup_steps", 0, 2, "3"),
+    entry("warmup_steps|num_warmup_steps|warmup_iters|wamrup_steps", 0, 2, "3", 0.25),
     entry("warmup_ratio|min_lr|eta_min|power|grad_clip|max_grad_norm", 0, 0.25, 0.001),
     entry("total_steps|max_steps|max_iters|num_train_epochs", 8, "1e1"),
     entry("seed|ema_decay|save_optimizer|name|type", 1, "cosine", ""),

@@ -26,6 +26,7 @@ sys.meta_path.insert(0, Missing())
     ("package", "never"),
     [
         ("optax_ext", {"torch", "flax", "torch_ref", "parity_tests", "rich", "matplotlib"}),
+        ("optax_ext.huggingface", {"torch", "transformers"}),
         ("torch_ref", {"jax", "optax", "optax_ext", "parity_tests"}),
     ],
 )

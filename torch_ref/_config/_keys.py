@@ -112,7 +112,7 @@ def sounds_like_a_setting(keys: Sequence[str], *, beside_settings: bool) -> bool
     """Judge a key, and the tables above it. Terse or misspelt keys count only beside settings."""
     words = _split(keys)
     terms = {*words, *map("+".join, pairwise(words))}
-    if is_a_chore(keys):
+    if is_a_chore(keys) or keys[-1] == "default_optim":  # TrainingArguments has it, and `optim`.
         return False
     if terms & _RATE_OR_DECAY:
         return True

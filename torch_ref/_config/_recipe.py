@@ -208,7 +208,12 @@ class Reading:
                 self._drop(item, "the Trainer's constant schedule has no warm-up")
         else:
             steps, ratio = self._store("warmup_steps"), self._pick("warmup_ratio")
-            if ratio and check.fraction("warmup_ratio", ratio.value):
+            if steps and isinstance(steps.value, float) and 0 < steps.value < 1:
+                # Only the Trainer takes this for a ratio, and it rounds up.
+                self._apply_ratio(replace(steps, value=self.values.pop("warmup_steps")), None, True)
+                if ratio and ratio.value != steps.value:
+                    self._drop(ratio, f"{steps} is used instead")
+            elif ratio and check.fraction("warmup_ratio", ratio.value):
                 self._apply_ratio(ratio, steps, typed)
         warmup = self.values.get("warmup_steps")
         if self._is_foreign and named is None and type(warmup) is int and warmup > 0:

@@ -4,9 +4,9 @@ Most optimizers need only a row in a module's `ADAPTERS`. One whose options or s
 between the frameworks subclasses `Adapter`.
 """
 
-from . import _prodigy, _references, _torch_optim
+from . import _huggingface, _prodigy, _references, _torch_optim
 from ._adapter import Adapter, Group, Options, Slot
 
-ADAPTERS = _torch_optim.ADAPTERS | _prodigy.ADAPTERS | _references.ADAPTERS
+ADAPTERS = _torch_optim.ADAPTERS | _prodigy.ADAPTERS | _references.ADAPTERS | _huggingface.ADAPTERS
 
 __all__ = ["ADAPTERS", "Adapter", "Group", "Options", "Slot"]

@@ -187,7 +187,8 @@ def snapshot(model, optimizer, scheduler=None):
     def visit(path, x):
         if isinstance(x, dict | list):
             for key, value in x.items() if isinstance(x, dict) else enumerate(x):
-                visit((*path, key), value)
+                if key != "RMS":  # Transformers' Adafactor measures it anew before each use.
+                    visit((*path, key), value)
         elif isinstance(x, torch.Tensor):
             exact = x.float() if x.dtype == torch.bfloat16 else x
             flat[path] = x.dtype, x.shape, exact.numpy(force=True).tobytes()

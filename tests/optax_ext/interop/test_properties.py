@@ -27,6 +27,8 @@ OPTIONS = dict(
     **dict.fromkeys(["weight_decay", "weight_decay_rate"], st.sampled_from([0.0, 0.1])),
     momentum=st.sampled_from([0.5, 0.9]),
     nesterov=FLAG,
+    relative_step=st.just(False),  # Since a rate is given.
+    scale_parameter=FLAG,
     slice_p=st.integers(1, 3),
     d0=st.just(1e-2),
     min_dim_size_to_factor=st.sampled_from([2, 16]),

@@ -1,0 +1,160 @@
+"""The twin of `transformers.Adafactor`."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.typing import DTypeLike
+
+from optax_ext._derivatives import rsqrt, sqrt
+from optax_ext._leaves import (
+    Leaves,
+    PyTree,
+    counter,
+    ema,
+    mean_square_along,
+    placeholder,
+    read,
+    state_like,
+    statistic,
+    unshared,
+    zeros,
+    zeros_like,
+)
+from optax_ext._masks import Mask
+from optax_ext._options import flag, float_dtype, number
+from optax_ext._rule import Rule, Step, optimizer
+from optax_ext._scalars import Scalar, is_zero, weak
+
+
+class HuggingFaceAdafactorState(NamedTuple):
+    """A leaf of two or more axes has v_row and v_col, another has v. The rest are placeholders."""
+
+    count: jax.Array  # type: ignore[assignment]
+    v_row: PyTree  # R: the last axis has size 1.
+    v_col: PyTree  # C: the last axis but one has size 1.
+    v: PyTree
+    mu: PyTree | None  # The average of the steps, rate included. None without b1.
+
+
+def _rms(x: jax.Array) -> jax.Array:
+    return sqrt(jnp.mean(jnp.square(x)))
+
+
+def _rate(
+    learning_rate: optax.ScalarOrSchedule | None, relative_step: bool | None, warmup_init: bool
+) -> optax.ScalarOrSchedule:
+    """The given rate, or the optimizer's own."""
+    is_own = learning_rate is None
+    if relative_step is not None and flag("relative_step", relative_step) != is_own:
+        raise ValueError(
+            f"learning_rate must be {'given' if is_own else 'None'} with "
+            f"relative_step={relative_step}, got {learning_rate!r}"
+        )
+    if flag("warmup_init", warmup_init) and not is_own:
+        raise ValueError(f"learning_rate must be None with warmup_init, got {learning_rate!r}")
+
+    def own(count: jax.Array) -> jax.Array:
+        n = weak(count) + 1
+        return jnp.minimum(1e-6 * n if warmup_init else 1e-2, lax.rsqrt(n))
+
+    return own if learning_rate is None else learning_rate
+
+
+def adafactor(
+    learning_rate: optax.ScalarOrSchedule | None = None,
+    *,
+    eps1: Scalar = 1e-30,
+    eps2: Scalar = 1e-3,
+    clip_threshold: Scalar = 1.0,
+    decay_rate: Scalar = -0.8,
+    b1: Scalar | None = None,
+    weight_decay: optax.ScalarOrSchedule = 0.0,
+    scale_parameter: bool = True,
+    relative_step: bool | None = None,
+    warmup_init: bool = False,
+    weight_decay_mask: Mask = None,
+    mask: Mask = None,
+    state_dtype: DTypeLike | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`transformers.Adafactor`, which factors the last two axes of every leaf that has two.
+
+        β = 1 − n^decay_rate;   s = g² + ε₁
+        R ← βR + (1−β)·(row means of s);   C ← βC + (1−β)·(column means of s)
+        v = RC / mean R,   or for a vector   v ← βv + (1−β)s
+        u = g / √v;   α = γ·max(ε₂, rms θ)
+        m ← β₁m + (1−β₁)·αu / max(1, rms(u)/clip_threshold)
+        θ ← θ − m − αλθ
+
+    A matrix and its transpose take the same steps. For a Flax kernel of more axes, use
+    `optax_ext.in_layout`. The statistics cover a whole leaf, so under `shard_map` leaves must not
+    be sharded.
+
+    Args:
+        learning_rate: γ, a number or a schedule. By default it is min(0.01, 1/√n).
+        eps1: ε₁, the first of the source's `eps`.
+        eps2: ε₂, the second.
+        clip_threshold: The largest root mean square of a leaf's direction.
+        decay_rate: How fast β approaches 1.
+        b1: β₁, the source's `beta1`. By default there is no momentum.
+        weight_decay: λ, a number or a schedule.
+        scale_parameter: If False, α = γ. The Trainer sets it so.
+        relative_step: Whether γ is the default one. The source must be told. Here it follows from
+            `learning_rate`, and if it is given the two must agree.
+        warmup_init: Make the default γ min(1e-6·n, 1/√n).
+        weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
+        mask: Optax's name for `weight_decay_mask`.
+        state_dtype: The dtype of the state. By default float32, or float64 for float64 parameters.
+
+    >>> tx, params = adafactor(), jnp.array([3.0, -3.0])
+    >>> [round(float(x), 5) for x in tx.update(params, tx.init(params), params)[0]]
+    [-0.03, 0.03]
+    """
+    eps1, eps2 = number("eps1", eps1, "[0, inf)"), number("eps2", eps2, "[0, inf)")
+    limit = number("clip_threshold", clip_threshold, "(0, inf]")
+    decay_rate = number("decay_rate", decay_rate, "(-inf, 0]")
+    b1 = None if b1 is None else number("b1", b1, "[0, 1)")
+    is_scaled = flag("scale_parameter", scale_parameter)
+    dtype = float_dtype("state_dtype", state_dtype)
+
+    def init(params: PyTree) -> HuggingFaceAdafactorState:
+        return HuggingFaceAdafactorState(
+            count=counter(),
+            v_row=state_like(lambda p: statistic(p, -1 if p.ndim > 1 else None, dtype), params),
+            v_col=state_like(lambda p: statistic(p, -2 if p.ndim > 1 else None, dtype), params),
+            v=state_like(lambda p: placeholder() if p.ndim > 1 else zeros_like(p, dtype), params),
+            mu=None if b1 is None else zeros(params, dtype),
+        )
+
+    def update(
+        step: Step, state: HuggingFaceAdafactorState
+    ) -> tuple[Leaves, HuggingFaceAdafactorState]:
+        gain = step.n**decay_rate
+        beta, grads_again = 1 - gain, unshared(step.grads)
+        rows, cols, vs = (read(x, step.grads) for x in (state.v_row, state.v_col, state.v))
+        rates = [step.rate * (jnp.fmax(eps2, _rms(p)) if is_scaled else 1) for p in step.params]
+        moves = []
+        for k, g in enumerate(step.grads):
+            if g.ndim > 1:
+                rows[k] = beta * rows[k] + gain * (mean_square_along(g, -1) + eps1)
+                cols[k] = beta * cols[k] + gain * (mean_square_along(grads_again[k], -2) + eps1)
+                # R / mean R would underflow for a row that has had no gradient.
+                by_row = sqrt(jnp.mean(rows[k], -2, keepdims=True)) * rsqrt(rows[k])
+                by_col = rsqrt(cols[k])
+            else:
+                vs[k] = beta * vs[k] + gain * (g * g + eps1)
+                by_row, by_col = rsqrt(vs[k]), weak(1.0)
+            by_row_again, by_col_again = unshared((by_row, by_col))
+            excess = jnp.maximum(1, _rms(g * by_col_again * by_row_again) / limit)
+            moves.append(rates[k] / excess * (g * by_col * by_row))
+        state = state._replace(v_row=rows, v_col=cols, v=vs)
+        if b1 is not None:
+            moves = ema(state.mu, moves, b1)
+            state = state._replace(mu=moves)
+        parts = zip(moves, rates, step.decays, step.params, strict=True)
+        return [-m if is_zero(wd) else -m - (rate * wd) * p for m, rate, wd, p in parts], state
+
+    schedule = _rate(learning_rate, relative_step, warmup_init)
+    return optimizer(Rule(init, update), schedule, weight_decay, weight_decay_mask, mask)

@@ -1,0 +1,121 @@
+"""The transformation that a set of `TrainingArguments` describes."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import optax
+
+from optax_ext import torch_optim
+from optax_ext._config._recipe import complaint_about
+from optax_ext._masks import Mask
+from optax_ext._options import integer, number
+from optax_ext.huggingface._adafactor import adafactor
+from optax_ext.huggingface._arguments import Arguments, read_arguments
+from optax_ext.huggingface._decay import trainer_decay_mask
+from optax_ext.huggingface._schedules import get_scheduler
+
+# Each optimizer's twin, and the keys of `optim_args` that reach it.
+TWINS: Mapping[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
+    "adamw_torch": (torch_optim.adamw, ()),
+    "adamw_torch_fused": (torch_optim.adamw, ()),
+    "adafactor": (partial(adafactor, scale_parameter=False), ()),
+    "sgd": (torch_optim.sgd, ("momentum", "dampening", "nesterov")),
+    "adagrad": (torch_optim.adagrad, ("lr_decay", "eps")),
+    "rmsprop": (torch_optim.rmsprop, ("momentum", "alpha", "eps", "centered")),
+}
+# For an optimizer with no twin: a word of its name, and what comes nearest. The first word wins.
+NEAREST = {
+    "galore": "optax.contrib.galore",
+    "schedule_free": "optax.contrib.schedule_free",
+    "ademamix": "optax.contrib.ademamix",
+    "lion_": "optax_ext.lion",
+    "rmsprop_": "optim='rmsprop'",
+    "lomo": "optim='sgd' or 'adafactor'",
+    "adamw": "optim='adamw_torch'",
+}
+
+
+def _twin(name: str) -> tuple[Callable[..., Any], tuple[str, ...]]:
+    if name in TWINS:
+        return TWINS[name]
+    message = f"optim must be one of {', '.join(TWINS)}, got {name!r}"
+    if nearest := next((text for word, text in NEAREST.items() if word in name), None):
+        message += f", which has no twin. The nearest is {nearest}, whose steps are not the same"
+    raise ValueError(message)
+
+
+def optimizer_options(arguments: Arguments) -> dict[str, Any]:
+    """The options that the Trainer gives its optimizer, but for the rate, by the twin's names."""
+    twin, keys = _twin(arguments.optimizer)
+    options = {"weight_decay": number("weight_decay", arguments["weight_decay"], "[0, inf)")}
+    if twin is torch_optim.adamw:
+        options["b1"] = number("adam_beta1", arguments["adam_beta1"], "[0, 1)")
+        options["b2"] = number("adam_beta2", arguments["adam_beta2"], "[0, 1)")
+        options["eps"] = number("adam_epsilon", arguments["adam_epsilon"], "[0, inf)")
+    for key, text in arguments.optim_args.items():
+        if key in keys and key in ("nesterov", "centered"):
+            options[key] = text.lower() in ("true", "1", "yes")
+        elif key in keys:
+            try:
+                options[key] = float(text)
+            except ValueError:
+                raise ValueError(f"{key} in optim_args must be a number, got {text!r}") from None
+    return options
+
+
+def build_optimizer(
+    arguments: Arguments, warmup: int, total: int | None, weight_decay_mask: Mask = None
+) -> optax.GradientTransformationExtraArgs:
+    """`get_optimizer`, for a caller that asks for the length and reports in its own way."""
+    integer("gradient_accumulation_steps", arguments["gradient_accumulation_steps"], 1)
+    schedule = get_scheduler(
+        arguments.scheduler, arguments["learning_rate"], warmup, total, arguments.scheduler_kwargs
+    )
+    mask = trainer_decay_mask if weight_decay_mask is None else weight_decay_mask
+    twin, _ = _twin(arguments.optimizer)
+    limit = number("max_grad_norm", arguments["max_grad_norm"], "(-inf, inf]")
+    return optax.chain(
+        torch_optim.clip_grad_norm(limit) if limit > 0 else optax.identity(),
+        twin(schedule, weight_decay_mask=mask, **optimizer_options(arguments)),
+    )
+
+
+def get_optimizer(
+    args: Any, *, total_steps: int | None = None, weight_decay_mask: Mask = None
+) -> optax.GradientTransformationExtraArgs:
+    """The clipping, optimizer, weight decay and schedule that the Trainer makes from `args`.
+
+    One `update` is one of the Trainer's optimizer steps, and takes the gradient of the whole
+    batch. So `gradient_accumulation_steps` is not applied: to feed it parts of a batch, wrap the
+    result in `optax.MultiSteps`.
+
+    Args:
+        args: `TrainingArguments` of transformers 4 or 5, or a mapping or an object with some of its
+            keys. The rest have the Trainer's defaults. Numbers may be strings.
+        total_steps: The number of optimizer steps, where `args` gives the length in epochs.
+        weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params. By
+            default, the Trainer's rule as far as paths tell it: all but biases and layer norms.
+
+    Raises:
+        ValueError: For an optimizer or a schedule that has no twin, with what to use instead.
+
+    Warns:
+        UserWarning: Names each key that looks like an optimizer or schedule setting and is not
+            followed. Other keys are ignored.
+
+    >>> import jax.numpy as jnp
+    >>> tx = get_optimizer({"optim": "sgd", "learning_rate": 0.5}, total_steps=100)
+    >>> params = {"w": jnp.zeros(())}
+    >>> round(float(tx.update({"w": jnp.array(3.0)}, tx.init(params), params)[0]["w"]), 5)
+    -0.5
+    """
+    arguments = read_arguments(args)
+    optimizer_options(arguments)  # An optimizer with no twin is refused before a length is asked.
+    tx = build_optimizer(
+        arguments, *arguments.lengths(total_steps, "total_steps"), weight_decay_mask
+    )
+    if complaint := complaint_about(arguments.unfollowed):
+        warnings.warn(complaint, stacklevel=2)
+    return tx

@@ -1,0 +1,129 @@
+"""The twins in optax_ext.huggingface, against transformers itself. Options are the twins'."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from optax_ext import huggingface, torch_optim
+from parity_tests._optimizer._pair import Case, Pair
+from parity_tests.pairs._common import FEW_LEAVES, FLOAT32_STATE, matrices
+from parity_tests.pairs._trainer import LEAVES, missing_packages, trainer_objects
+
+Params = Mapping[str, torch.nn.Parameter]
+
+
+def _adafactor(
+    params: Params,
+    weight_decay_mask: Callable[[Params], Mapping[str, bool]] | None = None,
+    state_dtype: Any = None,
+    **options: Any,
+) -> Any:
+    import transformers
+
+    names = {"learning_rate": "lr", "b1": "beta1"}
+    options = {names.get(key, key): value for key, value in options.items()}
+    if "eps1" in options:
+        options["eps"] = options.pop("eps1"), options.pop("eps2")
+    decays = weight_decay_mask(params) if weight_decay_mask else dict.fromkeys(params, True)
+    groups = [
+        {"params": [p]} | ({} if decays[k] else {"weight_decay": 0}) for k, p in params.items()
+    ]
+    return transformers.Adafactor(groups, **options)
+
+
+def _scheduled_sgd(params: Any, name: str, learning_rate: float, **options: Any) -> Any:
+    import transformers
+
+    optimizer = torch.optim.SGD(params, lr=learning_rate)
+    return optimizer, transformers.get_scheduler(name, optimizer, **options)
+
+
+def _schedule(name: str, **kwargs: Any) -> Case:
+    lengths = dict(num_warmup_steps=11, num_training_steps=60)
+    return Case(
+        name, dict(name=name, learning_rate=0.1, **lengths, scheduler_specific_kwargs=kwargs)
+    )
+
+
+def _arguments(description: str, total_steps: int | None = None, **args: Any) -> Case:
+    args = dict(learning_rate=0.01, weight_decay=0.1) | args
+    return Case(description, dict(args=args, total_steps=total_steps))
+
+
+_PAIRS = {
+    "adafactor": Pair(
+        _adafactor,
+        huggingface.adafactor,
+        cases=[
+            Case("defaults"),
+            Case(
+                "a given rate, momentum and masked decay",
+                dict(
+                    learning_rate=0.02,
+                    relative_step=False,
+                    eps1=1e-4,
+                    eps2=0.2,
+                    clip_threshold=0.8,
+                    decay_rate=-0.5,
+                    b1=0.9,
+                    weight_decay=0.1,
+                    weight_decay_mask=matrices,
+                ),
+            ),
+            Case(
+                "its own warm-up, unscaled",
+                dict(warmup_init=True, scale_parameter=False, weight_decay=0.1),
+                settings=FEW_LEAVES,
+            ),
+            Case("float32 state", dict(b1=0.5, state_dtype="float32"), settings=FLOAT32_STATE),
+        ],
+        settings={
+            "named": True,
+            "leaves": {"conv": (3, 2, 4, 5), "zero": (), "bias": (7,), "tiny": (3, 4)},
+        },
+    ),
+    "get_scheduler": Pair(
+        _scheduled_sgd,
+        lambda **options: torch_optim.sgd(huggingface.get_scheduler(**options)),
+        cases=[
+            _schedule("cosine", num_cycles=0.7),
+            _schedule("linear"),
+            _schedule("cosine_with_restarts", num_cycles=3),
+            _schedule("polynomial", lr_end=0.001, power=0.5),
+            _schedule("constant"),
+            _schedule("constant_with_warmup"),
+            _schedule("inverse_sqrt", timescale=5),
+            _schedule("cosine_with_min_lr", min_lr=0.01),
+            _schedule("cosine_warmup_with_min_lr", min_lr_rate=0.1, warmup_lr_rate=0.2),
+            _schedule("warmup_stable_decay", num_decay_steps=20, decay_type="1-sqrt"),
+        ],
+        settings={"leaves": {"tall": (6, 4)}},
+    ),
+    "get_optimizer": Pair(
+        trainer_objects,
+        huggingface.get_optimizer,
+        cases=[
+            _arguments(
+                "adamw_torch_fused, by default, with a ratio of warm-up",
+                total_steps=155,
+                lr_scheduler_type="cosine",
+                warmup_steps=0.1,
+                adam_beta1=0.8,
+                adam_beta2=0.95,
+                adam_epsilon=1e-6,
+            ),
+            _arguments("adafactor", optim="adafactor", max_steps=150, warmup_steps=7),
+            _arguments(
+                "sgd, unclipped",
+                optim="sgd",
+                optim_args="momentum=0.9, nesterov=True",
+                max_grad_norm=0,
+                lr_scheduler_type="inverse_sqrt",
+            ),
+        ],
+        settings={"named": True, "leaves": LEAVES},
+    ),
+}
+NEEDS = missing_packages()
+PAIRS = {f"huggingface.{name}": pair for name, pair in _PAIRS.items()}
