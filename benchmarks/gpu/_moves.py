@@ -1,6 +1,5 @@
 """Runs that are moved from tensors on the device to Optax, and back."""
 
-import inspect
 import warnings
 from collections.abc import Collection
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.gpu._jobs import Job, Record
+from benchmarks.gpu._kernels import kernels
 from optax_ext import interop
 from tests.optimizer_table import TABLE
 
@@ -96,8 +96,9 @@ def move(name: str, dtype: str, kernel: str | None, device: str) -> Record:
     stayed, moved = (_TorchRun(name, dtype, kernel, device, seed) for seed in (0, 1))
     stayed.train(0)
     start = stayed.weights()
-    with jax.enable_x64(dtype == "float64"), warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
+    with jax.enable_x64(dtype == "float64"), warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("always", UserWarning)
         run = stayed.to_optax()
         moved.load(run.tx, run.params, run.opt_state)
         torch.testing.assert_close(moved.tensors(), stayed.tensors(), rtol=0, atol=0)
@@ -117,16 +118,15 @@ def move(name: str, dtype: str, kernel: str | None, device: str) -> Record:
     if platforms != {"cpu" if device == "cpu" else "gpu"}:
         raise AssertionError(f"JAX's arrays are on {platforms}")
     computed_on = {"torch": str(start[0].device), "jax": str(arrays[0].device)}
-    return {"ok": True, "computed_on": computed_on, "max_error": error.max().item()}
+    record = {"ok": not caught, "computed_on": computed_on, "max_error": error.max().item()}
+    return record | {"error": f"It warned: {caught[0].message}"} if caught else record
 
 
 def _runs(name: str, device: str) -> list[tuple[str, str | None]]:
     """Each dtype with PyTorch's default kernels, and float32 with the others that it offers."""
-    kernels = ("fused",) if device == "cpu" else ("fused", "capturable")
-    offered = inspect.signature(TABLE[name].torch_class).parameters
     return [
         *((dtype, None) for dtype in ("float64", "float32", "bfloat16")),
-        *(("float32", kernel) for kernel in kernels if kernel in offered),
+        *(("float32", kernel) for kernel in sorted(kernels(name, device) - {"foreach"})),
     ]
 
 

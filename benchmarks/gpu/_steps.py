@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import inspect
 import math
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 
 from benchmarks._optimizers import MATCHES
 from benchmarks.gpu._jobs import Job, Record
+from benchmarks.gpu._kernels import kernels
 from benchmarks.speed._jax_side import JaxSide
 from benchmarks.speed._models import MODELS, QUICK, Shape
 from benchmarks.speed._results import ADD_TRAFFIC
@@ -62,7 +62,7 @@ def _in_torch(name: str, params: list[torch.Tensor]) -> Iterator[tuple[str, Cont
     """`torch_ref`'s step, or those kernels of torch.optim that this device has."""
     row = TABLE[name]
     make = functools.partial(row.torch_class, params, lr=row.peer.rate, **row.peer.options)
-    offered = inspect.signature(row.torch_class).parameters if row.is_twin else {}
+    offered = kernels(name, params[0].device.type) if row.is_twin else set()
     if "foreach" not in offered:
         yield "loop", eager(make())
         return

@@ -1,6 +1,5 @@
 """The checker with both sides on a GPU."""
 
-import inspect
 import json
 import os
 import subprocess
@@ -13,6 +12,7 @@ import pytest
 import torch
 from torch import nn, optim
 
+from benchmarks.gpu._kernels import kernels
 from optax_ext import torch_optim
 from parity_tests import assert_parity, compare
 from parity_tests.__main__ import main
@@ -22,8 +22,7 @@ SHORT = dict(steps=30, horizon=0, leaves={"tall": (6, 4), "zero": (5,)})
 
 
 def twins_with(option):
-    rows = {name: row for name, row in TABLE.items() if name.startswith("torch_optim.")}
-    return [n for n, row in rows.items() if option in inspect.signature(row.torch_class).parameters]
+    return [name for name, row in TABLE.items() if row.is_twin and option in kernels(name, "cuda")]
 
 
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
