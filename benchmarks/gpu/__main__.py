@@ -17,6 +17,7 @@ from benchmarks.gpu import _jobs, _moves, _pairs, _steps
 from benchmarks.gpu._summary import markdown
 from benchmarks.speed._models import MODELS
 from parity_tests._optimizer._compare import DEFAULT_STEPS
+from parity_tests.pairs import left_out
 from tests.optimizer_table import TABLE
 
 STAGES = ("pairs", "moves", "steps")
@@ -76,6 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     about = {module.__name__: module.__version__ for module in (torch, jax, optax)}
     about |= {"python": platform.python_version(), "device": jax.devices()[0].device_kind}
+    about |= {f"left out, {family}": why for family, why in left_out().items()}
     print(*(f"{key}: {value}" for key, value in about.items()), sep="\n", flush=True)
     records: list[_jobs.Record] = []
     data = {"about": about, "jobs": len(jobs), "ok": False, "records": records}

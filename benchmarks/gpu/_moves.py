@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.gpu._jobs import Job, Record
-from benchmarks.gpu._kernels import kernels
+from benchmarks.gpu._table import installed, kernels
 from optax_ext import interop
 from tests.optimizer_table import TABLE
 
@@ -134,7 +134,6 @@ def jobs(names: Collection[str] | None, device: str) -> list[Job]:
     """The moves of every optimizer in the table."""
     return [
         Job("moves", move, dict(name=name, dtype=dtype, kernel=kernel, device=device))
-        for name in TABLE
-        if not names or name in names
+        for name in installed(names)
         for dtype, kernel in _runs(name, device)
     ]

@@ -12,7 +12,7 @@ import torch
 
 from benchmarks._optimizers import MATCHES
 from benchmarks.gpu._jobs import Job, Record
-from benchmarks.gpu._kernels import kernels
+from benchmarks.gpu._table import installed, kernels
 from benchmarks.speed._jax_side import JaxSide
 from benchmarks.speed._models import MODELS, QUICK, Shape
 from benchmarks.speed._results import ADD_TRAFFIC
@@ -26,10 +26,10 @@ BURST = 8  # Steps to a sample. As in training, the host starts one while the de
 
 def _names(model: str, chosen: Collection[str] | None) -> list[str]:
     """Many leaves are slow to compile, so there AdamW stands for the twins."""
-    if chosen:
-        return [name for name in TABLE if name in chosen]
-    kept = (name for name, row in TABLE.items() if model != "many" or not row.is_twin)
-    return sorted({*kept, "torch_optim.adamw"}, key=lambda n: (TABLE[n].matrices_only, n))
+    names = installed(chosen)
+    if model == "many" and not chosen:
+        names = [name for name in names if name == "torch_optim.adamw" or not TABLE[name].is_twin]
+    return sorted(names, key=lambda name: TABLE[name].matrices_only)
 
 
 @functools.cache
@@ -59,7 +59,7 @@ def _turn_back(jax_side: JaxSide, torch_side: TorchSide, start: list[jax.Array])
 
 
 def _in_torch(name: str, params: list[torch.Tensor]) -> Iterator[tuple[str, Contender]]:
-    """`torch_ref`'s step, or those kernels of torch.optim that this device has."""
+    """The kernels of torch.optim that this device has, or else the class's loop over tensors."""
     row = TABLE[name]
     make = functools.partial(row.torch_class, params, lr=row.peer.rate, **row.peer.options)
     offered = kernels(name, params[0].device.type) if row.is_twin else set()
