@@ -10,7 +10,9 @@ from optax_ext._layout import in_layout
 from optax_ext._lion import lion, scale_by_lion
 from optax_ext._masks import decay_mask
 from optax_ext._master_weights import master_weights
+from optax_ext._per_layer import per_layer
 from optax_ext._prodigy import prodigy
+from optax_ext._runs import load_run
 from optax_ext._sam import sam, sam_value_and_grad
 from optax_ext._schedules import xadam_schedule
 from optax_ext._sophia import scale_by_sophia, scale_by_sophia_g, sophia, sophia_g
@@ -28,7 +30,9 @@ __all__ = [
     "hutchinson",
     "in_layout",
     "lion",
+    "load_run",
     "master_weights",
+    "per_layer",
     "prodigy",
     "sam",
     "sam_value_and_grad",

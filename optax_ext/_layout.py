@@ -42,11 +42,18 @@ def in_layout(
     >>> tx.init(jnp.array([[1.0, 2.0], [3.0, 4.0]])).inner_state.p0.tolist()
     [1.0, 2.0]
     """
-    inner = transformation("tx", tx)
     if not callable(view):
         raise TypeError(f"view must be a function of a tree like the parameters, got {view!r}")
+    return through_view(tx, view, InLayoutState)
 
-    def init(params: PyTree) -> InLayoutState:
+
+def through_view(
+    tx: optax.GradientTransformation, view: Callable[[PyTree], PyTree], mark: Callable[[Any], Any]
+) -> optax.GradientTransformationExtraArgs:
+    """`in_layout`, with the state in a named tuple of the class `mark`."""
+    inner = transformation("tx", tx)
+
+    def init(params: PyTree) -> Any:
         float_leaves("params", params)
         _check_view(view, unbox(params))
         state = inner.init(view(unbox(params)))
@@ -56,11 +63,9 @@ def in_layout(
                 "tx must not hold sophia or sophia_g: update_hessian would store its estimate in "
                 "the wrong layout. They take the same steps in any layout, so use them directly."
             )
-        return InLayoutState(state)
+        return mark(state)
 
-    def update(
-        grads: PyTree, state: InLayoutState, params: PyTree = None, **extra: Any
-    ) -> tuple[PyTree, InLayoutState]:
+    def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
         like = grads if params is None else params
         shown, transpose = jax.vjp(view, unbox(like))
 
@@ -76,7 +81,7 @@ def in_layout(
         updates, inner_state = inner.update(
             view(unbox(grads)), state.inner_state, None if params is None else shown, **extra
         )
-        return undo(updates), InLayoutState(inner_state)
+        return undo(updates), mark(inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 

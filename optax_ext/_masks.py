@@ -6,8 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from optax_ext._leaves import PyTree, unbox
+from optax_ext._leaves import PyTree, tree_of, unbox
 from optax_ext._options import flag, static_args_hint
+from optax_ext._paths import dotted
+from optax_ext._stacks import Stack, layer_axes
 
 Mask = PyTree | Callable[[PyTree], PyTree] | None
 
@@ -42,11 +44,12 @@ def selected(name: str, mask: Mask, params: PyTree) -> list[bool]:
         raise ValueError(f"{name} must be a prefix of params, got {mask!r}: {error}") from None
 
 
-def decay_mask(params: PyTree) -> PyTree:
+def decay_mask(params: PyTree, *, stack: Stack | None = None) -> PyTree:
     """The usual rule for weight decay: not on vectors, biases or normalization layers.
 
     Args:
         params: Any tree of arrays.
+        stack: As for `per_layer`. The axis of the layers is then not counted.
 
     Returns:
         The same tree of booleans. A leaf is False if it has fewer than two axes, if its path
@@ -57,8 +60,12 @@ def decay_mask(params: PyTree) -> PyTree:
     {'LayerNorm': {'scale': False}, 'kernel': True}
     """
 
-    def decays(path: jax.tree_util.KeyPath, leaf: jax.Array) -> bool:
-        name = jax.tree_util.keystr(path, simple=True, separator="/")
-        return np.ndim(leaf) >= 2 and "bias" not in name and "norm" not in name.lower()
+    stacked = {} if stack is None else layer_axes(params, stack)
 
-    return jax.tree.map_with_path(decays, params)
+    def decays(path: jax.tree_util.KeyPath, leaf: jax.Array, is_stacked: bool) -> bool:
+        name = jax.tree_util.keystr(path, simple=True, separator="/")
+        axes = np.ndim(leaf) - is_stacked
+        return axes >= 2 and "bias" not in name and "norm" not in name.lower()
+
+    flags = [dotted(path) in stacked for path, _ in jax.tree.leaves_with_path(unbox(params))]
+    return jax.tree.map_with_path(decays, params, tree_of(flags, params))

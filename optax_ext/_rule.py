@@ -6,7 +6,6 @@ state back into their trees and dtypes.
 """
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +25,8 @@ from optax_ext._leaves import (
 from optax_ext._masks import Mask, selected
 from optax_ext._options import flag, scheduled
 from optax_ext._scalars import Scalar, is_zero, weak
+
+_DecaysAt = Callable[[jax.Array | None, PyTree], list[Scalar]]  # At a count, for each leaf.
 
 
 class Step(NamedTuple):
@@ -63,6 +64,12 @@ class Rule(NamedTuple):
     update: Callable[[Step, Any], tuple[Leaves, Any]]
 
 
+class LeafDecays(NamedTuple):
+    """A `weight_decay` that differs from leaf to leaf, for an optimizer that cannot be divided."""
+
+    tree_for: Callable[[PyTree], PyTree]
+
+
 def optimizer(
     rule: Rule,
     learning_rate: optax.ScalarOrSchedule,
@@ -75,18 +82,25 @@ def optimizer(
     if mask is not None and weight_decay_mask is not None:
         raise ValueError("mask and weight_decay_mask are two names for one option, got both")
     named = ("weight_decay_mask", weight_decay_mask) if mask is None else ("mask", mask)
-    return _transformation(
-        rule,
-        scheduled("learning_rate", learning_rate, "[0, inf)"),
-        scheduled("weight_decay", weight_decay, "[0, inf)"),
-        partial(selected, *named),
-        flag("maximize", maximize),
-    )
+    rate_at = scheduled("learning_rate", learning_rate, "[0, inf)")
+    return _transformation(rule, rate_at, _decays(weight_decay, *named), flag("maximize", maximize))
+
+
+def _decays(weight_decay: Any, mask_name: str, mask: Mask) -> _DecaysAt:
+    if isinstance(weight_decay, LeafDecays):
+        return lambda _, params: jax.tree.leaves(weight_decay.tree_for(params))
+    decay_at = scheduled("weight_decay", weight_decay, "[0, inf)")
+
+    def decays_at(count: jax.Array | None, params: PyTree) -> list[Scalar]:
+        decay = 0.0 if count is None else decay_at(count)
+        return [decay if on else 0.0 for on in selected(mask_name, mask, params)]
+
+    return decays_at
 
 
 def direction(rule: Rule) -> optax.GradientTransformationExtraArgs:
     """The `scale_by_` form of a rule: a rate of −1 cancels the sign, and nothing decays."""
-    tx = _transformation(rule, lambda _: -1.0, lambda _: 0.0, partial(selected, "", None), False)
+    tx = _transformation(rule, lambda _: -1.0, _decays(0.0, "", None), False)
 
     def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
         return tx.update(grads, state, grads if params is None else params, **extra)
@@ -97,25 +111,24 @@ def direction(rule: Rule) -> optax.GradientTransformationExtraArgs:
 def _transformation(
     rule: Rule,
     rate_at: Callable[[jax.Array], Scalar],
-    decay_at: Callable[[jax.Array], Scalar],
-    decaying: Callable[[PyTree], list[bool]],
+    decays_at: _DecaysAt,
     maximize: bool,
 ) -> optax.GradientTransformationExtraArgs:
     def init(params: PyTree) -> Any:
         leaves = float_leaves("params", params)
-        decaying(params)
+        decays_at(None, params)  # Checks the mask.
         return rule.init(tree_of(leaves, params))
 
     def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
         gs, ps = paired_leaves(grads, params)
         wide = [widen(p) for p in ps]
-        count, decay = optax.safe_increment(state.count), decay_at(state.count)
+        count = optax.safe_increment(state.count)
         step = Step(
             grads=[-g if maximize else g for g in read(gs, wide)],
             params=wide,
             n=weak(count),
             rate=rate_at(state.count),
-            decays=[decay if on else 0.0 for on in decaying(params)],
+            decays=decays_at(state.count, params),
             grad_dtypes=[g.dtype for g in gs],
             param_dtypes=[p.dtype for p in ps],
             extra=extra,

@@ -16,12 +16,13 @@ it. Data then flows one way: objects, plan, every check, and only then the first
 not raise. It adds a sentence to the plan's `Problems`, so that one error can list them all.
 
 `to_optax` merges PyTorch's groups into as few transformations as it can (`_optax_side`), and fills
-their state. `to_torch` searches an Optax state for each parameter's share, and writes it back.
+their state. It describes them in the terms of `optax_ext._runs`, which needs no PyTorch, so that a
+run can be saved. `to_torch` searches an Optax state for each parameter's share, and writes it back.
 
 The last check is a **trial** (`_trial`): both sides take a few steps on a miniature of the run.
 
-The tree of `Run.opt_state` is a stored format, so the merging and `_wrappers` must keep giving the
-same tree for the same run. Only `_internals` touches private attributes of other libraries.
+The tree of `Run.opt_state` is a stored format, so the merging and the description must keep giving
+the same tree for the same run. Only `_internals` touches private attributes of other libraries.
 """
 
 try:
@@ -33,8 +34,8 @@ except ModuleNotFoundError as _error:
         "optax_ext.interop needs PyTorch: pip install 'optax-ext[torch]'", name="torch"
     ) from None
 
+from optax_ext._runs import Run
 from optax_ext.interop._mapping import Layout
-from optax_ext.interop._run import Run
 from optax_ext.interop._to_optax import to_optax
 from optax_ext.interop._to_torch import to_torch
 

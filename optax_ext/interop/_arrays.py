@@ -1,12 +1,13 @@
 """One leaf's trip between a tensor and a JAX array. It goes through NumPy, and keeps every bit."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from jax.sharding import AbstractMesh, NamedSharding, Sharding
+from jax.sharding import Sharding
 from torch import Tensor
 
 DTYPES: dict[torch.dtype, np.dtype] = {
@@ -15,6 +16,23 @@ DTYPES: dict[torch.dtype, np.dtype] = {
     torch.float32: np.dtype(np.float32),
     torch.float64: np.dtype(np.float64),
 }
+
+
+@dataclass(frozen=True)
+class LayerOf:
+    """One layer of a stacked array. It is not sliced out until it is fetched."""
+
+    array: Any
+    axis: int
+    index: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.array.shape[: self.axis], *self.array.shape[self.axis + 1 :])
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.array.dtype
 
 
 def plain(value: Any) -> Any:
@@ -49,6 +67,8 @@ def write_fault(tensor: Tensor) -> str | None:
 
 def array_fault(array: Any) -> str | None:
     """Why the values of this leaf cannot be read, if they cannot."""
+    if isinstance(array, LayerOf):
+        return array_fault(array.array)
     if not isinstance(array, jax.Array | np.ndarray | np.generic):
         return f"is a {type(array).__name__}, not an array"
     if isinstance(array, jax.Array) and array.is_deleted():
@@ -71,6 +91,13 @@ def loses_bits(leaf: Any, dtype: torch.dtype) -> bool:
 
 def fetch(array: Any) -> np.ndarray:
     """An array's values. JAX would keep the host's copy for as long as the array lives."""
+    if isinstance(array, LayerOf):
+        whole, axis = array.array, array.axis
+        on_host = not isinstance(whole, jax.Array) or not whole.is_fully_addressable
+        # JAX may refuse to slice an axis that is sharded.
+        if on_host or whole.sharding.shard_shape(whole.shape)[axis] < whole.shape[axis]:
+            return np.asarray(fetch(whole).take(array.index, axis))
+        return np.asarray(jax.lax.dynamic_index_in_dim(whole, array.index, axis, keepdims=False))
     if not isinstance(array, jax.Array) or not array.is_fully_addressable:
         return np.asarray(array)
     return np.asarray(jax.device_put(array, may_alias=False))
@@ -91,20 +118,10 @@ def new_tensor(values: np.ndarray, dtype: torch.dtype) -> Tensor:
     return tensor
 
 
-def new_array(values: Any, dtype: np.dtype, sharding: Sharding | None) -> jax.Array:
+def new_array(
+    values: Any, dtype: np.dtype, sharding: Sharding | None, *, copy: bool | None = True
+) -> jax.Array:
     """An array with its own copy of the values. On a CPU `device_put` alone may make none."""
     # Without the wait, copies of many leaves could be in flight at once.
-    return jax.device_put(np.array(values, dtype, order="C"), sharding).block_until_ready()
-
-
-def sharding_of(leaf: Any) -> Sharding | None:
-    """Where a leaf has been put, or None if JAX may still choose."""
-    if isinstance(leaf, jax.Array) and not leaf.committed:
-        return None
-    sharding = getattr(leaf, "sharding", None)
-    if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh):
-        mesh = jax.sharding.get_mesh()  # `eval_shape` keeps the axes' names but not the devices.
-        if not mesh.empty:
-            return NamedSharding(mesh, sharding.spec)
-        return sharding if any(sharding.spec) else None
-    return sharding
+    values = np.array(values, dtype, order="C", copy=copy)
+    return jax.device_put(values, sharding).block_until_ready()

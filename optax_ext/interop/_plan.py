@@ -1,6 +1,6 @@
 """A mapping with its optimizers and their schedulers, checked as far as both directions agree."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -9,11 +9,12 @@ from torch.optim import Optimizer
 from . import _internals
 from ._arrays import plain
 from ._copying import copy_optimizer
-from ._mapping import Link, ModelMapping
+from ._mapping import Link, ModelMapping, Stacks
 from ._optimizers import ADAPTERS, Adapter, Group, Options
 from ._problems import Problems, some
 from ._recognition import recognize
 from ._schedulers import SchedulerAdapter, adapt_scheduler
+from ._unwrapping import unwrapped
 
 _SAM, _SAM_OPTIONS = "torch_ref.SAM", ("rho", "sam_rho", "adaptive")
 _REMEDY = "use a class from torch.optim or torch_ref, and load this one's state_dict into it"
@@ -26,6 +27,12 @@ class OptimizerPlan(NamedTuple):
     sam: Options | None
     links: list[Link]  # All of the model's parameters.
     members: list[list[Link]]  # For each group, the parameters that have gradients.
+    stacks: Stacks
+    elsewhere: Sequence[Link] = ()  # The parameters that the run's other optimizers train,
+    other_adapters: Sequence[Adapter] = ()  # and those optimizers.
+
+    def trained_links(self) -> list[Link]:
+        return [link for links in self.members for link in links]
 
     def moving_groups(self) -> list[tuple[int, Group, list[Link]]]:
         """The groups that take steps, each with its index and members."""
@@ -63,19 +70,45 @@ class OptimizerPlan(NamedTuple):
             )
 
 
-class Plan(NamedTuple):
-    mapping: ModelMapping
-    optimizers: list[OptimizerPlan]  # One that cannot be moved is left out, and is a problem.
+def paired(optimizer: Any, scheduler: Any) -> list[tuple[Any, Any]]:
+    """Each optimizer with its scheduler, from the arguments of `to_optax` or `to_torch`."""
+    optimizer, scheduler = unwrapped(optimizer), unwrapped(scheduler)
+    if optimizer is not None and not isinstance(optimizer, list):
+        if not (isinstance(scheduler, list) and any(hasattr(x, "optimizer") for x in scheduler)):
+            return [(optimizer, scheduler)]
+        optimizer = [optimizer]
+    optimizers = optimizer or []
+    given = [] if scheduler is None else scheduler if isinstance(scheduler, list) else [scheduler]
+    if not all(x is None or hasattr(x, "optimizer") for x in given):  # Optax's go by position.
+        if len(given) != len(optimizers):
+            raise ValueError(
+                f"scheduler must be a list with an entry for each of the {len(optimizers)} "
+                f"optimizers, None for a constant rate, got {len(given)}"
+            )
+        return list(zip(optimizers, given, strict=True))
+
+    def groups(optimizer: Any) -> list[int]:  # SAM shares its groups with its base.
+        return list(map(id, getattr(optimizer, "param_groups", ())))
+
+    given = [x for x in given if x is not None]
+    own = [[x for x in given if groups(x.optimizer) == groups(each)] for each in optimizers]
+    if any(len(found) > 1 for found in own):
+        raise ValueError("an optimizer has several schedulers; join them in a ChainedScheduler")
+    if sum(map(len, own)) < len(given):
+        raise ValueError("scheduler holds one that belongs to none of the optimizers")
+    return [
+        (each, found[0] if found else None) for each, found in zip(optimizers, own, strict=True)
+    ]
 
 
-def make_plan(
+def make_plans(
     mapping: ModelMapping,
-    optimizers: Iterable[tuple[Any, Any]],
+    optimizers: Sequence[tuple[Any, Any]],
     steps_per_epoch: int | None,
     problems: Problems,
-) -> Plan:
-    """`optimizers` holds any number of (optimizer, its scheduler or None)."""
-    plan, seen = Plan(mapping, []), set[int]()
+) -> list[OptimizerPlan]:
+    """`optimizers` is from `paired`. One that cannot be moved is left out, and is a problem."""
+    plans, seen = [], set[int]()
     for optimizer, scheduler in optimizers:
         if not isinstance(optimizer, Optimizer):
             found = type(optimizer).__name__
@@ -94,10 +127,38 @@ def make_plan(
             problems.extend(adapter.faults())
             if unknown := [k for k in adapter.unknown_options() if not (sam and k in _SAM_OPTIONS)]:
                 problems.append(f"{name} has {some(unknown)}, an option that is not known here")
-            plan.optimizers.append(
-                OptimizerPlan(optimizer, adapter, schedule, sam, mapping.params, members)
+            plans.append(
+                OptimizerPlan(
+                    optimizer, adapter, schedule, sam, mapping.params, members, mapping.stacks
+                )
             )
-    return plan
+            if sam or adapter.spans_tensors():
+                check_none_ignored(mapping, plans[-1], "SAM" if sam else name, problems)
+    if len(plans) > 1 and any(plan.sam for plan in plans):
+        problems.append(
+            "SAM takes a gradient of its own, so it cannot be one of several optimizers"
+        )
+    return [_among(plan, [x for x in plans if x is not plan]) for plan in plans]
+
+
+def _among(plan: OptimizerPlan, others: list[OptimizerPlan]) -> OptimizerPlan:
+    elsewhere = [link for other in others for link in other.trained_links()]
+    return plan._replace(elsewhere=elsewhere, other_adapters=[other.adapter for other in others])
+
+
+def check_none_ignored(
+    mapping: ModelMapping, plan: OptimizerPlan, what: str, problems: Problems
+) -> None:
+    """For something that sums over all parameters. One that gets no gradient adds nothing."""
+    own = {id(x) for group in plan.optimizer.param_groups for x in group["params"]}
+    params, has_begun = dict(mapping.model.named_parameters()), plan.step_count() > 0
+    for name in mapping.left_out():
+        x = params[name]
+        if id(x) in own and x.requires_grad and (plan.adapter.entries(x) or not has_begun):
+            problems.append(
+                f"{name} is left out, but {what} sums over all that it trains, so every step would "
+                "differ. To go on without it, freeze it with requires_grad_(False)"
+            )
 
 
 def _members(
@@ -106,6 +167,7 @@ def _members(
     """By identity: the numbers in a `state_dict` follow the groups, not the model."""
     names = {id(param): name for name, param in mapping.model.named_parameters()}
     linked = {id(link.tensor): link for link in mapping.params}
+    summed = {id(x): link for link in mapping.summed() for x in (link.tensor, link.second)}
     members = []
     for index, group in enumerate(optimizer.param_groups):
         for place, param in enumerate(group["params"]):
@@ -115,10 +177,18 @@ def _members(
                     "one of the model's"
                 )
             elif id(param) in seen:
-                problems.append(f"{names[id(param)]} is in the optimizer twice")
+                problems.append(
+                    f"{names[id(param)]} is in the optimizer twice, or in two optimizers"
+                )
+            elif id(param) in summed and param.requires_grad:
+                problems.append(
+                    f"{summed[id(param)].name} and its bias_hh are one bias on the JAX side. Both "
+                    "get the same gradient in PyTorch, so their sum moves twice as far, and "
+                    "training cannot be equal. Pass optimizer=None to move the weights alone"
+                )
             seen.add(id(param))
         trained = (id(param) for param in group["params"] if param.requires_grad)
-        members.append([linked[key] for key in trained if key in linked])
+        members.append([linked[key] for key in trained if key in linked and key not in summed])
     return members
 
 

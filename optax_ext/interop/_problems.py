@@ -17,10 +17,10 @@ class Problems(list[str]):
             lines = "".join(f"\n  - {problem}" for problem in dict.fromkeys(self))
             raise ValueError(f"The run cannot be moved exactly, so nothing was changed:{lines}")
 
-    def warn(self) -> None:
+    def warn(self, stacklevel: int = 3) -> None:
         """Tell the caller of `to_optax` or `to_torch` of each doubt."""
         for doubt in dict.fromkeys(self.doubts):
-            warnings.warn(doubt, stacklevel=3)
+            warnings.warn(doubt, stacklevel=stacklevel)
 
 
 def some(names: Sequence[str]) -> str:

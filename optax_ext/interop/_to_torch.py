@@ -1,6 +1,7 @@
 """From Optax to PyTorch."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -8,25 +9,30 @@ from torch.optim import Optimizer
 
 from optax_ext._leaves import PyTree
 from optax_ext._options import flag, transformation
+from optax_ext._runs._trees import only_weights
+from optax_ext._stacks import Stack
 
-from ._mapping import Layouts, Rename, map_model
+from ._mapping import Ignore, Layouts, Rename, map_model
 from ._optax_side._held_options import check_held_options, held_steps_per_epoch, shows_a_schedule
-from ._optax_side._state_search import find_states
-from ._plan import make_plan
+from ._optax_side._state_search import FoundState, find_states
+from ._plan import OptimizerPlan, make_plans, paired
 from ._problems import Problems
 from ._trial import try_to_torch, try_transformation
-from ._writing import plan_copies, plan_states, write_states
+from ._unwrapping import unwrapped
+from ._writing import ParamState, plan_copies, plan_states, write_states
 
 
 def to_torch(
     params: PyTree,
     opt_state: PyTree,
     model: nn.Module,
-    optimizer: Optimizer,
+    optimizer: Optimizer | Sequence[Optimizer] | None = None,
     *,
     scheduler: Any = None,
     rename: Rename = None,
     layouts: Layouts = None,
+    stack: Stack | None = None,
+    ignore: Ignore = None,
     buffers: PyTree = None,
     steps_per_epoch: int | None = None,
     tx: Any = None,
@@ -39,14 +45,18 @@ def to_torch(
     that checked.
 
     Args:
-        params: NNX state, Linen parameters, or a dict by PyTorch's names in PyTorch's layout.
+        params: NNX state, Linen parameters, an Equinox module, or a dict by PyTorch's names in
+            PyTorch's layout.
         opt_state: Holds the state of the optimizer's Optax equivalent, however deeply.
         model: Receives the parameters.
-        optimizer: Receives the state.
+        optimizer: Receives the state, as may a list of several. With None, only the weights are
+            written, and `opt_state` is not read.
         scheduler: Is put at the run's position. In its place, Optax schedules as for `to_optax`,
             which set the groups' present rates.
         rename: As for `to_optax`, from PyTorch's names to Flax's.
         layouts: As for `to_optax`.
+        stack: As for `to_optax`.
+        ignore: As for `to_optax`. What it names is left as it is.
         buffers: BatchNorm's statistics and any other buffers, as a tree like `params`.
         steps_per_epoch: As for `to_optax`. A state that came from there remembers it.
         tx: The transformation that `opt_state` belongs to. The trial compares its formula,
@@ -70,41 +80,72 @@ def to_torch(
         raise TypeError("params must be a tree of arrays, got None")
     trial = flag("trial", trial)
     tx = transformation("tx", tx) if trial and tx is not None else None
-    problems, buffer_tree = Problems(), {} if buffers is None else buffers
-    mapping = map_model(model, params, buffer_tree, rename, layouts, problems)
+    problems, buffer_tree, params = (
+        Problems(),
+        {} if buffers is None else buffers,
+        only_weights(params),
+    )
+    mapping = map_model(
+        unwrapped(model), params, buffer_tree, rename, layouts, problems, stack=stack, ignore=ignore
+    )
     if buffers is None:
         mapping.doubt_statistics(problems)
-    copies = plan_copies(mapping.params, params, problems)
-    copies += plan_copies(mapping.buffers, buffers, problems)
+    copies = plan_copies(mapping.params, params, mapping.stacks, problems)
+    copies += plan_copies(mapping.buffers, buffers, mapping.stacks, problems)
+    optimizers = paired(optimizer, scheduler)
     steps_per_epoch = held_steps_per_epoch(opt_state, steps_per_epoch, problems)
-    for plan in make_plan(mapping, [(optimizer, scheduler)], steps_per_epoch, problems).optimizers:
-        found = find_states(opt_state, plan.adapter, tx is not None, problems)
-        states = plan_states(plan, found, problems) if found else []
-        positions = sorted({int(each.position) for each in found})
-        if scheduler is not None and len(positions) > 1:
-            problems.append(f"the schedules in opt_state are at different positions, {positions}")
-    if scheduler is None and tx is None and shows_a_schedule(opt_state):
+    plans = make_plans(mapping, optimizers, steps_per_epoch, problems)
+    shares = [_share(plan, opt_state, tx is not None, problems) for plan in plans]
+    is_constant = plans and all(given is None for _, given in optimizers)
+    if is_constant and tx is None and shows_a_schedule(opt_state):
         problems.doubts.append(
             "opt_state followed a schedule, but no scheduler was passed, so the optimizer keeps "
             "the rate that it has."
         )
     problems.refuse()
 
-    # Replaying a long schedule takes time, so every check shares this copy at the run's position.
-    ahead = plan.with_copied_groups()
-    recent_groups = ahead.scheduler.rehearse(positions[0], problems)
+    for share in shares:
+        _check(share, params, opt_state, tx, trial, problems)
+    problems.refuse()
+    problems.warn()
+
+    for share in shares:
+        share.plan.scheduler.seek(share.position)
+    with torch.no_grad():
+        for link, copy in copies:
+            link.write(copy.tensor())
+        for share in shares:
+            write_states(share.plan.adapter, share.states, share.found)
+
+
+class _Share(NamedTuple):
+    """What one optimizer gets of the state."""
+
+    plan: OptimizerPlan
+    found: Sequence[FoundState]
+    states: list[ParamState]
+    position: int
+
+
+def _share(plan: OptimizerPlan, opt_state: PyTree, has_tx: bool, problems: Problems) -> _Share:
+    found = find_states(opt_state, plan, has_tx, problems)
+    positions = sorted({int(each.position) for each in found})
+    if plan.scheduler.scheduler is not None and len(positions) > 1:
+        problems.append(f"the schedules in opt_state are at different positions, {positions}")
+    states = plan_states(plan, found, problems) if found else []
+    return _Share(plan, found, states, min(positions, default=0))
+
+
+def _check(
+    share: _Share, params: PyTree, opt_state: PyTree, tx: Any, trial: bool, problems: Problems
+) -> None:
+    """The checks that need the scheduler at the run's position. They share one replay of it."""
+    plan, ahead = share.plan, share.plan.with_copied_groups()
+    recent_groups = ahead.scheduler.rehearse(share.position, problems)
     if not problems:
-        owners = [(state.group, state.found) for state in states]
+        owners = [(state.group, state.found) for state in share.states]
         check_held_options(plan, opt_state if tx is None else None, owners, recent_groups, problems)
     if trial and not problems:
         try_to_torch(ahead, problems)
     if tx is not None and not problems:
-        try_transformation(ahead, tx, params, opt_state, positions[0], problems)
-    problems.refuse()
-    problems.warn()
-
-    plan.scheduler.seek(positions[0])
-    with torch.no_grad():
-        for copy in copies:
-            copy.link.tensor.copy_(copy.tensor())
-        write_states(plan.adapter, states, found)
+        try_transformation(ahead, tx, params, opt_state, share.position, problems)

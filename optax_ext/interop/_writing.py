@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from optax_ext._leaves import PyTree
+from optax_ext._paths import by_path
 
-from ._arrays import array_fault, fetch, loses_bits, new_tensor, tensor_fault, write_fault
-from ._mapping import Link
+from ._arrays import LayerOf, array_fault, fetch, loses_bits, new_tensor, tensor_fault, write_fault
+from ._mapping import Arrangement, Link, Stacks
 from ._optax_side._state_search import FoundState
 from ._optimizers import Adapter, Group
-from ._paths import by_path
 from ._plan import OptimizerPlan
 from ._problems import Problems, some
 
@@ -20,7 +20,7 @@ from ._problems import Problems, some
 class Copy(NamedTuple):
     """The leaves that make one tensor."""
 
-    link: Link
+    link: Arrangement
     leaves: list[Any]
     dtype: torch.dtype
 
@@ -37,18 +37,20 @@ class ParamState(NamedTuple):
     slots: dict[str, Copy]
 
 
-def plan_copies(links: Sequence[Link], tree: PyTree, problems: Problems) -> list[Copy]:
+def plan_copies(
+    links: Sequence[Link], tree: PyTree, stacks: Stacks, problems: Problems
+) -> list[tuple[Link, Copy]]:
     """The parameters or buffers to write."""
-    leaves, copies = by_path(tree), []
+    leaves, copies = stacks.layers(by_path(tree), LayerOf), []
     for link in (link for link in links if not tensor_fault(link.tensor)):
         if fault := write_fault(link.tensor):
             problems.append(f"{link.name} {fault}")
-        copies.append(_checked(link.name, link, leaves, link.tensor.dtype, problems))
+        copies.append((link, _checked(link.name, link, leaves, link.tensor.dtype, problems)))
     return copies
 
 
 def _checked(
-    name: str, link: Link, tree: dict[str, Any], dtype: torch.dtype, problems: Problems
+    name: str, link: Arrangement, tree: dict[str, Any], dtype: torch.dtype, problems: Problems
 ) -> Copy:
     for path, shape in link.leaves.items():
         if path not in tree:
@@ -90,7 +92,14 @@ def plan_states(
 def _slots(
     adapter: Adapter, group: Group, found: FoundState, link: Link, problems: Problems
 ) -> dict[str, Copy]:
-    if adapter.needs_layout(link, adapter.options(group)):
+    options, stacked = adapter.options(group), next(iter(link.leaves)).rpartition(".")[0]
+    if adapter.is_per_tensor(options) and stacked in found.stacked:
+        problems.append(
+            f"{adapter.factory.__name__} takes statistics of each tensor, but ran on all the "
+            f"layers of {stacked} at once; see optax_ext.per_layer"
+        )
+        return {}
+    if adapter.needs_layout(link, options):
         problems.append(
             f"{adapter.factory.__name__} depends on the layout of {link.name}, but did not run in "
             "PyTorch's; see optax_ext.in_layout"
@@ -100,7 +109,7 @@ def _slots(
     for key, dtype, field, slot in adapter.slots(link, group):
         slots[key] = _checked(f"{key} of {link.name}", slot, spare.pop(field), dtype, problems)
     for field, tree in spare.items():
-        if any(path in tree and tree[path].ndim for path in link.leaves):
+        if any(path in tree and tree[path].shape for path in link.leaves):
             problems.append(
                 f"the optimizer has no place for {field} of {link.name}; do its options differ?"
             )

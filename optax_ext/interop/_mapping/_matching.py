@@ -1,144 +1,38 @@
-"""Matching each of a model's tensors to its leaves, by name."""
+"""Handing out the leaves of one tree to a model's tensors, by name."""
 
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
-from torch import Tensor, nn
 
 from optax_ext._leaves import PyTree
+from optax_ext._paths import by_path, dotted
+from optax_ext._runs._arrangement import Layout, Shape, unchanged
+from optax_ext._runs._trees import equinox_classes
 
-from .._arrays import tensor_fault
-from .._paths import by_path
 from .._problems import Problems, some
-from ._conventions import BATCH_NORMS, STATISTICS, Convention, any_spelling, convention
-from ._links import Layout, Link, unchanged
-from ._names import (
-    Layouts,
-    Rename,
-    bare,
-    canonical,
-    checked_layouts,
-    ends_with,
-    layout_keys,
-    renamed,
-)
+from ._conventions import Convention, any_spelling, equinox_conventions, flax_conventions
+from ._links import Link
+from ._names import Rename, bare, canonical, ends_with, layout_keys, lora_spellings, renamed
+from ._places import Place, Tied
+from ._recurrent import recurrent_conventions
+from ._stacks import Stacked, Stacks
 
 
-class ModelMapping(NamedTuple):
-    model: nn.Module
-    params: list[Link]
-    buffers: list[Link]
-
-    def doubt_statistics(self, problems: Problems) -> None:
-        """Note the buffers that training changes, and that this mapping leaves behind."""
-        moved = {link.name for link in self.buffers}
-        places = (tied[0] for tied in _places(self.model, "named_buffers"))
-        if names := [x.name for x in places if x.is_statistic and x.name not in moved]:
-            problems.doubts.append(
-                f"{some(names)} are not moved. Pass Flax's batch statistics as buffers, or "
-                "buffers={} to leave them."
-            )
+class _Match(NamedTuple):
+    place: Place
+    convention: Convention
 
 
-class _Place(NamedTuple):
-    """One name of a tensor."""
-
-    name: str
-    tensor: Tensor
-    module: nn.Module
-    parent: nn.Module | None
-
-    @property
-    def attribute(self) -> str:
-        return self.name.rpartition(".")[2]
-
-    @property
-    def is_statistic(self) -> bool:
-        """Whether training changes this buffer. Spectral norms keep two singular vectors."""
-        return self.attribute in (*STATISTICS, "weight_u", "weight_v", "_u", "_v")
-
-    @property
-    def needs_leaf(self) -> bool:
-        """Flax's other norms keep no statistics, so only BatchNorm's must be in a given tree."""
-        return self.is_statistic and isinstance(self.module, BATCH_NORMS)
+_Found = dict[tuple[str, ...], _Match]  # By the paths of the leaves.
 
 
-_Needed = Callable[[list[_Place]], bool]  # Whether a tensor must have a leaf.
-
-
-def map_model(
-    model: nn.Module,
-    params: PyTree,
-    buffers: PyTree,
-    rename: Rename,
-    layouts: Layouts,
-    problems: Problems,
-) -> ModelMapping:
-    """Link the parameters and the buffers to two trees. None stands for a dict by name."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got a {type(model).__name__}")
-    stated = checked_layouts(layouts)
-    weights, others = _places(model, "named_parameters"), _places(model, "named_buffers")
-    places = [place for tied in (*weights, *others) for place in tied]
-    used = {key for p in places for key in layout_keys(stated, p.module, p.name, p.tensor)}
-    for key in stated:
-        if isinstance(key, str) and key not in used:
-            problems.append(f"layouts has {key!r}, which names no tensor or module of the model")
-    if params is None and (rename or layouts):
-        problems.append("rename and layouts lead to the leaves of like, but like is None")
-    _check_storage(weights, problems)
-
-    def link(tensors: list[list[_Place]], tree: PyTree, needed: _Needed) -> list[Link]:
-        if tree is None:
-            return [_by_name(tied) for tied in tensors if needed(tied)]
-        return _Matcher(tree, rename, stated, problems).match(tensors, needed)
-
-    links = link(weights, params, lambda tied: True)
-    buffer_links = []
-    if buffers is None and params is None:
-        buffer_links = link(others, None, lambda tied: tied[0].is_statistic)
-    elif by_path(buffers):
-        buffer_links = link(others, buffers, lambda tied: tied[0].needs_leaf)
-    for each in (*links, *buffer_links):
-        if fault := tensor_fault(each.tensor):
-            problems.append(f"{each.name} {fault}")
-    mapping = ModelMapping(model, links, buffer_links)
-    if buffers is None or by_path(buffers):
-        mapping.doubt_statistics(problems)
-    return mapping
-
-
-def _places(model: nn.Module, method: str) -> list[list[_Place]]:
-    """Each tensor with all its names."""
-    modules = dict(model.named_modules(remove_duplicate=False))
-    places = defaultdict(list)
-    for name, tensor in getattr(model, method)(remove_duplicate=False):
-        owner = name.rpartition(".")[0]
-        parent = modules[owner.rpartition(".")[0]] if owner else None
-        places[id(tensor)].append(_Place(name, tensor, modules[owner], parent))
-    return list(places.values())
-
-
-def _check_storage(weights: list[list[_Place]], problems: Problems) -> None:
-    seen: dict[Any, str] = {}
-    for name, tensor, _, _ in (tied[0] for tied in weights):
-        if not tensor_fault(tensor) and tensor.numel():
-            first = seen.setdefault((tensor.device, tensor.data_ptr()), name)
-            if first != name:
-                problems.append(f"{first} and {name} share memory; tie them as one Parameter")
-
-
-def _by_name(tied: list[_Place]) -> Link:
-    name, tensor, _, _ = tied[0]
-    names = tuple(place.name for place in tied)
-    return Link(names, tensor, unchanged(tensor.ndim), {name: tuple(tensor.shape)})
-
-
-class _Matcher:
-    """Hands out the leaves of one tree, each to one tensor."""
+class Matcher:
+    """Each leaf goes to one tensor, or each of its layers does."""
 
     def __init__(
         self, tree: PyTree, rename: Rename, layouts: dict[Any, Layout], problems: Problems
@@ -146,98 +40,194 @@ class _Matcher:
         self.rename, self.layouts, self.problems = rename, layouts, problems
         self.keys = set(tree) if isinstance(tree, dict) else set()
         self.shapes = {path: np.shape(leaf) for path, leaf in by_path(tree).items()}
-        self.owners: dict[str, str] = {}
+        self.equinox = set(_equinox_leaves(tree, ()))
         self.paths = defaultdict(list)
         for path in self.shapes:
             self.paths[canonical(path)].append(path)
+        self.is_flat = False  # Whether the tree is a dict by PyTorch's names, in its layout.
+        self.stacks = Stacks()
+        self.owners: defaultdict[str, dict[int | None, Place]] = defaultdict(dict)  # By layer.
+        self.faulty: set[str] = set()
 
-    def match(self, tensors: list[list[_Place]], needed: _Needed) -> list[Link]:
-        names = {bare(place.name) for tied in tensors for place in tied}
-        flat = self.keys == set(self.shapes) and set(map(bare, self.keys)) <= names
-        flat = flat and not (self.rename or self.layouts)
-        links = []
-        for tied in tensors:
-            tried = {
-                paths: place
-                for place in tied
-                for paths in ([(place.name,)] if flat else self._candidates(place))
-            }
-            found = {
-                leaves: place
-                for paths, place in tried.items()
-                for leaves in itertools.product(*map(self._lookup, paths))
-            }
-            if not found and needed(tied):
-                options = " or ".join(" + ".join(paths) for paths in tried)
-                self.problems.append(f"{tied[0].name} matches no leaf (tried {options}); rename it")
-            elif self._claim(tied, found) and (link := self._link(tied, *found.popitem(), flat)):
-                links.append(link)
-        for path in self.shapes:
-            if path not in self.owners:
-                statistic = path.rpartition(".")[2] in ("mean", "var")
-                remedy = "; BatchNorm's statistics go in buffers=" if statistic else ""
-                self.problems.append(
-                    f"the leaf {path} matches nothing in the PyTorch model{remedy}"
-                )
+    def match(
+        self, tensors: list[Tied], needed: Callable[[Tied], bool], *, frozen_optional: bool = False
+    ) -> list[Link]:
+        """With `frozen_optional`, the tree may hold only the tensors that require gradients."""
+        names = {bare(place.stem) for tied in tensors for place in tied}
+        self.is_flat = self.keys == set(self.shapes) and set(map(bare, self.keys)) <= names
+        self.is_flat &= not (self.rename or self.layouts)
+        searched = [(tied, self._search(tied)) for tied in tensors]
+        trained = [(tied, found) for tied, found in searched if tied[0].tensor.requires_grad]
+        frozen = (found for tied, found in searched if not tied[0].tensor.requires_grad)
+        if frozen_optional and any(found for _, found in trained) and not any(frozen):
+            searched = trained
+        links, summed = [], set[int]()
+        for tied, found in searched:
+            if found:
+                summed |= {id(match.convention.second) for match in found.values()}
+                if self._claim(tied, found) and (link := self._link(tied, *found.popitem())):
+                    links.append(link)
+            elif needed(tied) and id(tied[0].tensor) not in summed:
+                self._report(tied[0], self._unmatched(tied))
+        self._check_leaves()
         return links
+
+    def _report(self, place: Place, problem: str) -> None:
+        """What is wrong in one stacked layer is wrong in the others too."""
+        if place.layer is None or place.stem not in self.faulty:
+            self.problems.append(problem)
+        self.faulty.add(place.stem)
+
+    def _search(self, tied: Tied) -> _Found:
+        found: _Found = {}
+        for place, is_equinox in itertools.product(tied, {False, bool(self.equinox)}):
+            for paths, convention in self._candidates(place, is_equinox):
+                for leaves in itertools.product(*map(self._lookup, paths)):
+                    if (leaves[0] in self.equinox) == is_equinox:
+                        found[leaves] = _Match(place, convention)
+        return found
 
     def _lookup(self, path: str) -> list[str]:
         return [path] if path in self.shapes else self.paths.get(canonical(path), [])
 
-    def _convention(self, place: _Place) -> Convention:
-        usual = convention(place.module, place.parent, place.attribute, place.tensor)
-        if keys := layout_keys(self.layouts, place.module, place.name, place.tensor):
-            spellings = usual.spellings + any_spelling(place.attribute)
-            return Convention(spellings, self.layouts[keys[0]])
+    def _conventions(self, place: Place, is_equinox: bool) -> list[Convention]:
+        usual = [
+            *(equinox_conventions if is_equinox else flax_conventions)(place),
+            *recurrent_conventions(place, is_equinox),
+        ]
+        if keys := layout_keys(self.layouts, place.module, (place.name, place.stem), place.tensor):
+            usual[0] = usual[0]._replace(
+                spellings=usual[0].spellings + any_spelling(place.attribute)
+            )
+            return [x._replace(layouts=(self.layouts[keys[0]],), heads=None) for x in usual]
         return usual
 
-    def _candidates(self, place: _Place) -> Iterator[tuple[str, ...]]:
-        names = renamed(place.name, self.rename)
-        spellings = self._convention(place).spellings
+    def _candidates(
+        self, place: Place, is_equinox: bool
+    ) -> Iterator[tuple[tuple[str, ...], Convention]]:
+        if self.is_flat:
+            yield (place.stem,), Convention([], (unchanged(place.tensor.ndim),))
+            return
+        names, conventions = renamed(place.stem, self.rename), self._conventions(place, is_equinox)
         if not all(ends_with(name, place.attribute) for name in names):
-            yield names  # The user has named the leaf itself.
-        for old, ends in spellings:
-            if all(ends_with(name, old) for name in names):
-                yield tuple(name.removesuffix(old) + end for name in names for end in ends)
+            # The user has named the leaf itself. A cell's matrices have a layout, under any name.
+            yield names, next((x for x in conventions if x.layouts), conventions[0])
+        for convention in conventions:
+            for old, ends in convention.spellings:
+                if all(ends_with(name, old) for name in names):
+                    paths = [name.removesuffix(old) + end for name in names for end in ends]
+                    for spelt in zip(*map(lora_spellings, paths), strict=False):
+                        yield spelt, convention
 
-    def _claim(self, tied: list[_Place], found: dict[tuple[str, ...], _Place]) -> bool:
+    def _unmatched(self, tied: Tied) -> str:
+        name, is_equinox = tied[0].name, bool(self.equinox)
+        for number in re.finditer(r"(\w+)\.\d+\.", name):
+            stem = name[: number.end(1)] + name[number.end() - 1 :]
+            if tied[0].layer is None and self._search([tied[0]._replace(name=stem)]):
+                return (
+                    f"{name} matches no leaf. If the layers are stacked for scan, pass "
+                    f"stack={{{number[1]!r}: 0}}"
+                )
+        tried = (paths for place in tied for paths, _ in self._candidates(place, is_equinox))
+        options = " or ".join(dict.fromkeys(" + ".join(paths) for paths in tried))
+        return f"{name} matches no leaf (tried {options}); rename it, or name it in ignore"
+
+    def _claim(self, tied: Tied, found: _Found) -> bool:
         """Take the leaves that were found, and say whether they are one clear match."""
-        name = tied[0].name
-        options = " and ".join(" + ".join(paths) for paths in found)
-        if len({place.name for place in found.values()}) > 1:
+        first, options = tied[0], " and ".join(" + ".join(paths) for paths in found)
+        if len({match.place.name for match in found.values()}) > 1:
             self.problems.append(
                 f"{' and '.join(place.name for place in tied)} are tied in PyTorch, but {options} "
                 "are separate leaves; tie them there too"
             )
         elif len(found) > 1:
-            self.problems.append(f"{name} is ambiguous: it matches {options}; rename it")
-        for path in itertools.chain(*found):
-            if path in self.owners and len(found) == 1:
-                self.problems.append(
-                    f"the leaf {path} is ambiguous: {self.owners[path]} and {name} both match it"
-                )
-            self.owners[path] = name
+            self._report(first, f"{first.name} is ambiguous: it matches {options}; rename it")
+        for paths, (place, _) in found.items():
+            index = place.layer and place.layer.index
+            for path in paths:
+                owners = self.owners[path]
+                rivals = owners.values() if index is None else map(owners.get, (index, None))
+                if len(found) == 1 and (rival := next(filter(None, rivals), None)):
+                    both = f"{rival.name} and {first.name}"
+                    self._report(first, f"the leaf {path} is ambiguous: {both} both match it")
+                owners[index] = place
         return len(found) == 1
 
-    def _link(
-        self, tied: list[_Place], paths: tuple[str, ...], place: _Place, flat: bool
-    ) -> Link | None:
-        leaves = {path: self.shapes[path] for path in paths}
-        _, layout, heads = self._convention(place)
-        if flat:
-            layout, heads = unchanged(place.tensor.ndim), None
-        if layout is None:
-            self.problems.append(
+    def _link(self, tied: Tied, paths: tuple[str, ...], match: _Match) -> Link | None:
+        place, (_, layouts, heads, start, second, added) = match
+        x = place.tensor
+        if not layouts:
+            self._report(
+                place,
                 f"{place.name} belongs to a {type(place.module).__name__}, whose layout is not "
-                f"known. State it, as in layouts={{{place.name!r}: "
-                f"{tuple(range(place.tensor.ndim))}}} if {paths[0]} has the same axes"
+                f"known. State it, as in layouts={{{place.stem!r}: {tuple(range(x.ndim))}}} if "
+                f"{paths[0]} has the same axes",
             )
             return None
-        link = Link(tuple(each.name for each in tied), place.tensor, layout, leaves)
+        if (leaves := self._leaves(place, paths)) is None:
+            return None
+        names, shape = tuple(each.name for each in tied), tuple((x[start:] if start else x).shape)
+        parts: dict[str, Any] = dict(tensor=x, start=start, second=second, added=added)
+        links = [Link(names, shape, layout, leaves, **parts) for layout in layouts]
+        link, *others = [link for link in links if not link.fault()] or links[:1]
         fault = link.fault()
         for path, shape in leaves.items():
-            if heads and len(shape) > link.tensor.ndim and heads not in itertools.pairwise(shape):
+            if heads and len(shape) > x.ndim and heads not in itertools.pairwise(shape):
                 fault = f"{place.name} has {heads[0]} heads of {heads[1]}, but {path} is {shape}"
         if fault:
-            self.problems.append(fault)
+            self._report(place, fault)
+        elif any(other.layout.axes != link.layout.axes for other in others) and x.numel() > 1:
+            self.problems.doubts.append(
+                f"The shape of {paths[0]} does not tell whether its ConvTranspose has "
+                "transpose_kernel=True, and it is taken not to. State which: "
+                f"layouts={{{place.stem!r}: {link.layout!r}}} if not, or {others[0].layout.axes}."
+            )
         return None if fault else link
+
+    def _leaves(self, place: Place, paths: tuple[str, ...]) -> dict[str, Shape] | None:
+        """The shapes of the leaves, or of this place's layer in them."""
+        if (layer := place.layer) is None:
+            return {path: self.shapes[path] for path in paths}
+        leaves = {}
+        for path in paths:
+            shape, axis = list(self.shapes[path]), layer.axis
+            if not -len(shape) <= axis < len(shape) or shape.pop(axis) != layer.count:
+                found = f"{path} is {self.shapes[path]}"
+                self._report(
+                    place, f"{layer.owner} has {layer.count} layers for axis {axis}, but {found}"
+                )
+                return None
+            self.stacks[path] = Stacked(axis % (len(shape) + 1), layer.count)
+            leaves[f"{path}.{layer.index}"] = tuple(shape)
+        return leaves
+
+    def _check_leaves(self) -> None:
+        for path in self.shapes:
+            owners = self.owners[path]
+            if not owners:
+                statistic = path.rpartition(".")[2] in ("mean", "var")
+                remedy = "; BatchNorm's statistics go in buffers=" if statistic else ""
+                self.problems.append(
+                    f"the leaf {path} matches nothing in the PyTorch model{remedy}"
+                )
+            elif path in self.stacks and None not in owners:
+                if gaps := [str(i) for i in range(self.stacks[path].count) if i not in owners]:
+                    self.problems.append(
+                        f"the leaf {path} matches no tensor of its own in layer {some(gaps)}"
+                    )
+                if len(dtypes := {place.tensor.dtype for place in owners.values()}) > 1:
+                    found = ", ".join(sorted(map(str, dtypes)))
+                    self.problems.append(f"the layers of {path} need one dtype, but have {found}")
+
+
+def _equinox_leaves(tree: PyTree, root: tuple) -> Iterator[str]:
+    """The paths of the leaves that a layer of `equinox.nn` holds directly."""
+
+    def is_layer(node: Any) -> bool:
+        return any(cls.__module__.startswith("equinox.nn.") for cls in equinox_classes(node))
+
+    for path, node in jax.tree.leaves_with_path(tree, lambda x: x is not tree and is_layer(x)):
+        if is_layer(node):
+            yield from _equinox_leaves(node, root + path)
+        elif is_layer(tree) and len(path) == 1:
+            yield dotted(root + path)

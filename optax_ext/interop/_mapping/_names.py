@@ -1,26 +1,42 @@
-"""The user's `rename` and `layouts`, and the spellings of a path that count as the same."""
+"""The user's `rename`, `layouts` and `ignore`, and the spellings that count as one path."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from ._links import Layout
+from optax_ext._runs._arrangement import Layout
+
+from .._problems import Problems
 
 Rename = Mapping[str, str | Sequence[str]] | Callable[[str], str | Sequence[str]] | None
 Layouts = Mapping[Any, Layout | Sequence[int]] | None
+Ignore = str | Collection[str] | Callable[[str], bool] | None
 
 
 def bare(name: str) -> str:
-    """A name without what `torch.compile` and `DistributedDataParallel` add to it."""
-    return re.sub(r"^(module\.)+", "", re.sub(r"(?<![^.])_orig_mod\.", "", name))
+    """A name without what `torch.compile`, `DistributedDataParallel` and PEFT add to it."""
+    return re.sub(
+        r"^(module\.)*(base_model\.model\.)?", "", re.sub(r"(?<![^.])_orig_mod\.", "", name)
+    )
 
 
 def canonical(path: str) -> str:
     """One spelling for `net.0`, NNX's `net.layers.0` and Linen's `params.net.layers_0`."""
     path = re.sub(r"_(\d+)(?=\.|_\d|$)", r".\1", bare(path.removeprefix("params.")))
     return re.sub(r"(^|\.)(layers\.)+(?=\d)", r"\1", path)
+
+
+def lora_spellings(path: str) -> list[str]:
+    """A path, and what it is called in NNX if it lies in one of PEFT's layers."""
+    if found := re.fullmatch(r"(.*\.|)lora_([AB])\.\w+\.(kernel|weight|bias)", path):
+        owner, letter, leaf = found.groups()
+        matrix = [f"{owner}{x}lora_{letter.lower()}" for x in ("", "lora.")] * (leaf == "kernel")
+        return [path, f"{owner}lora_{letter}.{leaf}", *matrix]
+    if found := re.fullmatch(r"(.*\.|)base_layer\.(.*)", path):
+        return [path, f"{found[1]}{found[2]}", f"{found[1]}base_module.{found[2]}"]
+    return list(dict.fromkeys([path, re.sub(r"\bmodules_to_save\.\w+\.", "", path)]))
 
 
 def ends_with(name: str, end: str) -> bool:
@@ -59,12 +75,30 @@ def checked_layouts(layouts: Layouts) -> dict[Any, Layout]:
     return {key: value if isinstance(value, Layout) else Layout(value) for key, value in items}
 
 
-def layout_keys(layouts: Mapping[Any, Layout], module: nn.Module, name: str, x: Tensor) -> list:
-    """The keys of `layouts` that apply to a tensor, the most specific first.
+def layout_keys(
+    layouts: Mapping[Any, Layout], module: nn.Module, own: Sequence[str], x: Tensor
+) -> list:
+    """The keys of `layouts` that apply to a tensor of these names, the most specific first.
 
     The name or class of a module applies to its matrices, and not to its biases.
     """
-    names = [name, name.rpartition(".")[0]] if x.ndim > 1 else [name]
+    names = [*own, *(name.rpartition(".")[0] for name in own if x.ndim > 1)]
     strings = sorted((key for key in layouts if isinstance(key, str)), key=len, reverse=True)
     classes = [cls for cls in type(module).__mro__ if cls in layouts and x.ndim > 1]
     return [*(key for whole in names for key in strings if ends_with(whole, key)), *classes]
+
+
+def ignored_names(ignore: Ignore, stems: Mapping[str, str], problems: Problems) -> set[str]:
+    """`stems` has each name in the model, and that name without a stacked layer's number."""
+    if callable(ignore):
+        return set(filter(ignore, stems))
+    keys: Any = () if ignore is None else [ignore] if isinstance(ignore, str) else ignore
+    if not isinstance(keys, Collection) or not all(isinstance(key, str) for key in keys):
+        raise TypeError(f"ignore must be some names or a function of a name, got {ignore!r}")
+    ignored: set[str] = set()
+    for key in keys:
+        found = {name for name, stem in stems.items() if f".{key}." in f".{name}. .{stem}."}
+        if not found:
+            problems.append(f"ignore has {key!r}, which names no tensor or module of the model")
+        ignored |= found
+    return ignored

@@ -1,22 +1,28 @@
 """Copying PyTorch's values into Optax's trees, and the checks that this loses nothing."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 import torch
-from jax.sharding import AbstractMesh
 
 from optax_ext._leaves import PyTree
+from optax_ext._paths import by_path, from_paths
+from optax_ext._per_layer import PerLayerState
+from optax_ext._runs._parts import ScheduledState
+from optax_ext._runs._trees import only_weights, placement_faults, sharding_of
 
-from .._arrays import as_numpy, loses_bits, new_array, sharding_of, tensor_fault
-from .._mapping import Link
+from .._arrays import as_numpy, fetch, loses_bits, new_array, tensor_fault
+from .._mapping import Arrangement, Link, Stacks
 from .._optimizers import Adapter
-from .._paths import by_path, from_paths
 from .._problems import Problems, some
-from .._wrappers import ScheduledState
-from ._merging import MergedGroup
+from ._merging import MergedGroup, MergedOptimizer
+from ._transformation import optimizer_label
+
+_Source = tuple[Arrangement, Callable[[], np.ndarray]]  # A tensor, and how to read it.
 
 
 def _check_width(tensors: dict[str, torch.dtype], problems: Problems) -> None:
@@ -29,9 +35,7 @@ def _check_width(tensors: dict[str, torch.dtype], problems: Problems) -> None:
 
 def check_placement(like: PyTree, links: Sequence[Link], problems: Problems) -> None:
     _check_width({link.name: link.tensor.dtype for link in links}, problems)
-    for path, leaf in by_path(like).items():
-        if isinstance(getattr(sharding_of(leaf), "mesh", None), AbstractMesh):
-            problems.append(f"{path} is sharded over a mesh with no devices; use jax.set_mesh")
+    problems.extend(placement_faults(like))
 
 
 def check_state(adapter: Adapter, groups: Sequence[MergedGroup], problems: Problems) -> None:
@@ -55,49 +59,96 @@ def check_state(adapter: Adapter, groups: Sequence[MergedGroup], problems: Probl
                 problems.append(f"{name} must be {dtype}, got {entries[key].dtype}")
 
 
-def copy_leaves(links: Sequence[Link], like: PyTree) -> PyTree:
-    places, arrays = by_path(like), {}
-    for link in links:
-        for path, values in zip(link.leaves, link.split(as_numpy(link.tensor)), strict=True):
-            arrays[path] = new_array(values, values.dtype, sharding_of(places.get(path)))
+def copy_leaves(links: Sequence[Link], like: PyTree, stacks: Stacks | None = None) -> PyTree:
+    """The tensors as a tree like `like`, or for None as a dict by path."""
+    like = only_weights(like)
+    places, sources = by_path(like), [(link, link.values) for link in links]
+    arrays = {
+        path: new_array(values, values.dtype, sharding_of(places.get(path)), copy=copy)
+        for path, values, copy in _leaves(sources, stacks or Stacks(), {})
+    }
     return arrays if like is None else from_paths(arrays, like)
 
 
-def fill_state(
-    state: Any, adapter: Adapter, groups: Sequence[MergedGroup], position: int | None
-) -> Any:
+def _leaves(
+    sources: Iterable[_Source], stacks: Stacks, old: Mapping[str, Any]
+) -> Iterator[tuple[str, np.ndarray, bool | None]]:
+    """One leaf at a time: its path, its values, and True if those still need to be copied.
+
+    A stacked leaf keeps the values in `old` for any layer that has no source.
+    """
+    layers: dict[str, _Source] = {}
+    for link, read in sources:
+        own = {path: (link, read) for path in link.leaves if stacks.whole(path) != path}
+        layers |= own
+        if len(own) < len(link.leaves):
+            pairs = zip(link.leaves, link.split(read()), strict=True)
+            yield from ((path, values, True) for path, values in pairs if path not in own)
+    for path in dict.fromkeys(map(stacks.whole, layers)):
+        axis, count = stacks[path]
+        is_partial = not all(name in layers for name in stacks.paths(path))
+        stacked = np.array(fetch(old[path])) if is_partial else None
+        for index, name in enumerate(stacks.paths(path)):
+            if name in layers:
+                link, read = layers[name]
+                x = dict(zip(link.leaves, link.split(read()), strict=True))[name]
+                if stacked is None:
+                    dtype = old.get(path, x).dtype
+                    stacked = np.empty((*x.shape[:axis], count, *x.shape[axis:]), dtype)
+                np.moveaxis(stacked, axis, 0)[index] = x
+        yield path, np.asarray(stacked), None
+
+
+def fill_run_state(state: Any, optimizers: Sequence[MergedOptimizer], whole: Stacks) -> Any:
     """A new state with PyTorch's values. Each of its leaves is freed as it is replaced."""
+    if isinstance(state, PerLayerState):
+        return state._replace(inner_state=fill_run_state(state.inner_state, optimizers, whole))
+    trained = [each for each in optimizers if each.plan.trained_links()]
+    frozen = any(len(each.plan.trained_links()) < len(each.plan.links) for each in trained)
+    if len(optimizers) == 1 or not frozen:  # There is no partition among optimizers.
+        return _fill(state, trained[0], whole) if trained else state
+    inner = dict(state.inner_states)
+    for number, each in enumerate(optimizers):
+        if (label := optimizer_label(number)) in inner:
+            inner[label] = _fill(inner[label], each, whole)
+    return state._replace(inner_states=inner)
+
+
+def _fill(state: Any, optimizer: MergedOptimizer, whole: Stacks) -> Any:
+    adapter, groups = optimizer.plan.adapter, optimizer.groups
     if isinstance(state, optax.PartitionState):
         old = state.inner_states
-        new = {
-            each.label: fill_state(old[each.label], adapter, [each], position) for each in groups
-        }
+        new = {x.label: _fill(old[x.label], optimizer._replace(groups=[x]), whole) for x in groups}
         return state._replace(inner_states={**old, **new})
     if isinstance(state, ScheduledState):
-        state = state._replace(position=_replace(state.position, position))
+        state = state._replace(position=_replace(state.position, optimizer.timing.position))
     if "inner_state" in state._fields:
-        return state._replace(inner_state=fill_state(state.inner_state, adapter, groups, position))
+        return state._replace(inner_state=_fill(state.inner_state, optimizer, whole))
     if not groups:
         return state
 
     (merged,) = groups
-    fields = {field: by_path(getattr(state, field)) for field in adapter.fields.values()}
+    sources: dict[str, list[_Source]] = {field: [] for field in adapter.fields.values()}
     for link in merged.seen_links():
         entries = adapter.entries(link.tensor)
         for key, _, field, slot in adapter.slots(link, merged.group):
             if key in entries:
-                pieces = slot.split(as_numpy(adapter.unpacked(key, entries[key], slot.shape)))
-                for path, values in zip(slot.leaves, pieces, strict=True):
-                    fields[field][path] = _replace(fields[field][path], values)
+                tensor = adapter.unpacked(key, entries[key], slot.shape)
+                sources[field].append((slot, partial(as_numpy, tensor)))
+    trees = {}
+    for field, own in sources.items():
+        leaves = by_path(getattr(state, field))
+        for path, values, copy in _leaves(own, whole, leaves):
+            leaves[path] = _replace(leaves[path], values, copy)
+        trees[field] = from_paths(leaves, getattr(state, field))
     scalars = adapter.read_scalars(merged.group, merged.links, merged.count)
     scalars["count"] = merged.count
     return state._replace(
-        **{field: from_paths(leaves, getattr(state, field)) for field, leaves in fields.items()},
-        **{name: _replace(getattr(state, name), value) for name, value in scalars.items()},
+        **trees, **{name: _replace(getattr(state, name), value) for name, value in scalars.items()}
     )
 
 
-def _replace(old: jax.Array, values: Any) -> jax.Array:
+def _replace(old: jax.Array, values: Any, copy: bool | None = True) -> jax.Array:
     dtype, sharding = old.dtype, sharding_of(old)
     old.delete()
-    return new_array(values, dtype, sharding)
+    return new_array(values, dtype, sharding, copy=copy)

@@ -10,12 +10,12 @@ import numpy as np
 import optax
 
 from optax_ext._leaves import PyTree, unbox
+from optax_ext._runs._parts import ScheduledState
 
 from .._arrays import plain
 from .._optimizers import Group
 from .._plan import OptimizerPlan
 from .._problems import Problems
-from .._wrappers import ScheduledState
 from ._state_search import FoundState
 
 _COUNTS_FOR_A_SCHEDULE = (ScheduledState, optax.ScaleByScheduleState)
@@ -85,7 +85,7 @@ def check_held_options(
             compare(name, value, [index], True)
     for path, node in _injections(unbox(opt_state), ()):
         inside = sorted({index for index, own in states if own[: len(path)] == path})
-        for name, value in node.hyperparams.items():
+        for name, value in node.hyperparams.items() if inside or not plan.elsewhere else ():
             compare(name, value, inside or sorted({index for index, _ in states}), bool(inside))
 
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._arrays import plain
 from .._mapping import Link
@@ -23,18 +23,24 @@ class MergedGroup:
     count: int
     traits: dict[str, Any]  # All that must be equal in a parameter that joins it.
     links: list[Link] = field(default_factory=list)
-    decayed: set[str] = field(default_factory=set)
+    decays: dict[str, float] = field(default_factory=dict)  # By name, for those that decay.
     in_layout: bool = False
 
     def seen_links(self) -> list[Link]:
         """The links to the leaves that the optimizer sees."""
         return [link.as_is() if self.in_layout else link for link in self.links]
 
-    def admits(self, traits: dict[str, Any], decay: float) -> bool:
+    def admits(self, traits: dict[str, Any], decay: float | None) -> bool:
         return traits == self.traits and (not decay or self.options["weight_decay"] in (0, decay))
 
 
-def merge_groups(plan: OptimizerPlan, timing: Timing, problems: Problems) -> list[MergedGroup]:
+class MergedOptimizer(NamedTuple):
+    plan: OptimizerPlan
+    groups: list[MergedGroup]
+    timing: Timing
+
+
+def merge_groups(plan: OptimizerPlan, timing: Timing, problems: Problems) -> MergedOptimizer:
     adapter, most = plan.adapter, max(timing.position or 0, plan.step_count())
     dtypes = {link.tensor.dtype for links in plan.members for link in links}
     # PyTorch's state is as narrow as its parameter. One state for mixed dtypes is widened.
@@ -58,7 +64,8 @@ def merge_groups(plan: OptimizerPlan, timing: Timing, problems: Problems) -> lis
         for link in links:
             dtype = plain(link.tensor.dtype) if link.tensor.element_size() == 2 else None
             narrow = {"state_dtype": dtype if may_be_narrow else None}
-            merged = next((each for each in result if each.admits(common | narrow, decay)), None)
+            shared = None if adapter.one_estimate else decay  # That gives each leaf its own.
+            merged = next((each for each in result if each.admits(common | narrow, shared)), None)
             if merged is None:
                 taken = any(each.label == f"group{index}" for each in result)
                 label = f"group{index}_{plain(link.tensor.dtype)}" if taken else f"group{index}"
@@ -69,10 +76,10 @@ def merge_groups(plan: OptimizerPlan, timing: Timing, problems: Problems) -> lis
             merged.in_layout |= adapter.needs_layout(link, options)
             if decay:
                 merged.options["weight_decay"] = decay
-                merged.decayed.add(link.name)
+                merged.decays[link.name] = decay
     if adapter.one_estimate and len(result) > 1:
         problems.append(_not_one(adapter.factory.__name__, result))
-    return result
+    return MergedOptimizer(plan, result, timing)
 
 
 def _uneven(index: int, by_steps: dict[int, list[str]]) -> str:
@@ -86,9 +93,7 @@ def _uneven(index: int, by_steps: dict[int, list[str]]) -> str:
 
 def _not_one(name: str, groups: list[MergedGroup]) -> str:
     differing = [k for k, v in groups[0].traits.items() if any(g.traits[k] != v for g in groups)]
-    if len({group.options["weight_decay"] for group in groups} - {0}) > 1:
-        differing.append("weight_decay")
     return (
-        f"{name} has one estimate for all groups, so they may differ only in having no weight "
-        f"decay or lr=0, but they differ in {', '.join(differing)}"
+        f"{name} has one estimate for all groups, so they may differ only in weight decay or in "
+        f"having lr=0, but they differ in {', '.join(differing)}"
     )

@@ -8,13 +8,13 @@ import numpy as np
 
 from optax_ext._layout import InLayoutState
 from optax_ext._leaves import PyTree, unbox
+from optax_ext._paths import by_path, dotted
+from optax_ext._runs._parts import ScheduledState
 
-from .._arrays import array_fault
+from .._arrays import LayerOf, array_fault
 from .._mapping import Link, bare
-from .._optimizers import Adapter
-from .._paths import by_path, dotted
+from .._plan import OptimizerPlan
 from .._problems import Problems, some
-from .._wrappers import ScheduledState
 
 
 class FoundState(NamedTuple):
@@ -25,6 +25,7 @@ class FoundState(NamedTuple):
     position: Any  # Of its schedule.
     view_names: dict[str, str] | None  # Under `in_layout`, each leaf's path by its bare name.
     path: tuple  # Where it lies in the whole state.
+    stacked: set[str]  # The leaves whose layers it holds as one. `fields` has them apart.
 
     def link(self, link: Link) -> Link | None:
         """The link to its leaves for a parameter, if it has them."""
@@ -38,15 +39,16 @@ class FoundState(NamedTuple):
 
 
 def find_states(
-    opt_state: PyTree, adapter: Adapter, has_tx: bool, problems: Problems
+    opt_state: PyTree, plan: OptimizerPlan, has_tx: bool, problems: Problems
 ) -> Sequence[FoundState]:
     """Empty if the state cannot be read. `has_tx` if a trial will confirm whose state it is."""
-    tree, others = unbox(opt_state), list[str]()
+    tree, adapter, others = unbox(opt_state), plan.adapter, list[str]()
     faults = {path: fault for path, x in by_path(tree).items() if (fault := array_fault(x))}
     for fault in dict.fromkeys(faults.values()):
         problems.append(f"{some([p for p in faults if faults[p] == fault])} in opt_state {fault}")
     classes = adapter.state_classes(has_tx)
-    stops = (*classes, ScheduledState, InLayoutState)
+    foreign = [cls for other in plan.other_adapters for cls in other.state_classes(has_tx)]
+    stops = (*classes, *foreign, ScheduledState, InLayoutState)
 
     def class_of(node: Any) -> type:
         return getattr(type(node), "plain_class", type(node))  # See `with_epochs`.
@@ -62,11 +64,21 @@ def find_states(
                 fields = {key: by_path(getattr(node, key, None)) for key in adapter.fields.values()}
                 at = node.count if position is None else position
                 names = {bare(name): name for leaves in fields.values() for name in leaves}
-                yield FoundState(node, fields, at, names if in_layout else None, path)
-            elif np.ndim(node):  # Scalars are the counts and hyperparameters of wrappers.
+                stacked = {
+                    name for leaves in fields.values() for name in leaves
+                } & plan.stacks.keys()
+                if not in_layout:  # A view may have moved the axis of the layers.
+                    fields = {key: plan.stacks.layers(x, LayerOf) for key, x in fields.items()}
+                yield FoundState(node, fields, at, names if in_layout else None, path, stacked)
+            elif class_of(node) not in foreign and np.ndim(node):  # Scalars are wrappers' counts.
                 others.append(dotted(path))
 
-    found = list(search(tree, (), None, False))
+    def is_own(state: FoundState) -> bool:
+        return any(map(state.link, plan.trained_links())) or not any(
+            map(state.link, plan.elsewhere)
+        )
+
+    found = list(filter(is_own, search(tree, (), None, False)))
     if not found:
         could_be = adapter.state_classes(True) != classes
         problems.append(

@@ -1,96 +1,143 @@
-"""The Optax transformation for a planned optimizer. It holds on to no tensor."""
+"""The description of the Optax transformation for a whole run. It holds on to no tensor."""
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
-import optax
-
-from optax_ext._layout import in_layout
-from optax_ext._leaves import PyTree
+from optax_ext._epochs import remembering_epochs
+from optax_ext._runs import _parts as parts
+from optax_ext._runs._call import Call
+from optax_ext._runs._parts import FROZEN
 from optax_ext._sam import sam
 
-from .._call import built
-from .._mapping import Link
+from .._mapping import Link, Stacks
 from .._optimizers import Adapter
-from .._paths import by_path, from_paths
-from .._plan import OptimizerPlan
-from .._problems import Problems
-from .._schedulers import Timing, evaluate
-from .._wrappers import Transformation, clipped, scheduled, sharing_norm
-from ._merging import MergedGroup
-
-FROZEN = "frozen"
+from .._problems import Problems, some
+from .._schedulers import Timing
+from ._merging import MergedGroup, MergedOptimizer
 
 
-def transformation(
-    plan: OptimizerPlan, groups: Sequence[MergedGroup], timing: Timing, problems: Problems
-) -> Transformation:
+def whole_stacks(
+    optimizers: Sequence[MergedOptimizer], stacks: Stacks, problems: Problems
+) -> Stacks:
+    """The stacked leaves that the optimizers can take whole. They get the others layer by layer."""
+    roles, alone = dict[str, Any](), set[str]()
+    for number, (plan, groups, _) in enumerate(optimizers):
+        roles |= dict.fromkeys(_paths(plan.trained_links()), (number, FROZEN))
+        for merged in groups:
+            if merged.in_layout or plan.adapter.is_per_tensor(merged.options):
+                alone.update(_paths(merged.links, stacks))
+            for link in merged.links:
+                role = number, merged.label, merged.decays.get(link.name)
+                roles |= dict.fromkeys(link.leaves, role)
+    apart = [x for x in stacks if x in alone or len(set(map(roles.get, stacks.paths(x)))) > 1]
+    if apart and any(each.plan.adapter.needs_whole_leaves for each in optimizers):
+        problems.append(
+            f"the layers of {some(apart)} would need states of their own, which Sophia cannot "
+            "have; train all the layers of a stacked leaf alike"
+        )
+    return Stacks({path: stacks[path] for path in sorted(stacks.keys() - set(apart))})
+
+
+def describe(
+    optimizers: Sequence[MergedOptimizer],
+    links: Sequence[Link],
+    stacks: Stacks,
+    whole: Stacks,
+    max_grad_norm: float | None,
+    problems: Problems,
+) -> Call:
+    """`links` are all the parameters, and `whole` is from `whole_stacks`."""
+    if len(optimizers) == 1:
+        tx = _for_optimizer(optimizers[0], links, whole, problems)
+    else:
+        labels, transforms = dict.fromkeys(_paths(links, whole), FROZEN), {}
+        for number, each in enumerate(optimizers):
+            if own := each.plan.trained_links():
+                labels |= dict.fromkeys(_paths(own, whole), label := optimizer_label(number))
+                transforms[label] = _for_optimizer(each, own, whole, problems)
+        tx = Call(parts.partitioned, (transforms, labels))
+    if max_grad_norm is not None:
+        trained = (link for each in optimizers for link in each.plan.trained_links())
+        tx = Call(parts.after_clipping, (tx, max_grad_norm, _paths(trained, whole)))
+    used = set(_paths(links, stacks))
+    if apart := {path: x.axis for path, x in stacks.items() if path in used and path not in whole}:
+        tx = Call(parts.with_layers_apart, (tx, apart))
+
+    moving = (link for each in optimizers for merged in each.groups for link in merged.links)
+    if frozen := sorted(used - set(_paths(moving, stacks))):
+        tx = Call(parts.not_chained, (tx, frozen))
+    periods = {each.timing.period for each in optimizers if each.timing.position is not None}
+    return Call(remembering_epochs, (tx, max(periods))) if periods - {1} else tx
+
+
+def optimizer_label(number: int) -> str:
+    """An optimizer's key under `optax.partition`, where there are several."""
+    return f"optimizer{number}"
+
+
+def _paths(links: Iterable[Link], whole: Stacks | None = None) -> list[str]:
+    """The paths of their leaves. The layers of a leaf in `whole` give that leaf's path, once."""
+    paths = (path for link in links for path in link.leaves)
+    return list(dict.fromkeys(map(whole.whole, paths) if whole else paths))
+
+
+def _for_optimizer(
+    optimizer: MergedOptimizer, links: Sequence[Link], whole: Stacks, problems: Problems
+) -> Call:
+    plan, groups, timing = optimizer
     shares_norm = len(groups) > 1 and any(g.options.get("max_grad_norm", 0) > 0 for g in groups)
-    labels = {path: FROZEN for link in plan.links for path in link.leaves}
-    transforms = {}
+    labels, transforms = dict.fromkeys(_paths(links, whole), FROZEN), {}
     for merged in groups:
-        labels |= {path: merged.label for link in merged.links for path in link.leaves}
+        labels |= dict.fromkeys(_paths(merged.links, whole), merged.label)
+        transforms[merged.label] = _for_group(plan.adapter, merged, timing, whole, shares_norm)
         try:
-            transforms[merged.label] = _for_group(plan.adapter, merged, timing, shares_norm)
+            transforms[merged.label].build()
         except (TypeError, ValueError) as error:
             problems.append(f"{merged.label}: {error}")
-    if FROZEN in labels.values():
-        transforms[FROZEN] = optax.with_extra_args_support(optax.set_to_zero())
-    if len(transforms) == 1:
-        (tx,) = transforms.values()
-    else:
-        tx = optax.partition(transforms, functools.partial(from_paths, labels))
-
-    trained = {path for members in plan.members for link in members for path in link.leaves}
+    tx, trained = Call(parts.partitioned, (transforms, labels)), _paths(plan.trained_links(), whole)
     if shares_norm:
-        tx = sharing_norm(tx, trained)
+        tx = Call(parts.sharing_norm, (tx, trained))
     if plan.sam is not None:
-        tx = sam(tx, **plan.sam, mask=_mask({path: path in trained for path in labels}))
+        flags = dict.fromkeys(labels, False) | dict.fromkeys(trained, True)
+        tx = Call(sam, (tx,), plan.sam | {"mask": _mask(flags)})
     return tx
 
 
 def _for_group(
-    adapter: Adapter, merged: MergedGroup, timing: Timing, shares_norm: bool
-) -> Transformation:
-    options, rate, period = dict(merged.options), built(merged.curves.rate), timing.period
-    if merged.decayed:
-        flags = {path: x.name in merged.decayed for x in merged.seen_links() for path in x.leaves}
-        options["weight_decay_mask"] = _mask(flags)
+    adapter: Adapter, merged: MergedGroup, timing: Timing, whole: Stacks, shares_norm: bool
+) -> Call:
+    options, rate = dict(merged.options), merged.curves.rate
+    decays: dict[str, float] = {}
+    for link in merged.seen_links():
+        decays |= dict.fromkeys(_paths([link], whole), merged.decays.get(link.name, 0.0))
+    if len(set(merged.decays.values())) > 1:
+        options["weight_decay"] = Call(parts.decay_of_each_leaf, (decays,))
+    elif merged.decays:
+        options["weight_decay_mask"] = _mask({path: bool(x) for path, x in decays.items()})
     limit = options["max_grad_norm"] if shares_norm else 0
     if shares_norm:
         options["max_grad_norm"] = -1.0
-    cycled = {key: built(v) for key, v in options.items() if v and v is merged.curves.momentum}
 
-    def at(position: Any) -> Transformation:
-        now = {key: evaluate(schedule, position, period) for key, schedule in cycled.items()}
-        return adapter.build(lambda _: evaluate(rate, position, period), options | now)
+    def slowed(schedule: Any) -> Call:
+        return Call(parts.every, (timing.period, schedule))
 
-    if timing.position is None:
-        tx = adapter.build(rate, options)
+    factory = adapter.builder(options)
+    cycled = [key for key, value in options.items() if value and value is merged.curves.momentum]
+    if not adapter.reads_rate(options):
+        tx = Call(factory, (None,), options)
+    elif timing.position is None:
+        tx = Call(factory, (rate,), options)
     elif cycled or timing.position != merged.count:
-        at(0)  # Checks the options.
-        tx = scheduled(at)
+        momenta = {key: slowed(options.pop(key)) for key in cycled}
+        tx = Call(parts.on_own_clock, (factory, slowed(rate), options, momenta))
     else:
-        tx = adapter.build(lambda count: evaluate(rate, count, period), options)
+        tx = Call(factory, (slowed(rate),), options)
     if limit > 0:
-        tx = clipped(tx, limit)
+        tx = Call(parts.clipped, (tx, limit))
     if merged.in_layout:
-        links = [link.without_values() for link in merged.links]
-        tx = in_layout(tx, functools.partial(_view, links))
+        tx = Call(parts.in_torch_layout, (tx, [link.without_values() for link in merged.links]))
     return tx
 
 
-def _mask(flags: dict[str, bool]) -> Any:
-    return None if all(flags.values()) else functools.partial(from_paths, flags)
-
-
-def _view(links: Sequence[Link], tree: PyTree) -> dict[str, Any]:
-    leaves, shown = by_path(tree), {}
-    for link in links:
-        arrays = [leaves[path] for path in link.leaves]
-        # The trial of `to_torch` runs this transformation on stand-ins.
-        is_whole = [x.shape for x in arrays] == list(link.leaves.values())
-        shown[link.name] = (link if is_whole else link.shrunk()).join(arrays, jnp)
-    return shown
+def _mask(flags: dict[str, bool]) -> Call | None:
+    return None if all(flags.values()) else Call(parts.for_each_leaf, (flags,))

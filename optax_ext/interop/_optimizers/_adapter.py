@@ -15,7 +15,7 @@ from torch import Tensor
 from optax_ext.torch_optim._adam import AdamState
 
 from .._arrays import plain
-from .._mapping import Link, Shape
+from .._mapping import Arrangement, Link, Shape
 
 Group = dict[str, Any]  # One of PyTorch's parameter groups.
 Options = dict[str, Any]  # The factory's keyword arguments.
@@ -34,7 +34,7 @@ class Slot(NamedTuple):
     key: str
     dtype: torch.dtype
     field: str
-    link: Link  # From a tensor of the slot's shape to its leaves in that field.
+    link: Arrangement  # From a tensor of the slot's shape to its leaves in that field.
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class Adapter:
     norm_per_group: ClassVar[bool] = False  # So groups cannot be merged, even if they are alike.
     rounding: ClassVar[float] = 0.0  # The error of a step whose arithmetic is always narrow.
     one_estimate: ClassVar[bool] = False  # It spans the groups, so they must all be merged.
+    needs_whole_leaves: ClassVar[bool] = False  # Its state must be a tree like the parameters.
 
     def options(self, group: Group) -> Options:
         """The factory's arguments for a group, but for the rate."""
@@ -83,8 +84,13 @@ class Adapter:
     def factory_for(self, options: Options) -> Callable[..., Any]:
         return self.factory
 
-    def build(self, learning_rate: Any, options: Options) -> Any:
-        return self.factory_for(options)(learning_rate, **options)
+    def builder(self, options: Options) -> Callable[..., Any]:
+        """What is called with the rate and the options, if that is not the factory itself."""
+        return self.factory_for(options)
+
+    def reads_rate(self, options: Options) -> bool:
+        """If not, the factory is given None, whatever has been written into the group."""
+        return True
 
     def has_own_schedule(self) -> bool:
         """Whether the optimizer itself multiplies the groups' rates by a schedule."""
@@ -106,6 +112,15 @@ class Adapter:
         """Whether its steps on the leaves would differ from those on the tensor."""
         return False
 
+    def is_per_tensor(self, options: Options) -> bool:
+        """Whether its steps on a stack of tensors would differ from those on each."""
+        return False
+
+    def spans_tensors(self) -> bool:
+        """Whether one parameter's step depends on the other parameters."""
+        clips = any(group.get("max_grad_norm", 0) > 0 for group in self.optimizer.param_groups)
+        return clips or self.one_estimate or self.norm_per_group
+
     def count_matters(self, options: Options) -> bool:
         return self.uses_count
 
@@ -124,7 +139,7 @@ class Adapter:
         links = self.slot_links(link, options)
         return [Slot(key, dtype, self.fields[key], each) for key, each in links.items()]
 
-    def slot_links(self, link: Link, options: Options) -> dict[str, Link]:
+    def slot_links(self, link: Link, options: Options) -> dict[str, Arrangement]:
         fields = self.fields.items()
         return {key: link for key, field in fields if options.get(_OPTIONAL.get(field, ""), True)}
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from optax_ext import huggingface
 
 from .._arrays import plain
-from .._mapping import Link, Shape
+from .._mapping import Arrangement, Link, Shape
 from ._adapter import Adapter, Entries, Group, Options
 
 # The axis that each statistic is a mean along. PyTorch drops it, and Optax keeps it.
@@ -22,9 +22,8 @@ class _Adafactor(Adapter):
         eps1, eps2 = plain(group["eps"])
         return super().options(group) | {"eps1": eps1, "eps2": eps2, "b1": plain(group["beta1"])}
 
-    def build(self, learning_rate: Any, options: Options) -> Any:
-        """With `relative_step` a group's rate is not read, whatever has been written there."""
-        return super().build(None if options["relative_step"] else learning_rate, options)
+    def reads_rate(self, options: Options) -> bool:
+        return not options["relative_step"]
 
     def is_per_tensor(self, options: Options) -> bool:
         return True
@@ -32,8 +31,8 @@ class _Adafactor(Adapter):
     def needs_layout(self, link: Link, options: Options) -> bool:
         return not link.is_identity
 
-    def slot_links(self, link: Link, options: Options) -> dict[str, Link]:
-        links = {} if options["b1"] is None else {"exp_avg": link}
+    def slot_links(self, link: Link, options: Options) -> dict[str, Arrangement]:
+        links: dict[str, Arrangement] = {} if options["b1"] is None else {"exp_avg": link}
         if len(shape := link.shape) < 2:
             return links | {"exp_avg_sq": link}
         rows, columns = (*shape[:-1], 1), (*shape[:-2], 1, shape[-1])

@@ -9,7 +9,7 @@ from torch import Tensor
 from optax_ext import prodigy
 
 from .._arrays import plain
-from .._mapping import Link, Shape
+from .._mapping import Arrangement, Link, Shape
 from ._adapter import Adapter, Entries, Group, Options, nearest
 from ._torch_optim import MOMENTS
 
@@ -37,18 +37,21 @@ class _Prodigy(Adapter):
 
         return stopped(group) and not all(map(stopped, self.optimizer.param_groups))
 
+    def is_per_tensor(self, options: Options) -> bool:
+        return options["slice_p"] > 1
+
     def needs_layout(self, link: Link, options: Options) -> bool:
         return options["slice_p"] > 1 and not link.keeps_order
 
     def steps(self, param: Tensor) -> int:
         return int(self.optimizer.param_groups[0]["k"])
 
-    def slot_links(self, link: Link, options: Options) -> dict[str, Link]:
-        sliced = link
+    def slot_links(self, link: Link, options: Options) -> dict[str, Arrangement]:
+        sliced: Arrangement = link
         if (stride := options["slice_p"]) > 1:
-            size = -(-link.tensor.numel() // stride)
+            size = -(-link.size // stride)
             sliced = link.as_is(next(iter(link.leaves))).resized((size,))
-        first = {"exp_avg": link} if options["b1"] > 0 else {}
+        first: dict[str, Arrangement] = {"exp_avg": link} if options["b1"] > 0 else {}
         return first | {"exp_avg_sq": link, "s": sliced, "p0": sliced}
 
     def unpacked(self, key: str, value: Tensor, shape: Shape) -> Tensor:

@@ -1,7 +1,7 @@
 """The other optimizers of `torch_ref`, and lion-pytorch's Lion."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -9,11 +9,12 @@ from torch import Tensor
 
 from optax_ext import adafactor_bv, adamw_scale, lion, sophia, sophia_g, xadam, xadam_schedule
 from optax_ext._adafactor_bv import factored_axes
+from optax_ext._runs._call import Call
+from optax_ext._runs._parts import scheduled_xadam
 
 from .. import _internals
 from .._arrays import plain
-from .._call import Call
-from .._mapping import Link
+from .._mapping import Arrangement, Link
 from ._adapter import Adapter, Group, Options, Slot, nearest
 from ._torch_optim import ADAM, Uncounted
 
@@ -28,6 +29,7 @@ class _LionPytorch(Uncounted):
 
 class _Sophia(Adapter):
     own_options = ("skipped_estimates",)
+    needs_whole_leaves = True
 
     def read_scalars(self, group: Group, links: Sequence[Link], count: int) -> dict:
         rho, b1 = plain(group["rho"]), plain(group["betas"][0])
@@ -84,13 +86,8 @@ class _XAdam(Adapter):
             )
         return options
 
-    def build(self, learning_rate: Any, options: Options) -> Any:
-        if "schedule" not in options:
-            return super().build(learning_rate, options)
-        factor, rest = options["schedule"].build(), dict(options)
-        del rest["schedule"]
-        base = learning_rate if callable(learning_rate) else lambda _: learning_rate
-        return super().build(lambda count: base(count) * factor(count), rest)
+    def builder(self, options: Options) -> Callable[..., Any]:
+        return scheduled_xadam if "schedule" in options else xadam
 
     def has_own_schedule(self) -> bool:
         return any(group["t_total"] > 0 for group in self.optimizer.param_groups)
@@ -124,6 +121,9 @@ class _XAdam(Adapter):
 
 
 class _AdafactorBV(Adapter):
+    def is_per_tensor(self, options: Options) -> bool:
+        return True
+
     def needs_layout(self, link: Link, options: Options) -> bool:
         least = options["min_dim_size_to_factor"]
         there = factored_axes(link.shape, least)
@@ -138,8 +138,9 @@ class _AdafactorBV(Adapter):
         # R and C enter alike, so it is enough that the same two axes are chosen.
         return {link.layout.axes[axis] for axis in here[0]} != set(there)
 
-    def slot_links(self, link: Link, options: Options) -> dict[str, Link]:
-        links, shape = {} if options["momentum"] is None else {"exp_avg": link}, link.shape
+    def slot_links(self, link: Link, options: Options) -> dict[str, Arrangement]:
+        shape = link.shape
+        links: dict[str, Arrangement] = {} if options["momentum"] is None else {"exp_avg": link}
         if (axes := factored_axes(shape, options["min_dim_size_to_factor"])) is None:
             return links | {"exp_avg_sq": link}
         columns, rows = (link.resized((*shape[:axis], 1, *shape[axis + 1 :])) for axis in axes)

@@ -9,7 +9,7 @@ from torch import Tensor
 from optax_ext import torch_optim
 
 from .._arrays import plain
-from .._mapping import Link
+from .._mapping import Arrangement, Link
 from ._adapter import Adapter, Entries, Group, Options
 
 MOMENTS = {"exp_avg": "mu", "exp_avg_sq": "nu"}
@@ -37,7 +37,7 @@ class _HeavyBall(Adapter):
         momentum = plain(group["momentum"]) or (0.0 if cycled else None)
         return super().options(group) | {"momentum": momentum}
 
-    def slot_links(self, link: Link, options: Options) -> dict[str, Link]:
+    def slot_links(self, link: Link, options: Options) -> dict[str, Arrangement]:
         unused = "momentum_buffer" if options["momentum"] is None else None
         return {key: link for key in super().slot_links(link, options) if key != unused}
 
@@ -105,10 +105,13 @@ class _Adafactor(Adapter):
         eps1, eps2 = plain(group["eps"])
         return super().options(group) | {"eps1": eps1, "eps2": eps2}
 
+    def is_per_tensor(self, options: Options) -> bool:
+        return True
+
     def needs_layout(self, link: Link, options: Options) -> bool:
         return not link.is_identity
 
-    def slot_links(self, link: Link, options: Options) -> dict[str, Link]:
+    def slot_links(self, link: Link, options: Options) -> dict[str, Arrangement]:
         if len(shape := link.shape) < 2:
             return {"variance": link}
         rows, columns = (*shape[:-1], 1), (*shape[:-2], 1, shape[-1])
@@ -126,6 +129,9 @@ class _Muon(Uncounted):
                     f"group {index} has nesterov=False in bfloat16, where PyTorch's Muon divides "
                     "its momentum buffer by its norm in place; use nesterov or float32"
                 )
+
+    def is_per_tensor(self, options: Options) -> bool:
+        return True
 
     def needs_layout(self, link: Link, options: Options) -> bool:
         return not link.is_identity

@@ -4,7 +4,7 @@ There is an adapter for each thing that the argument may be: nothing, Optax sche
 scheduler. PyTorch's classes differ only in their curves, which are rows in `_closed_forms`.
 """
 
-from ._adapters import SchedulerAdapter, Timing, adapt_scheduler, evaluate, no_scheduler
+from ._adapters import SchedulerAdapter, Timing, adapt_scheduler, no_scheduler
 from ._closed_forms import Curves
 
-__all__ = ["Curves", "SchedulerAdapter", "Timing", "adapt_scheduler", "evaluate", "no_scheduler"]
+__all__ = ["Curves", "SchedulerAdapter", "Timing", "adapt_scheduler", "no_scheduler"]

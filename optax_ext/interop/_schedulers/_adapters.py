@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from torch import Tensor
 from torch.optim import Optimizer, lr_scheduler
 
 from optax_ext._options import integer
+from optax_ext._runs._call import built
+from optax_ext._runs._parts import evaluate
 
 from .. import _internals
 from .._arrays import plain
-from .._call import built
 from .._copying import copy_scheduler
 from .._problems import Problems
 from ._closed_forms import Curves, closed_form, is_stepped_per_batch
@@ -26,11 +26,6 @@ class Timing(NamedTuple):
     position: int | None  # In optimizer steps. None if nothing is scheduled.
     period: int  # The optimizer steps in one step of the schedule.
     cadence: str = ""  # For the printed run: how the schedule is taken to be stepped.
-
-
-def evaluate(schedule: Any, position: Any, period: int) -> Any:
-    """A schedule's value. Given an int32, Optax's own would be float32 even under x64."""
-    return schedule(jnp.asarray(position).astype(int) // period)
 
 
 @dataclass

@@ -9,10 +9,10 @@ from torch.optim.lr_scheduler import CyclicLR, LambdaLR, OneCycleLR
 
 from optax_ext import torch_optim
 from optax_ext._config import get_schedule
+from optax_ext._runs._call import Call
 
 from .. import _internals
 from .._arrays import plain
-from .._call import Call
 from .._problems import Problems
 from .._recognition import recognize
 from . import _huggingface

@@ -9,8 +9,7 @@ import jax
 import numpy as np
 
 from optax_ext import huggingface
-
-from .._call import Call
+from optax_ext._runs._call import Call
 
 _NAMES = {
     "_get_constant_lambda": "constant",

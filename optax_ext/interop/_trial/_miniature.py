@@ -46,7 +46,9 @@ def miniature(
         least = 1e-3 if link.tensor.dtype == torch.float16 else 1e-5
         values = spread(rng, stand_in.shape, least) * rng.choice([-1, 1], stand_in.shape)
         tensor = _like(link.tensor, values, dtype).requires_grad_(link.tensor.requires_grad)
-        small[id(link.tensor)] = replace(stand_in, tensor=tensor)
+        small[id(link.tensor)] = Link(
+            link.names, stand_in.shape, stand_in.layout, stand_in.leaves, tensor=tensor
+        )
     members = [[small[id(x.tensor)] for x in old if id(x.tensor) in small] for old in plan.members]
     optimizer = copy_optimizer(plan.optimizer, [[link.tensor for link in new] for new in members])
     adapter = replace(plan.adapter, optimizer=getattr(optimizer, "base_optimizer", optimizer))
@@ -65,7 +67,13 @@ def miniature(
                     state[key] = value.detach().clone() if isinstance(value, Tensor) else value
             optimizer.state[link.tensor] = state
     scheduler = plan.scheduler.copied_to(optimizer)
-    return OptimizerPlan(optimizer, adapter, scheduler, plan.sam, list(small.values()), members)
+    return plan._replace(
+        optimizer=optimizer,
+        adapter=adapter,
+        scheduler=scheduler,
+        links=[*small.values()],
+        members=members,
+    )
 
 
 def _like(real: Tensor, values: np.ndarray, dtype: torch.dtype | None = None) -> Tensor:

@@ -10,10 +10,10 @@ import optax
 import torch
 
 from optax_ext._leaves import PyTree
+from optax_ext._paths import by_path, from_paths
 
 from .._arrays import DTYPES, as_numpy
-from .._mapping import Link
-from .._paths import by_path, from_paths
+from .._mapping import Link, Stacks
 from .._plan import OptimizerPlan
 from ._miniature import spread
 
@@ -64,8 +64,10 @@ class Gradients:
 class Stepper:
     """Steps a miniature and a transformation side by side. It compiles once."""
 
-    def __init__(self, plan: OptimizerPlan, tx: Any, size: float = 1.0) -> None:
-        self.plan, self.tx = plan, tx
+    def __init__(
+        self, plan: OptimizerPlan, tx: Any, size: float = 1.0, stacks: Stacks | None = None
+    ) -> None:
+        self.plan, self.tx, self.stacks = plan, tx, stacks or Stacks()
         self.gradients, self.passes = Gradients(plan, size), 0
         self.step_optax = quick_jit(self._step_optax)
 
@@ -74,8 +76,9 @@ class Stepper:
 
         def grad_fn(point: PyTree, *_: Any) -> PyTree:
             self.passes += 1
-            at = by_path(point)
-            return from_paths({path: noise[path] + slopes[path] * at[path] for path in at}, point)
+            at = self.stacks.layers(by_path(point))
+            grads = {path: noise[path] + slopes[path] * at[path] for path in at}
+            return from_paths(self.stacks.stacked(grads, jnp), point)
 
         self.passes = 0
         updates, state = self.tx.update(grad_fn(params), state, params, grad_fn=grad_fn)
@@ -99,8 +102,9 @@ class Stepper:
             # With `sam_value_and_grad`, the second pass is in the user's loop and not in `tx`.
             self.gradients.step_torch(noise, two_passes=self.passes > 1)
 
-        leaves, tolerance, errors = by_path(params), _tolerance(plan, state), {}
-        for link in plan.links:
+        leaves = self.stacks.layers({path: np.asarray(x) for path, x in by_path(params).items()})
+        tolerance, errors, others = _tolerance(plan, state), {}, {x.name for x in plan.elsewhere}
+        for link in (link for link in plan.links if link.name not in others):
             theirs = link.join([np.asarray(leaves[path], float) for path in link.leaves])
             errors[link.name] = _error(link, start[link.name], theirs, tolerance)
         return {name: error for name, error in errors.items() if not error <= tolerance}

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 
 from optax_ext._leaves import PyTree
+from optax_ext._paths import by_path, from_paths
 
-from .._optax_side._filling import copy_leaves, fill_state
+from .._mapping import Stacks
+from .._optax_side._filling import copy_leaves, fill_run_state
 from .._optax_side._merging import merge_groups
 from .._optax_side._state_search import find_states
-from .._optax_side._transformation import transformation
-from .._paths import by_path, from_paths
+from .._optax_side._transformation import describe
 from .._plan import OptimizerPlan
 from .._problems import Problems, some
 from .._schedulers import Timing, no_scheduler
@@ -68,7 +69,7 @@ def try_transformation(
     with _trial(plan, problems), jax.enable_x64(True):
         size = sum(link.tensor.numel() for link in plan.links)
         small = miniature(plan, plan.links, shrink=size > _FULL_SIZE, dtype=torch.float64)
-        params = from_paths(copy_leaves(small.links, None), params)
+        params = from_paths(copy_leaves(small.links, None, plan.stacks), params)
         state = quick_jit(tx.init)(params)
         new, real = by_path(state), by_path(opt_state)
         if differing := sorted(new.keys() ^ real.keys()):
@@ -82,7 +83,7 @@ def try_transformation(
         limits = (group.get("max_grad_norm", 0) for group in small.optimizer.param_groups)
         limit = max(filter(np.isfinite, limits), default=0)
         unit = np.sqrt(sum(link.tensor.numel() for link in small.links))
-        stepper = Stepper(small, tx, max(1e-2, 5 * limit) / unit)
+        stepper = Stepper(small, tx, max(1e-2, 5 * limit) / unit, plan.stacks)
         _report(stepper.differences(params, state, position), _OTHER_TX, problems)
         if not problems:
             problems.doubts.extend(_later_doubts(stepper, params, state, position))
@@ -97,7 +98,7 @@ def _later_doubts(stepper: Stepper, params: PyTree, state: Any, position: int) -
             return
         state = from_paths(leaves | {path: leaves[path] + ahead for path in counts}, state)
         _write(plan, state)
-        params = from_paths(copy_leaves(plan.links, None), params)
+        params = from_paths(copy_leaves(plan.links, None, plan.stacks), params)
         errors = stepper.differences(params, state, position + ahead, steps=1)
         if not np.max([0, *errors.values()]) < _LATER_TOLERANCE:
             yield (
@@ -131,16 +132,16 @@ def _trial(plan: OptimizerPlan, failures: list[str]) -> Iterator[None]:
 
 def _moved(plan: OptimizerPlan, timing: Timing) -> tuple[Any, PyTree, Any]:
     problems = Problems()
-    groups = merge_groups(plan, timing, problems)
-    tx = transformation(plan, groups, timing, problems)
+    merged, apart = [merge_groups(plan, timing, problems)], Stacks()  # Each layer is a leaf here.
+    call = describe(merged, plan.links, apart, apart, None, problems)
     _raise_first(problems)
-    params = copy_leaves(plan.links, None)
-    return tx, params, fill_state(quick_jit(tx.init)(params), plan.adapter, groups, timing.position)
+    tx, params = call.build(), copy_leaves(plan.links, None)
+    return tx, params, fill_run_state(quick_jit(tx.init)(params), merged, apart)
 
 
 def _write(plan: OptimizerPlan, state: Any) -> None:
     problems = Problems()
-    found = find_states(state, plan.adapter, True, problems)
+    found = find_states(state, plan, True, problems)
     _raise_first(problems)
     # Where a dtype differs, the real state has passed its checks, and the stand-in is rounded.
     write_states(plan.adapter, plan_states(plan, found, problems), found)

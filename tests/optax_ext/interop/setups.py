@@ -74,6 +74,13 @@ SETUPS = {
         torch_ref.Prodigy, Move(dict(lr=1.0, d0=1e-3, d_coef=0.2), {"lr": 0.0})
     ),
     "prodigyopt": Setup(prodigyopt.Prodigy, Move(dict(lr=1.0, d_coef=0.5), NO_DECAY)),
+    "prodigyopt_two_decays": Setup(
+        prodigyopt.Prodigy, Move(dict(lr=1.0, d_coef=0.5), {"weight_decay": 0.2})
+    ),
+    "prodigy_two_coupled_decays": Setup(
+        torch_ref.Prodigy,
+        Move(dict(lr=1.0, d_coef=0.5, decouple=False, slice_p=2), {"weight_decay": 0.2}, True),
+    ),
     "adafactor_bv_legacy": Setup(
         torch_ref.AdafactorBigVision,
         Move(dict(min_dim_size_to_factor=2, legacy=True, momentum=None), in_layout=True),

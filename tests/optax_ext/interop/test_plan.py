@@ -6,7 +6,7 @@ from torch import optim
 
 from optax_ext import interop
 from optax_ext.interop._mapping import map_model
-from optax_ext.interop._plan import make_plan
+from optax_ext.interop._plan import make_plans
 from optax_ext.interop._problems import Problems
 from tests.optax_ext.interop import small
 from tests.optax_ext.interop.setups import SETUPS
@@ -17,20 +17,16 @@ pytestmark = pytest.mark.usefixtures("x64")
 def planned(model, *optimizers):
     problems = Problems()
     mapping = map_model(model, small.like(), None, None, None, problems)
-    return make_plan(mapping, optimizers, None, problems), problems
+    return make_plans(mapping, optimizers, None, problems), problems
 
 
 def test_a_plan_takes_any_number_of_optimizers():
     model = small.linear()
-    plan, problems = planned(model)
-    assert ([link.name for link in plan.mapping.params], plan.optimizers) == (
-        ["weight", "bias"],
-        [],
-    )
+    assert planned(model) == ([], [])
 
     muon, adamw = optim.Muon([model.weight]), optim.AdamW([model.bias])
-    plan, problems = planned(model, (muon, optim.lr_scheduler.StepLR(muon, 1)), (adamw, None))
-    found = [(each.adapter.optimizer, each.members[0][0].name) for each in plan.optimizers]
+    plans, problems = planned(model, (muon, optim.lr_scheduler.StepLR(muon, 1)), (adamw, None))
+    found = [(each.adapter.optimizer, each.members[0][0].name) for each in plans]
     assert (found, problems) == ([(muon, "weight"), (adamw, "bias")], [])
     assert "twice" in planned(model, (adamw, None), (optim.SGD([model.bias]), None))[1][0]
 

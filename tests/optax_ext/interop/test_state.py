@@ -213,7 +213,6 @@ def test_a_subclass_that_only_sets_options_is_its_parent(x64):
         (partial(torch_ref.SAM, base_optimizer=optim.Rprop), {}, "Rprop has no Optax equivalent"),
         (partial(torch_ref.SAM, base_optimizer=optim.SGD), {"rho": 1.0}, "same in every group"),
         (torch_ref.Prodigy, {"eps": 1e-3}, "they differ in eps"),
-        (partial(torch_ref.Prodigy, weight_decay=0.1), {"weight_decay": 0.2}, "in weight_decay"),
         (partial(torch_ref.Prodigy, fsdp_in_use=True), {}, "only a shard"),
         (prodigyopt.Prodigy, {"lr": 0.0, "weight_decay": 0.1}, "prodigyopt still moves it"),
         (partial(torch_ref.XAdam, lr=0.1, rank=0), {"rank": 1}, "its state on rank 1"),

@@ -16,7 +16,7 @@ import optax_ext
 import torch_ref
 from optax_ext import interop, torch_optim
 from optax_ext.interop import Layout, _writing
-from optax_ext.interop._mapping import Link
+from optax_ext.interop._mapping import Arrangement
 from optax_ext.interop._optimizers import Adapter, _torch_optim
 from optax_ext.interop._trial._stepping import Stepper
 from tests.optax_ext.interop import small
@@ -240,10 +240,8 @@ def test_large_leaves_have_small_stand_ins_and_nothing_is_disturbed(monkeypatch)
     ],
 )
 def test_a_shrunk_link_arranges_its_entries_as_the_whole_one_does(shape, layout, leaves, wanted):
-    link = Link(
-        ("w",), torch.empty(shape, device="meta"), layout, dict(zip("qkv", leaves, strict=False))
-    )
+    link = Arrangement(("w",), shape, layout, dict(zip("qkv", leaves, strict=False)))
     shrunk = link.shrunk()
     assert list(shrunk.leaves.values()) == wanted
-    values = np.arange(shrunk.tensor.numel()).reshape(shrunk.shape)
+    values = np.arange(shrunk.size).reshape(shrunk.shape)
     np.testing.assert_array_equal(shrunk.join(list(shrunk.split(values))), values)

@@ -1,4 +1,4 @@
-"""A call that is not made yet, so that it can be compared and printed."""
+"""A call that is not made yet, so that it can be compared, printed and saved."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -13,7 +13,7 @@ class Call:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
 
     def build(self) -> Any:
-        return self.function(*map(built, self.args), **self.kwargs)
+        return self.function(*map(built, self.args), **built(dict(self.kwargs)))
 
     def __repr__(self) -> str:
         """The call as it would be written, without the arguments that are at their defaults."""
@@ -26,6 +26,8 @@ def built(value: Any) -> Any:
     """The value, with any calls in it made."""
     if isinstance(value, list):
         return [built(item) for item in value]
+    if isinstance(value, dict):
+        return {key: built(item) for key, item in value.items()}
     return value.build() if isinstance(value, Call) else value
 
 

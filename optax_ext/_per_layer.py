@@ -1,0 +1,62 @@
+"""Showing a transformation the layers of stacked leaves one by one."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_ext._layout import through_view
+from optax_ext._leaves import PyTree
+from optax_ext._paths import dotted
+from optax_ext._stacks import Stack, checked_stack, layer_axes
+
+
+class PerLayerState(NamedTuple):
+    """Marks a state that has a tuple of layers in place of each stacked leaf."""
+
+    inner_state: Any
+
+
+def per_layer(
+    tx: optax.GradientTransformation, stack: Stack
+) -> optax.GradientTransformationExtraArgs:
+    """Run a transformation on each layer of the stacked leaves, as if they were not stacked.
+
+    Optimizers that treat every entry alike, such as AdamW and Lion, do not need this. Those that
+    take statistics of a whole tensor do: the Adafactors, Muon, and `prodigy` with `slice_p`. So
+    does a mask or a partition that tells one layer from another.
+
+    `tx` sees a tuple of layers in place of each stacked leaf, so its state and its masks are trees
+    of that form. It takes as long to compile as it would for a model that is not stacked.
+
+    Args:
+        tx: Any transformation but Sophia, which treats every entry alike.
+        stack: Maps a part of the stacked leaves' paths to the axis that the layers lie along.
+
+    >>> from optax_ext import torch_optim
+    >>> tx = per_layer(torch_optim.muon(), {"layers": 0})
+    >>> state = tx.init({"layers": {"kernel": jnp.ones((2, 4, 3))}})
+    >>> [m.shape for m in state.inner_state.mu["layers"]["kernel"]]
+    [(4, 3), (4, 3)]
+    """
+    stack = checked_stack(stack)
+    return layers_apart(tx, lambda params: layer_axes(params, stack))
+
+
+def layers_apart(
+    tx: optax.GradientTransformation, axes_of: Callable[[PyTree], Mapping[str, int]]
+) -> optax.GradientTransformationExtraArgs:
+    """`per_layer`, given a function that finds the stacked leaves' axes."""
+
+    def view(tree: PyTree) -> PyTree:
+        axes = axes_of(tree)
+
+        def layers(path: jax.tree_util.KeyPath, leaf: jax.Array) -> Any:
+            axis = axes.get(dotted(path))
+            return leaf if axis is None else tuple(jnp.unstack(leaf, axis=axis))
+
+        return jax.tree.map_with_path(layers, tree)
+
+    return through_view(tx, view, PerLayerState)

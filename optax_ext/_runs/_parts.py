@@ -1,0 +1,174 @@
+"""What joins our public factories into a whole run. Saved runs name these, so they must stay."""
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from optax_ext._layout import in_layout
+from optax_ext._leaves import PyTree, counter, tree_of, widen
+from optax_ext._paths import by_path, from_paths
+from optax_ext._per_layer import layers_apart
+from optax_ext._rule import LeafDecays
+from optax_ext._scalars import Scalar, norm
+from optax_ext._xadam import xadam
+from optax_ext.torch_optim import clip_grad_norm
+
+from ._arrangement import Arrangement
+
+Transformation: TypeAlias = optax.GradientTransformationExtraArgs
+FROZEN = "frozen"
+
+
+class ScheduledState(NamedTuple):
+    position: jax.Array  # The steps that the schedule has run.
+    inner_state: Any
+
+
+def evaluate(schedule: Any, position: Any, period: int) -> Any:
+    """A schedule's value. Given an int32, Optax's own would be float32 even under x64."""
+    return schedule(jnp.asarray(position).astype(int) // period)
+
+
+def every(period: int, schedule: optax.Schedule) -> optax.Schedule:
+    """A schedule that advances once in so many steps."""
+    return lambda count: evaluate(schedule, count, period)
+
+
+def on_own_clock(
+    factory: Callable[..., Transformation],
+    rate: optax.Schedule,
+    options: Mapping[str, Any],
+    cycled: Mapping[str, optax.Schedule],
+) -> Transformation:
+    """An optimizer whose rate and cycled options follow a count of their own, as a scheduler's."""
+
+    def at(position: Any) -> Transformation:
+        now = {key: schedule(position) for key, schedule in cycled.items()}
+        return factory(lambda _: rate(position), **options, **now)
+
+    def init(params: PyTree) -> ScheduledState:
+        return ScheduledState(counter(), at(counter()).init(params))
+
+    def update(grads: PyTree, state: ScheduledState, params: PyTree = None, **extra: Any) -> Any:
+        updates, inner = at(state.position).update(grads, state.inner_state, params, **extra)
+        return updates, ScheduledState(optax.safe_increment(state.position), inner)
+
+    at(0)  # Checks the options.
+    return Transformation(init, update)
+
+
+def scheduled_xadam(
+    learning_rate: optax.ScalarOrSchedule, *, schedule: optax.Schedule, **options: Any
+) -> Transformation:
+    """XAdam, with the schedule by which PyTorch's multiplies whatever rate it is given."""
+    base = learning_rate if callable(learning_rate) else lambda _: learning_rate
+    return xadam(lambda count: base(count) * schedule(count), **options)
+
+
+def for_each_leaf(values: Mapping[str, Any]) -> Callable[[PyTree], PyTree]:
+    """A mask, or the like, that suits any tree with these paths."""
+    return functools.partial(from_paths, values)
+
+
+def decay_of_each_leaf(decays: Mapping[str, float]) -> LeafDecays:
+    return LeafDecays(for_each_leaf(decays))
+
+
+def partitioned(
+    transforms: Mapping[str, Transformation], labels: Mapping[str, str]
+) -> Transformation:
+    """Each leaf goes to the transformation of its label, or is `FROZEN`."""
+    transforms = dict(transforms)
+    if FROZEN in labels.values():
+        transforms[FROZEN] = optax.with_extra_args_support(optax.set_to_zero())
+    if len(transforms) == 1:
+        return transforms.popitem()[1]
+    return optax.partition(transforms, for_each_leaf(labels))
+
+
+def in_torch_layout(tx: Transformation, tensors: Sequence[Arrangement]) -> Transformation:
+    def view(tree: PyTree) -> dict[str, Any]:
+        leaves, shown = by_path(tree), {}
+        for tensor in tensors:
+            arrays = [leaves[path] for path in tensor.leaves]
+            # The trial of `to_torch` runs this transformation on stand-ins.
+            is_whole = [x.shape for x in arrays] == list(tensor.leaves.values())
+            shown[tensor.name] = (tensor if is_whole else tensor.shrunk()).join(arrays, jnp)
+        return shown
+
+    return in_layout(tx, view)
+
+
+def with_layers_apart(tx: Transformation, axes: Mapping[str, int]) -> Transformation:
+    return layers_apart(tx, lambda _: axes)
+
+
+def sharing_norm(tx: Transformation, paths: Sequence[str]) -> Transformation:
+    """Pass the norm of these leaves' gradients down to each `clipped` inside."""
+    chosen = set(paths)
+
+    def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
+        size = norm(widen(jnp.asarray(g)) for path, g in by_path(grads).items() if path in chosen)
+        return tx.update(grads, state, params, **extra, shared_norm=size)
+
+    return Transformation(tx.init, update)
+
+
+def clipped(tx: Transformation, limit: float) -> Transformation:
+    """XAdam's clipping for one group, by the norm of all groups."""
+
+    def update(
+        grads: PyTree,
+        state: Any,
+        params: PyTree = None,
+        *,
+        shared_norm: jax.Array,
+        grad_scale: Scalar = 1.0,
+        **extra: Any,
+    ) -> Any:
+        scale = 1 / jnp.maximum(1.0, shared_norm / grad_scale / limit)
+        grads = jax.tree.map(lambda g: scale * widen(jnp.asarray(g)), grads)
+        return tx.update(grads, state, params, **extra, grad_scale=grad_scale)
+
+    return Transformation(tx.init, update)
+
+
+def after_clipping(tx: Transformation, max_norm: float, paths: Sequence[str]) -> Transformation:
+    """`clip_grad_norm_` over the leaves that have gradients in PyTorch. It adds no state."""
+    clip = clip_grad_norm(max_norm)
+
+    def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
+        leaves = by_path(grads)
+        leaves |= clip.update({path: leaves[path] for path in paths}, optax.EmptyState())[0]
+        return tx.update(tree_of(leaves.values(), grads), state, params, **extra)
+
+    return Transformation(tx.init, update)
+
+
+# The zeros that runs have given as the updates of their frozen leaves, by `id`.
+_held_still: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
+
+
+def not_chained(tx: Transformation, frozen: Sequence[str]) -> Transformation:
+    """Refuse to follow another run in `optax.chain`, where each would zero the other's leaves."""
+    still = set(frozen)
+
+    def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
+        for path, g in by_path(grads).items():
+            if path not in still and _held_still.get(id(g)) is g:
+                raise ValueError(
+                    f"the gradient of {path} is the update of another run, which has that leaf "
+                    "frozen. Runs cannot be chained: move both optimizers in one call, as in "
+                    "to_optax(model, [muon, adamw])"
+                )
+        updates, state = tx.update(grads, state, params, **extra)
+        zeros = (x for path, x in by_path(updates).items() if path in still and x.ndim)
+        _held_still.update({id(x): x for x in zeros})  # JAX may share a scalar among its uses.
+        return updates, state
+
+    return Transformation(tx.init, update)

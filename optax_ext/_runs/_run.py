@@ -1,0 +1,221 @@
+"""A run, and saving and loading one."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import NamedSharding, Sharding
+
+from optax_ext._leaves import PyTree, unbox
+from optax_ext._options import integer
+from optax_ext._paths import by_path, dotted, from_paths
+
+from . import _folder
+from ._call import Call, built
+from ._description import from_json, to_json
+from ._trees import only_weights, placement_faults, sharding_of
+
+_TREES = ("params", "opt_state", "buffers")
+_Shapes = dict[str, jax.ShapeDtypeStruct]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Run:
+    """A run that has come from PyTorch. Print it to review the mapping and the optimizer.
+
+    Attributes:
+        params: The parameters, in the tree of `like`, or in a dict by PyTorch's names.
+        tx: The transformation that takes the optimizer's steps. None if only weights were moved.
+        opt_state: Its state, to be used in place of `tx.init(params)`.
+        buffers: The buffers, in the tree that was given for them.
+        step: The steps taken so far, as far as the optimizer or the scheduler has counted them.
+        accumulation_steps: How many batches went into each step, if a Trainer said so. `tx` takes
+            one whole step at each call, so your loop must accumulate.
+    """
+
+    params: PyTree
+    tx: optax.GradientTransformationExtraArgs
+    opt_state: Any
+    buffers: PyTree
+    step: int
+    accumulation_steps: int = 1
+    _table: str = field(default="")
+    _described: tuple[Any, Call | None] = field(default=(None, None))  # A tx, and what built it.
+
+    def __repr__(self) -> str:
+        return self._table
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the run to a folder, for `optax_ext.load_run`. It needs Orbax.
+
+        A run that was saved there before is replaced, and stays whole until the new one is.
+        To save after more training, use `dataclasses.replace(run, params=..., opt_state=...,
+        step=...)`.
+
+        Raises:
+            ValueError: If the transformation holds a function of your own, or is not the one that
+                the run came with.
+            FileExistsError: If the folder holds something else.
+        """
+        tx, call = self._described
+        if self.tx is not tx:
+            raise ValueError(
+                "the run cannot be saved, because its tx is not the one that it came with. Save "
+                "it with that one, and wrap it again after loading"
+            )
+        trees = {name: only_weights(getattr(self, name)) for name in _TREES}
+        index = {
+            "step": integer("step", self.step, 0),
+            "accumulation_steps": integer("accumulation_steps", self.accumulation_steps, 1),
+            "table": self._table,
+            "tx": to_json(call),
+            **{name: [*_records(name, tree)] for name, tree in trees.items()},
+        }
+        wanted = None if tx is None else jax.eval_shape(tx.init, trees["params"])
+        _refuse("saved", _misfits("opt_state", by_path(trees["opt_state"]), "tx", by_path(wanted)))
+        arrays = {
+            _key(name, number): leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+            for name, tree in trees.items()
+            for number, leaf in enumerate(by_path(tree).values())
+            if np.size(leaf)  # Orbax refuses an empty array.
+        }
+        _folder.write(Path(path), index, arrays)
+
+
+def load_run(path: str | os.PathLike[str], like: PyTree = None, *, buffers: PyTree = None) -> Run:
+    """Load what `Run.save` wrote. It needs Orbax but not PyTorch, and runs no code from the folder.
+
+    Args:
+        path: The folder.
+        like: A tree with the paths and shapes of the saved parameters, which may be abstract. The
+            result has its tree and sharding, and the optimizer's state is sharded to match. By
+            default the parameters are nested dicts, on the default device.
+        buffers: As `like`, for the buffers.
+
+    Raises:
+        ValueError: If the files are damaged, or the trees do not fit them.
+        FileNotFoundError: If a file is missing.
+    """
+    folder = Path(path)
+    index = _folder.read_index(folder)
+    try:
+        call = from_json(index["tx"])
+        tx = built(call)
+        saved = {name: {x["path"]: _shape(x) for x in index[name]} for name in _TREES}
+        given = {"params": only_weights(like), "buffers": buffers}
+        trees = {name: _nested(index[name]) if x is None else x for name, x in given.items()}
+        facts = {name: integer(name, index[name], 0) for name in ("step", "accumulation_steps")}
+        table = str(index["table"])
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ValueError(f"{folder / _folder.INDEX} cannot be read: {error!r}") from error
+    _refuse("loaded", _faults(saved, trees))
+
+    shardings = {name: _shardings(tree) for name, tree in trees.items()}
+    params = from_paths(_placed(saved["params"], shardings["params"]), trees["params"])
+    trees["opt_state"], shardings["opt_state"] = _abstract_state(tx, params)
+    state = by_path(trees["opt_state"])
+    _refuse("loaded", _misfits("the saved state", saved["opt_state"], "its tx", state))
+
+    leaves = _read(folder, index, saved, shardings)
+    loaded = {name: from_paths(leaves[name], trees[name]) for name in _TREES}
+    return Run(**loaded, **facts, tx=tx, _table=table, _described=(tx, call))
+
+
+def _key(tree: str, number: int) -> str:
+    """A leaf's name in Orbax's checkpoint. Its path may hold any character."""
+    return f"{tree}_{number}"
+
+
+def _records(name: str, tree: PyTree) -> Iterator[dict[str, Any]]:
+    for path, leaf in jax.tree.leaves_with_path(unbox(tree)):
+        if not isinstance(leaf, jax.Array | np.ndarray | np.generic):
+            raise TypeError(f"{name}.{dotted(path)} is a {type(leaf).__name__}, not an array")
+        keys = [getattr(key, "key", getattr(key, "idx", None)) for key in path]
+        keys = [x if type(x) is int else dotted((key,)) for key, x in zip(path, keys, strict=True)]
+        yield dict(path=dotted(path), keys=keys, shape=list(leaf.shape), dtype=leaf.dtype.name)
+
+
+def _shape(record: Mapping[str, Any]) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(tuple(record["shape"]), jnp.dtype(record["dtype"]))
+
+
+def _nested(records: list[dict[str, Any]]) -> PyTree:
+    root: dict[Any, Any] = {}
+    for record in records:
+        node, keys = root, [None, *record["keys"]]
+        for key in keys[:-1]:
+            node = node.setdefault(key, {})
+        node[keys[-1]] = _shape(record)
+    return root.get(None, {})
+
+
+def _faults(saved: Mapping[str, _Shapes], trees: Mapping[str, PyTree]) -> Iterator[str]:
+    for name, argument in (("params", "like"), ("buffers", "buffers")):
+        yield from _misfits(argument, by_path(trees[name]), "the saved run", saved[name])
+        yield from placement_faults(trees[name])
+    dtypes = {x.dtype for leaves in saved.values() for x in leaves.values()}
+    if np.dtype(np.float64) in dtypes and jax.dtypes.canonicalize_dtype(float) != np.float64:
+        yield "float64 would be cut to float32; turn on jax_enable_x64 first"
+
+
+def _misfits(
+    name: str, leaves: Mapping[str, Any], other: str, wanted: Mapping[str, Any]
+) -> Iterator[str]:
+    for path in {**leaves, **wanted}:
+        if path not in leaves or path not in wanted:
+            has, lacks = (name, other) if path in leaves else (other, name)
+            yield f"{has} has {path}, which {lacks} lacks"
+        elif (found := np.shape(leaves[path])) != wanted[path].shape:
+            yield f"{path} has shape {found} in {name}, and {wanted[path].shape} in {other}"
+
+
+def _refuse(verb: str, faults: Iterator[str]) -> None:
+    if lines := [f"\n  - {fault}" for fault in faults]:
+        more = f"\n  - and {len(lines) - 10} more" * (len(lines) > 10)
+        raise ValueError(f"The run cannot be {verb}:{''.join(lines[:10])}{more}")
+
+
+def _shardings(tree: PyTree) -> dict[str, Sharding | None]:
+    return {path: sharding_of(leaf) for path, leaf in by_path(tree).items()}
+
+
+def _placed(shapes: _Shapes, shardings: Mapping[str, Sharding | None]) -> _Shapes:
+    return {path: x.update(sharding=shardings.get(path)) for path, x in shapes.items()}
+
+
+def _abstract_state(tx: Any, params: PyTree) -> tuple[PyTree, dict[str, Sharding | None]]:
+    """The state's tree, and the shardings that the compiler gives it to go with the parameters'."""
+    if tx is None:
+        return None, {}
+    traced = jax.jit(tx.init).trace(params)
+    if all(x.sharding is None for x in jax.tree.leaves(params)):
+        return traced.out_info, {}
+    return traced.out_info, by_path(traced.lower().compile().output_shardings)
+
+
+def _read(
+    folder: Path,
+    index: Mapping[str, Any],
+    saved: Mapping[str, _Shapes],
+    shardings: Mapping[str, Mapping[str, Sharding | None]],
+) -> dict[str, dict[str, jax.Array]]:
+    """The leaves of each tree. One that was given no place goes to all devices in use."""
+    meshes = (x.mesh for x in shardings["params"].values() if isinstance(x, NamedSharding))
+    mesh = next(meshes, jax.sharding.get_mesh())
+    usual = jnp.zeros(()).sharding if mesh.empty else NamedSharding(mesh, jax.P())
+    keys, targets = {}, {}
+    for name, shapes in saved.items():
+        for number, (path, shape) in enumerate(shapes.items()):
+            keys[name, path] = _key(name, number)
+            targets[keys[name, path]] = shape.update(sharding=shardings[name].get(path) or usual)
+    arrays = _folder.read_arrays(folder, index, {key: x for key, x in targets.items() if x.size})
+    arrays |= {
+        k: jnp.zeros(x.shape, x.dtype, device=x.sharding) for k, x in targets.items() if not x.size
+    }
+    return {name: {path: arrays[keys[name, path]] for path in saved[name]} for name in saved}

@@ -1,0 +1,131 @@
+"""The mapping of a whole model: its parameters and its buffers."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from optax_ext._leaves import PyTree
+from optax_ext._paths import by_path
+from optax_ext._runs._arrangement import unchanged
+from optax_ext._runs._trees import only_weights
+from optax_ext._stacks import Stack, checked_stack
+
+from .._arrays import tensor_fault
+from .._problems import Problems, some
+from ._links import Link
+from ._matching import Matcher
+from ._names import Ignore, Layouts, Rename, checked_layouts, ignored_names, layout_keys
+from ._places import Tied, places, stacked_layers
+from ._stacks import Stacks
+
+
+class ModelMapping(NamedTuple):
+    model: nn.Module
+    params: list[Link]
+    buffers: list[Link]
+    stacks: Stacks
+    ignored: set[str]  # The names that the user has left out.
+
+    def doubt_statistics(self, problems: Problems) -> None:
+        """Note the buffers that training changes, and that this mapping leaves behind."""
+        known = {link.name for link in self.buffers} | self.ignored
+        found = (tied[0] for tied in places(self.model, "named_buffers", {}))
+        if names := [x.name for x in found if x.is_statistic and x.name not in known]:
+            problems.doubts.append(
+                f"{some(names)} are not moved. Pass Flax's batch statistics as buffers, or "
+                "buffers={} to leave them."
+            )
+
+    def summed(self) -> list[Link]:
+        """The links that stand for both biases of a recurrent cell."""
+        return [link for link in self.params if link.second is not None]
+
+    def left_out(self) -> list[str]:
+        """The parameters that no leaf stands for."""
+        linked = {id(x) for link in self.params for x in (link.tensor, link.second)}
+        return [name for name, x in self.model.named_parameters() if id(x) not in linked]
+
+    def losses(self) -> Iterator[str]:
+        """What the leaves could not hold of PyTorch's present weights."""
+        linked = {id(link.tensor) for link in self.params}
+        for link in self.summed():
+            rest: Any = link.second
+            if id(rest) not in linked and not tensor_fault(rest) and rest[link.added :].any():
+                yield (
+                    f"the GRU of {link.name} has a bias inside its reset gate, the last third of "
+                    "bias_hh, and no leaf holds that. nnx.GRUCell lacks it; the cells of Linen and "
+                    "Equinox have it, as would one of your own with a leaf hn.bias"
+                )
+
+
+def map_model(
+    model: nn.Module,
+    params: PyTree,
+    buffers: PyTree,
+    rename: Rename,
+    layouts: Layouts,
+    problems: Problems,
+    *,
+    stack: Stack | None = None,
+    ignore: Ignore = None,
+) -> ModelMapping:
+    """Link the parameters and the buffers to two trees. None stands for a dict by name."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got a {type(model).__name__}")
+    stated, stacks = checked_layouts(layouts), Stacks()
+    layers = stacked_layers(model, {} if stack is None else checked_stack(stack), problems)
+    weights, others = (places(model, f"named_{x}", layers) for x in ("parameters", "buffers"))
+    every = [place for tied in (*weights, *others) for place in tied]
+    used = {key for p in every for key in layout_keys(stated, p.module, (p.name, p.stem), p.tensor)}
+    for key in stated:
+        if isinstance(key, str) and key not in used:
+            problems.append(f"layouts has {key!r}, which names no tensor or module of the model")
+    if params is None and (rename or layouts or stack):
+        given = "stack leads" if stack else "rename and layouts lead"
+        problems.append(f"{given} to the leaves of like, but like is None")
+    ignored = ignored_names(ignore, {place.name: place.stem for place in every}, problems)
+    weights, others = (_without(ignored, tensors) for tensors in (weights, others))
+    _check_storage(weights, problems)
+
+    def link(tensors: list[Tied], tree: PyTree, needed: Callable[[Tied], bool]) -> list[Link]:
+        if tree is None:
+            return [_by_name(tied) for tied in tensors if needed(tied)]
+        matcher = Matcher(only_weights(tree), rename, stated, problems)
+        links = matcher.match(tensors, needed, frozen_optional=tensors is weights)
+        stacks.update(matcher.stacks)
+        return links
+
+    links = link(weights, params, lambda tied: True)
+    buffer_links = []
+    if buffers is None and params is None:
+        buffer_links = link(others, None, lambda tied: tied[0].is_statistic)
+    elif by_path(buffers):
+        buffer_links = link(others, buffers, lambda tied: tied[0].needs_leaf)
+    for each in (*links, *buffer_links):
+        if fault := tensor_fault(each.tensor):
+            problems.append(f"{each.name} {fault}")
+    mapping = ModelMapping(model, links, buffer_links, stacks, ignored)
+    if buffers is None or by_path(buffers):
+        mapping.doubt_statistics(problems)
+    return mapping
+
+
+def _without(names: set[str], tensors: list[Tied]) -> list[Tied]:
+    """A tied tensor stays for as long as it has one name left."""
+    return [kept for tied in tensors if (kept := [x for x in tied if x.name not in names])]
+
+
+def _check_storage(weights: list[Tied], problems: Problems) -> None:
+    seen: dict[Any, str] = {}
+    for name, tensor, *_ in (tied[0] for tied in weights):
+        if not tensor_fault(tensor) and tensor.numel():
+            first = seen.setdefault((tensor.device, tensor.data_ptr()), name)
+            if first != name:
+                problems.append(f"{first} and {name} share memory; tie them as one Parameter")
+
+
+def _by_name(tied: Tied) -> Link:
+    name, tensor, *_ = tied[0]
+    names, shape = tuple(place.name for place in tied), tuple(tensor.shape)
+    return Link(names, shape, unchanged(tensor.ndim), {name: shape}, tensor=tensor)

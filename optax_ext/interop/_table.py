@@ -1,0 +1,92 @@
+"""The text that a `Run` prints as."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from optax_ext._runs._call import Call
+from optax_ext._runs._parts import FROZEN
+
+from ._mapping import Link, ModelMapping, Stacks
+from ._optax_side._merging import MergedGroup, MergedOptimizer
+from ._optax_side._transformation import optimizer_label
+from ._problems import some
+
+_HEADINGS = ("PyTorch", "shape", "leaf", "shape", "layout", "optimizer")
+
+
+def table(
+    mapping: ModelMapping, optimizers: Sequence[MergedOptimizer], whole: Stacks, notes: list[str]
+) -> str:
+    """One row for each leaf, then one line for each transformation, then the notes."""
+    roles, lines = {link.name: "buffer" for link in mapping.buffers}, []
+    for number, optimizer in enumerate(optimizers):
+        for merged in optimizer.groups:
+            label = f"{optimizer_label(number)}." * (len(optimizers) > 1) + merged.label
+            lines.append(f"{label}: {_describe(optimizer, merged, mapping.stacks, whole)}")
+            is_uneven = len(set(merged.decays.values())) > 1
+            for link in merged.links:
+                decay = merged.decays.get(link.name)
+                note = ", no decay" if not decay else f", decay {decay:.6g}" * is_uneven
+                roles[link.name] = label + note * bool(merged.decays)
+        if (sam := optimizer.plan.sam) is not None:
+            lines.append(f"All inside sam(rho={sam['rho']}, adaptive={sam['adaptive']})")
+    if not optimizers:
+        lines.append("Only the weights were moved.")
+    if summed := [link.name for link in mapping.summed()]:
+        lines.append(
+            f"The leaves of {some(summed)} hold its sum with bias_hh. Trained as one, they would "
+            "move half as far as PyTorch's two."
+        )
+    if left_out := mapping.left_out():
+        lines.append(f"Left out: {some(left_out)}.")
+    rows = [_HEADINGS, *_rows(mapping, roles, FROZEN if optimizers else "none")]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    text = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return "\n".join([*text, "", *lines, *notes])
+
+
+def _rows(mapping: ModelMapping, roles: Mapping[str, str], usual: str) -> Iterator[tuple[str, ...]]:
+    """The layers of a stacked leaf share a row."""
+    stacks, layers = mapping.stacks, defaultdict[tuple[str, ...], list[Link]](list)
+    for link in (*mapping.params, *mapping.buffers):
+        layers[tuple(map(stacks.whole, link.leaves))].append(link)
+    for paths, links in layers.items():
+        link = links[0]
+        name, layout = " = ".join(link.names), str(link.layout) + ", split" * (len(paths) > 1)
+        if stacked := stacks.get(paths[0]):
+            name, layout = _starred(links), f"{layout}, stacked on axis {stacked.axis}"
+        own = list(dict.fromkeys(roles.get(x.name, usual) for x in links))
+        left, right = (name, str(link.shape)), (layout, some(own) if own[1:] else own[0])
+        for path, shape in zip(paths, link.leaves.values(), strict=True):
+            if stacked := stacks.get(path):
+                shape = (*shape[: stacked.axis], stacked.count, *shape[stacked.axis :])
+            yield (*left, path, str(shape), *right)
+            left = right = "", ""
+
+
+def _starred(links: Sequence[Link]) -> str:
+    """Their common name, with a star for the layer's number."""
+    pairs = zip(links[0].name.split("."), links[-1].name.split("."), strict=False)
+    return ".".join(first if first == last else "*" for first, last in pairs)
+
+
+def _describe(
+    optimizer: MergedOptimizer, merged: MergedGroup, stacks: Stacks, whole: Stacks
+) -> str:
+    adapter, timing, options = optimizer.plan.adapter, optimizer.timing, dict(merged.options)
+    is_uneven = len(set(merged.decays.values())) > 1
+    if is_uneven:
+        del options["weight_decay"]
+    rate = merged.curves.rate if adapter.reads_rate(options) else None
+    notes = [str(Call(adapter.factory_for(options), (rate,), options))]
+    notes += ["decay as above"] * is_uneven
+    if "step" in adapter.scalars:
+        notes.append(f"step {merged.count}")
+    if timing.position is not None:
+        notes.append(f"schedule at {timing.position // timing.period}{timing.cadence}")
+    if merged.in_layout:
+        notes.append("in PyTorch's layout")
+    paths = {stacks.whole(path) for link in merged.links for path in link.leaves}
+    if any(path in stacks and path not in whole for path in paths):
+        notes.append("layer by layer")
+    return ", ".join(notes)
