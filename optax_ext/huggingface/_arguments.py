@@ -71,7 +71,7 @@ class Arguments:
         if not isinstance(text := self["lr_scheduler_kwargs"], str):
             return text
         try:
-            return {".".join(path): value for path, value in flatten(json.loads(text))}
+            return {".".join(path): value for path, value in flatten(json.loads(text or "{}"))}
         except (TypeError, ValueError):
             raise ValueError(
                 f"lr_scheduler_kwargs must be a dict or its JSON, got {text!r}"

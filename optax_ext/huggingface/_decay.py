@@ -12,7 +12,8 @@ _BY_NAME = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")
 # it is named as another kind of norm, or one with a `weight` and a name such as ln_f or norm1.
 _OTHER_NORM = r"(batch|group|instance)_?norm|(?<![a-z])[bg]n(?![a-z])"
 _LAYER_NORM = re.compile(
-    rf"(^|\.)((?![^.]*({_OTHER_NORM}))[^.]+\.scale|([^.]*_)?(ln|norm)(_[^.]*|\d+)?\.weight)$"
+    rf"(^|\.)((?![^.]*({_OTHER_NORM}))[^.]+\.scale|([^.]*_)?(ln|norm)(_[^.]*|\d+)?\.weight)"
+    r"(\.\d+)*$"  # Under `per_layer`, a leaf's layers are numbered.
 )
 
 

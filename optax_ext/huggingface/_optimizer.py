@@ -97,6 +97,7 @@ def get_optimizer(
         total_steps: The number of optimizer steps, where `args` gives the length in epochs.
         weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params. By
             default, the Trainer's rule as far as paths tell it: all but biases and layer norms.
+            It holds for stacked layers too, with or without `optax_ext.per_layer`.
 
     Raises:
         ValueError: For an optimizer or a schedule that has no twin, with what to use instead.

@@ -278,8 +278,7 @@ def get_scheduler(
     if name in BY_METRIC:
         raise ValueError(
             f"the schedule {name} follows a metric, so it is no function of the step. Use "
-            '"constant", and scale the updates by the metric, as with '
-            "optax.contrib.reduce_on_plateau."
+            "optax_ext.torch_optim.reduce_lr_on_plateau, which is the twin of PyTorch's."
         )
     name = choice("the schedule's name", name, CURVES)
     rate = number("learning_rate", learning_rate, "[0, inf)")

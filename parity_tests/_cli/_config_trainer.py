@@ -61,6 +61,7 @@ def _for_trainer(arguments: Arguments, total: int | None) -> dict[str, Any]:
     """Only what the file gives, so that the defaults and the warm-up are the Trainer's own."""
     args = {key: float(x) if key in _FLOATS else x for key, x in arguments.given.items()}
     args |= {key: str(args[key]).lower() for key in ("optim", "lr_scheduler_type") if key in args}
+    args["lr_scheduler_kwargs"] = arguments.scheduler_kwargs
     args.pop("deepspeed", None)  # It was seen to leave the steps as they are.
     # These two are from transformers 4.
     if args.pop("adafactor", False):

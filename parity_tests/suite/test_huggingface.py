@@ -13,7 +13,7 @@ import torch
 import transformers
 from flax import linen, nnx
 
-from optax_ext import huggingface
+from optax_ext import huggingface, per_layer
 from optax_ext.huggingface._arguments import DEFAULTS
 from optax_ext.huggingface._decay import trainer_decay_mask
 from optax_ext.huggingface._optimizer import TWINS
@@ -335,3 +335,22 @@ def test_a_whole_run_of_the_trainer_with_accumulation(optim, tmp_path, x64):
         gap, distance = (np.linalg.norm(x[key] - theirs.numpy()) for x in (params, start))
         print(key, gap / distance)
         assert gap <= 1e-9 * distance
+
+
+@pytest.mark.parametrize("optim", ["adamw_torch", "adafactor"])
+def test_stacked_layers_step_as_single_ones(optim, x64):
+    def stacked(tree):
+        return {"layers": jax.tree.map(lambda *x: jnp.stack(x), *tree["layers"])}
+
+    rng = np.random.default_rng(0)
+    shapes = {"ln1": ("scale", 3), "mlp": ("kernel", (3, 2)), "gate": ("gain", 3)}
+    layers = [{k: {n: rng.normal(size=s)} for k, (n, s) in shapes.items()} for _ in range(2)]
+    tx = huggingface.get_optimizer(BASE | dict(optim=optim, warmup_steps=0, adam_epsilon=0.1))
+
+    def first(tx, params):
+        return jax.jit(lambda p: tx.update(p, tx.init(p), p)[0])(params)
+
+    wanted = stacked(first(tx, {"layers": layers}))
+    for each in [per_layer(tx, {"layers": 0})] + [tx] * (optim != "adafactor"):
+        found = first(each, stacked({"layers": layers}))
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-12), found, wanted)

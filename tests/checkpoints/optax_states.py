@@ -21,6 +21,7 @@ CASES = {
     },
     "torch_optim.reduce_lr_on_plateau": _after_a_cut,
     "config-adamw_scale": lambda: optax_ext.get_optimizer({"optimizer": "adamw_scale"}),
+    "huggingface.get_optimizer": lambda: optax_ext.huggingface.get_optimizer({}, total_steps=9),
 }
 
 

@@ -94,6 +94,12 @@ def test_what_cannot_be_checked_is_one_line_and_exit_2(run, file, text, flags, c
     assert cause in err
 
 
+@pytest.mark.parametrize("kwargs", ["''", """' {"num_cycles": "1e0"}'"""])
+def test_the_schedules_options_as_text_reach_both_sides(run, file, kwargs):
+    text = f"lr_scheduler_type: cosine\nmax_steps: 9\nlr_scheduler_kwargs: {kwargs}"
+    assert run(file(text), "--horizon", "0")[0] == 0
+
+
 def test_what_the_trainer_itself_ignores_is_said(file, capsys):
     config_target(file("lr_scheduler_type: constant\nwarmup_ratio: 0.03\noptim_args: a=1"))
     assert "0 steps of warm-up; the Trainer ignores a in optim_args, warmup_ratio" in (
