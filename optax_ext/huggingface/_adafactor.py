@@ -15,18 +15,15 @@ from optax_ext._leaves import (
     counter,
     ema,
     mean_square_along,
-    placeholder,
     read,
-    state_like,
-    statistic,
     unshared,
     zeros,
-    zeros_like,
 )
 from optax_ext._masks import Mask
 from optax_ext._options import flag, float_dtype, number
 from optax_ext._rule import Rule, Step, optimizer
 from optax_ext._scalars import Scalar, is_zero, weak
+from optax_ext.torch_optim._adafactor import factored_zeros, rms
 
 
 class HuggingFaceAdafactorState(NamedTuple):
@@ -37,10 +34,6 @@ class HuggingFaceAdafactorState(NamedTuple):
     v_col: PyTree  # C: the last axis but one has size 1.
     v: PyTree
     mu: PyTree | None  # The average of the steps, rate included. None without b1.
-
-
-def _rms(x: jax.Array) -> jax.Array:
-    return sqrt(jnp.mean(jnp.square(x)))
 
 
 def _rate(
@@ -120,13 +113,8 @@ def adafactor(
     dtype = float_dtype("state_dtype", state_dtype)
 
     def init(params: PyTree) -> HuggingFaceAdafactorState:
-        return HuggingFaceAdafactorState(
-            count=counter(),
-            v_row=state_like(lambda p: statistic(p, -1 if p.ndim > 1 else None, dtype), params),
-            v_col=state_like(lambda p: statistic(p, -2 if p.ndim > 1 else None, dtype), params),
-            v=state_like(lambda p: placeholder() if p.ndim > 1 else zeros_like(p, dtype), params),
-            mu=None if b1 is None else zeros(params, dtype),
-        )
+        mu = None if b1 is None else zeros(params, dtype)
+        return HuggingFaceAdafactorState(counter(), *factored_zeros(params, dtype), mu)
 
     def update(
         step: Step, state: HuggingFaceAdafactorState
@@ -134,7 +122,7 @@ def adafactor(
         gain = step.n**decay_rate
         beta, grads_again = 1 - gain, unshared(step.grads)
         rows, cols, vs = (read(x, step.grads) for x in (state.v_row, state.v_col, state.v))
-        rates = [step.rate * (jnp.fmax(eps2, _rms(p)) if is_scaled else 1) for p in step.params]
+        rates = [step.rate * (jnp.fmax(eps2, rms(p)) if is_scaled else 1) for p in step.params]
         moves = []
         for k, g in enumerate(step.grads):
             if g.ndim > 1:
@@ -147,7 +135,7 @@ def adafactor(
                 vs[k] = beta * vs[k] + gain * (g * g + eps1)
                 by_row, by_col = rsqrt(vs[k]), weak(1.0)
             by_row_again, by_col_again = unshared((by_row, by_col))
-            excess = jnp.maximum(1, _rms(g * by_col_again * by_row_again) / limit)
+            excess = jnp.maximum(1, rms(g * by_col_again * by_row_again) / limit)
             moves.append(rates[k] / excess * (g * by_col * by_row))
         state = state._replace(v_row=rows, v_col=cols, v=vs)
         if b1 is not None:

@@ -36,7 +36,16 @@ class AdafactorState(NamedTuple):
     v: PyTree
 
 
-def _rms(x: jax.Array) -> jax.Array:
+def factored_zeros(params: PyTree, dtype: DTypeLike | None) -> tuple[PyTree, PyTree, PyTree]:
+    """New v_row, v_col and v."""
+    return (
+        state_like(lambda p: statistic(p, -1 if p.ndim > 1 else None, dtype), params),
+        state_like(lambda p: statistic(p, -2 if p.ndim > 1 else None, dtype), params),
+        state_like(lambda p: placeholder() if p.ndim > 1 else zeros_like(p, dtype), params),
+    )
+
+
+def rms(x: jax.Array) -> jax.Array:
     return sqrt(jnp.mean(jnp.square(x)))
 
 
@@ -91,12 +100,7 @@ def adafactor(
     dtype = float_dtype("state_dtype", state_dtype)
 
     def init(params: PyTree) -> AdafactorState:
-        return AdafactorState(
-            count=counter(),
-            v_row=state_like(lambda p: statistic(p, -1 if p.ndim > 1 else None, dtype), params),
-            v_col=state_like(lambda p: statistic(p, -2 if p.ndim > 1 else None, dtype), params),
-            v=state_like(lambda p: placeholder() if p.ndim > 1 else zeros_like(p, dtype), params),
-        )
+        return AdafactorState(counter(), *factored_zeros(params, dtype))
 
     def update(step: Step, state: AdafactorState) -> tuple[Leaves, AdafactorState]:
         gain = step.n**beta2_decay
@@ -115,8 +119,8 @@ def adafactor(
                 factors = rsqrt(vs[k]), weak(1.0)
             u = _direction(g, *factors, 1 / floor)
             again = _direction(g, *unshared((*factors, 1 / floor)))
-            size = jnp.fmax(eps2, _rms(p))
-            updates.append(-rate * size / jnp.fmax(1, _rms(again) / d) * u)
+            size = jnp.fmax(eps2, rms(p))
+            updates.append(-rate * size / jnp.fmax(1, rms(again) / d) * u)
         return step.decayed(updates, -step.rate), state._replace(v_row=rows, v_col=cols, v=vs)
 
     rule = Rule(init, update)
