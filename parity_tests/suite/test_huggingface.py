@@ -109,7 +109,7 @@ def test_adafactors_own_rate_where_it_turns_to_one_over_the_root(warmup_init, st
     assert_ok(ADAFACTOR.compare(case, steps=20, diagnose=False, leaves={"w": (3, 2)}, **hooks))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
 def test_adafactor_is_close_in_lower_precision(dtype):
     assert_ok(ADAFACTOR.compare(ADAFACTOR.cases[1], steps=60, dtype=dtype, diagnose=False))
 

@@ -46,7 +46,9 @@ def their_rates(name, warmup, total, options, steps):
 
 
 @pytest.mark.parametrize("name", OPTIONS)
-@pytest.mark.parametrize(("dtype", "bound"), [("float64", 1e-12), ("float32", 1e-4)])
+@pytest.mark.parametrize(
+    ("dtype", "bound"), [("float64", 1e-12), pytest.param("float32", 1e-4, marks=pytest.mark.slow)]
+)
 def test_every_step_in_every_corner(name, dtype, bound):
     """Float32's bound is that of an angle of a hundred turns, far past the end of a short run."""
     cases = [(w, t, o) for w, t in LENGTHS for o in OPTIONS[name] if w != t or name != "polynomial"]
