@@ -21,10 +21,18 @@ from optax_ext._xadam import xadam
 from . import _parts
 from ._arrangement import Arrangement, Layout
 from ._call import Call
+from ._sampled import sampled
 
 _Functions = tuple[Callable[..., Any], ...]
 _OPTIMIZERS: _Functions = (adafactor_bv, adamw_scale, lion, prodigy, sam, sophia, sophia_g, xadam)
-_OTHERS: _Functions = (get_schedule, xadam_schedule, remembering_epochs, Arrangement, Layout)
+_OTHERS: _Functions = (
+    get_schedule,
+    xadam_schedule,
+    remembering_epochs,
+    sampled,
+    Arrangement,
+    Layout,
+)
 _PARTS = (
     x for x in vars(_parts).values() if inspect.getmodule(x) is _parts and inspect.isfunction(x)
 )

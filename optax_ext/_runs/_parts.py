@@ -16,7 +16,7 @@ from optax_ext._per_layer import layers_apart
 from optax_ext._rule import LeafDecays
 from optax_ext._scalars import Scalar, norm
 from optax_ext._xadam import xadam
-from optax_ext.torch_optim import clip_grad_norm
+from optax_ext.torch_optim import clip_grad_norm, reduce_lr_on_plateau
 
 from ._arrangement import Arrangement
 
@@ -60,6 +60,16 @@ def on_own_clock(
 
     at(0)  # Checks the options.
     return Transformation(init, update)
+
+
+def on_plateau(
+    factory: Callable[..., Transformation],
+    rate: float,
+    options: Mapping[str, Any],
+    plateau: Mapping[str, Any],
+) -> Transformation:
+    """An optimizer whose rate is cut by `reduce_lr_on_plateau`, which has options of its own."""
+    return reduce_lr_on_plateau(functools.partial(factory, **options), rate, **plateau)
 
 
 def scheduled_xadam(

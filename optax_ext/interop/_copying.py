@@ -1,6 +1,5 @@
 """Copies of an optimizer and its scheduler that can be stepped without touching the originals."""
 
-import copy
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from . import _internals
+from ._detaching import detached
 
 
 def copy_optimizer(optimizer: Any, params: Sequence[list[Tensor]]) -> Any:
@@ -46,10 +46,7 @@ def _copy_group(group: dict[str, Any], params: list[Tensor]) -> dict[str, Any]:
 
 
 def copy_scheduler(scheduler: Any, optimizer: Optimizer) -> Any:
-    """The scheduler as it stands, for a copy of its optimizer."""
-    new = copy.copy(scheduler)
-    vars(new).update({k: copy.copy(v) for k, v in vars(new).items() if isinstance(v, list | dict)})
-    new.optimizer = optimizer
-    if stages := _internals.stages(scheduler):
-        _internals.set_stages(new, [copy_scheduler(stage, optimizer) for stage in stages])
-    return new
+    """The scheduler as it stands, for a copy of its optimizer, with its own copy of its state."""
+    groups = scheduler.optimizer.param_groups
+    stand_ins = [(scheduler.optimizer, optimizer), (groups, optimizer.param_groups)]
+    return detached(scheduler, [*stand_ins, *zip(groups, optimizer.param_groups, strict=False)])

@@ -1,5 +1,6 @@
 """Every use of another library's private attributes. A new release of one may change these."""
 
+import copy
 from typing import Any
 
 from torch.optim import lr_scheduler
@@ -27,16 +28,22 @@ def stages(scheduler: Any) -> list[Any]:
     return list(getattr(scheduler, "_schedulers", ()))
 
 
-def set_stages(scheduler: Any, new: list[Any]) -> None:
-    scheduler._schedulers = new
+def last_rates(scheduler: Any) -> list[Any] | None:
+    """None for a subclass whose `step` does not note them."""
+    return getattr(scheduler, "_last_lr", None)
+
+
+def note_rates(scheduler: Any) -> None:
+    scheduler._last_lr = [copy.deepcopy(group["lr"]) for group in scheduler.optimizer.param_groups]
 
 
 def milestones(sequential: Any) -> list[int]:
     return list(sequential._milestones)
 
 
-def has_own_scale_fn(cyclic: Any) -> bool:
-    return cyclic._scale_fn_custom is not None
+def own_scale_fn(scheduler: Any) -> Any:
+    """The function that a CyclicLR was given, if it was."""
+    return getattr(scheduler, "_scale_fn_custom", None)
 
 
 def phases(one_cycle: Any) -> tuple[list[float], str]:
@@ -52,13 +59,20 @@ def with_stages(scheduler: Any) -> list[Any]:
 def restart(scheduler: Any) -> None:
     """Put a scheduler back as its constructor left it. Its groups must be at their initial rate."""
     for stage in with_stages(scheduler):
-        stage.last_epoch, stage._step_count = -1, 1
+        if not isinstance(stage, lr_scheduler.ChainedScheduler):
+            stage.last_epoch, stage._step_count = -1, 1
         if isinstance(stage, lr_scheduler.CosineAnnealingWarmRestarts):
             stage.T_cur, stage.T_i, stage._step_count = 0, stage.T_0, 0
-    first = scheduler
-    while isinstance(first, lr_scheduler.SequentialLR):
-        first.last_epoch = 0
-        del first._step_count
-        first = first._schedulers[first._milestones.count(0)]
-    first._initial_step()
-    scheduler._last_lr = first.get_last_lr()
+    _begin(scheduler)
+
+
+def _begin(scheduler: Any) -> None:
+    if isinstance(scheduler, lr_scheduler.SequentialLR):
+        scheduler.last_epoch = 0
+        delattr(scheduler, "_step_count")
+        first = [stages(scheduler)[milestones(scheduler).count(0)]]
+    elif not (first := stages(scheduler)):
+        return scheduler._initial_step()
+    for stage in first:
+        _begin(stage)
+    note_rates(scheduler)

@@ -65,8 +65,8 @@ class OptimizerPlan(NamedTuple):
         ):
             yield (
                 f"The rate is {rate:.6g}, below the {first:.6g} that the optimizer was made with, "
-                "and will stay constant. If ReduceLROnPlateau or your loop sets it, port that, or "
-                "pass an Optax schedule as scheduler."
+                "and will stay constant. If ReduceLROnPlateau sets it, pass that as scheduler; if "
+                "your loop does, pass an Optax schedule."
             )
 
 
@@ -106,6 +106,7 @@ def make_plans(
     optimizers: Sequence[tuple[Any, Any]],
     steps_per_epoch: int | None,
     problems: Problems,
+    total_steps: int | None = None,
 ) -> list[OptimizerPlan]:
     """`optimizers` is from `paired`. One that cannot be moved is left out, and is a problem."""
     plans, seen = [], set[int]()
@@ -114,7 +115,7 @@ def make_plans(
             found = type(optimizer).__name__
             raise TypeError(f"optimizer must be a torch.optim.Optimizer, got a {found}")
         members = _members(mapping, optimizer, seen, problems)
-        schedule = adapt_scheduler(optimizer, scheduler, steps_per_epoch)
+        schedule = adapt_scheduler(optimizer, scheduler, steps_per_epoch, total_steps)
         problems.extend(schedule.faults())
         name, sam = recognize(optimizer, [*ADAPTERS, _SAM], _REMEDY, problems), None
         base = optimizer

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from optax_ext._runs._call import Call
 from optax_ext._runs._parts import FROZEN
+from optax_ext.torch_optim import reduce_lr_on_plateau
 
 from ._mapping import Link, ModelMapping, Stacks
 from ._optax_side._merging import MergedGroup, MergedOptimizer
@@ -84,6 +85,8 @@ def _describe(
         notes.append(f"step {merged.count}")
     if timing.position is not None:
         notes.append(f"schedule at {timing.position // timing.period}{timing.cadence}")
+    if plateau := merged.curves.plateau:
+        notes.append(f"under {Call(reduce_lr_on_plateau, (), plateau)}, which needs report_metric")
     if merged.in_layout:
         notes.append("in PyTorch's layout")
     paths = {stacks.whole(path) for link in merged.links for path in link.leaves}

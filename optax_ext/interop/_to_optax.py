@@ -35,6 +35,7 @@ def to_optax(
     ignore: Ignore = None,
     buffers: PyTree = None,
     steps_per_epoch: int | None = None,
+    total_steps: int | None = None,
     step: int | None = None,
     trial: bool = True,
 ) -> Run:
@@ -59,6 +60,8 @@ def to_optax(
         ignore: What to leave out: some runs of dotted parts of names, or a function of a name.
         buffers: As `like`, for BatchNorm's statistics and other buffers.
         steps_per_epoch: For a scheduler that is stepped once in this many optimizer steps.
+        total_steps: The length of the whole run in optimizer steps, for a scheduler with no twin.
+            It is sampled up to there, and its last rate is held after that.
         step: The schedule's position in optimizer steps, where PyTorch does not record it.
         trial: Before returning, take a few steps in both frameworks on small stand-ins for the
             parameters, and refuse the move if they differ.
@@ -87,6 +90,7 @@ def to_optax(
         ignore=ignore,
         buffers=buffers,
         steps_per_epoch=steps_per_epoch,
+        total_steps=total_steps,
         step=step,
         trial=trial,
     )
@@ -104,6 +108,7 @@ def move(
     ignore: Ignore = None,
     buffers: PyTree = None,
     steps_per_epoch: int | None = None,
+    total_steps: int | None = None,
     step: int | None = None,
     trial: bool = True,
     max_grad_norm: float | None = None,
@@ -118,7 +123,8 @@ def move(
     check_placement(like, mapping.params, problems)
     check_placement(buffers, mapping.buffers, problems)
     optimizers = []
-    for plan in make_plans(mapping, paired(optimizer, scheduler), steps_per_epoch, problems):
+    pairs = paired(optimizer, scheduler)
+    for plan in make_plans(mapping, pairs, steps_per_epoch, problems, total_steps):
         count, is_counted = plan.step_count(), "step" in plan.adapter.scalars
         timing = plan.scheduler.timing(count, is_counted, step, problems)
         optimizers.append(merge_groups(plan, timing, problems))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from jax.tree_util import DictKey
 from torch import nn
 from torch.optim import Optimizer
 
@@ -35,6 +36,7 @@ def to_torch(
     ignore: Ignore = None,
     buffers: PyTree = None,
     steps_per_epoch: int | None = None,
+    total_steps: int | None = None,
     tx: Any = None,
     trial: bool = True,
 ) -> None:
@@ -59,6 +61,7 @@ def to_torch(
         ignore: As for `to_optax`. What it names is left as it is.
         buffers: BatchNorm's statistics and any other buffers, as a tree like `params`.
         steps_per_epoch: As for `to_optax`. A state that came from there remembers it.
+        total_steps: As for `to_optax`. The trial of `tx` compares no later step.
         tx: The transformation that `opt_state` belongs to. The trial compares its formula,
             hyperparameters and schedule with the optimizer's.
         trial: As for `to_optax`.
@@ -94,7 +97,7 @@ def to_torch(
     copies += plan_copies(mapping.buffers, buffers, mapping.stacks, problems)
     optimizers = paired(optimizer, scheduler)
     steps_per_epoch = held_steps_per_epoch(opt_state, steps_per_epoch, problems)
-    plans = make_plans(mapping, optimizers, steps_per_epoch, problems)
+    plans = make_plans(mapping, optimizers, steps_per_epoch, problems, total_steps)
     shares = [_share(plan, opt_state, tx is not None, problems) for plan in plans]
     is_constant = plans and all(given is None for _, given in optimizers)
     if is_constant and tx is None and shows_a_schedule(opt_state):
@@ -130,10 +133,25 @@ class _Share(NamedTuple):
 def _share(plan: OptimizerPlan, opt_state: PyTree, has_tx: bool, problems: Problems) -> _Share:
     found = find_states(opt_state, plan, has_tx, problems)
     positions = sorted({int(each.position) for each in found})
-    if plan.scheduler.scheduler is not None and len(positions) > 1:
+    if plan.scheduler.has_position() and len(positions) > 1:
         problems.append(f"the schedules in opt_state are at different positions, {positions}")
     states = plan_states(plan, found, problems) if found else []
+    if found:
+        plateaus = {
+            index: [each.plateau for each in _of_group(index, group, found, states)]
+            for index, group, _ in plan.moving_groups()
+        }
+        plan = plan._replace(scheduler=plan.scheduler.following(plateaus, problems))
     return _Share(plan, found, states, min(positions, default=0))
+
+
+def _of_group(
+    index: int, group: Any, found: Sequence[FoundState], states: list[ParamState]
+) -> Sequence[FoundState]:
+    """A group's states. Plain SGD's hold no leaf, so they are known at most by their label."""
+    owned = {id(state.found): state.found for state in states if state.group is group}
+    labelled = [each for each in found if DictKey(f"group{index}") in each.path]
+    return [*owned.values()] or labelled or found
 
 
 def _check(

@@ -34,12 +34,22 @@ class Case(NamedTuple):
         return model, optimizer, self.scheduler(optimizer)
 
     def train(self, objects, steps):
-        small.train(*objects, steps, every=self.steps_per_epoch)
+        model, optimizer, scheduler = objects
+        stepped = None if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau) else scheduler
+        small.train(model, optimizer, stepped, steps, every=self.steps_per_epoch)
 
     def to_optax(self, objects):
         model, optimizer, scheduler = objects
         timing = dict(scheduler=scheduler, steps_per_epoch=self.steps_per_epoch)
         return interop.to_optax(model, optimizer, like=small.like(3, 4), **timing)
+
+
+def _stalled(optimizer):
+    """It has made a cut and is cooling down. No metric comes during the run."""
+    scheduler = lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, cooldown=3)
+    for metric in (2.0, 2.5, 1.5):
+        scheduler.step(metric)
+    return scheduler
 
 
 _sgd = partial(optim.SGD, momentum=0.9)
@@ -56,6 +66,7 @@ CASES = {
         _sgd, scheduler=partial(lr_scheduler.OneCycleLR, max_lr=0.1, total_steps=20)
     ),
     "schedule_by_epoch": Case(optim.Adam, scheduler=_decay, steps_per_epoch=3),
+    "plateau": Case(optim.Adam, {"lr": 0.02}, scheduler=_stalled),
     "xadam_groups_with_one_norm": Case(torch_ref.XAdam, {"lr": 0.02}),
 }
 

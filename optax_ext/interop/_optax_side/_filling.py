@@ -14,6 +14,7 @@ from optax_ext._paths import by_path, from_paths
 from optax_ext._per_layer import PerLayerState
 from optax_ext._runs._parts import ScheduledState
 from optax_ext._runs._trees import only_weights, placement_faults, sharding_of
+from optax_ext.torch_optim._plateau import PlateauState
 
 from .._arrays import as_numpy, fetch, loses_bits, new_array, tensor_fault
 from .._mapping import Arrangement, Link, Stacks
@@ -122,6 +123,9 @@ def _fill(state: Any, optimizer: MergedOptimizer, whole: Stacks) -> Any:
         return state._replace(inner_states={**old, **new})
     if isinstance(state, ScheduledState):
         state = state._replace(position=_replace(state.position, optimizer.timing.position))
+    if isinstance(state, PlateauState):
+        for key, value in (optimizer.timing.progress or {}).items():
+            state = state._replace(**{key: _replace(getattr(state, key), value)})
     if "inner_state" in state._fields:
         return state._replace(inner_state=_fill(state.inner_state, optimizer, whole))
     if not groups:

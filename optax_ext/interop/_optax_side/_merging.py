@@ -56,10 +56,13 @@ def merge_groups(plan: OptimizerPlan, timing: Timing, problems: Problems) -> Mer
         if len(by_steps) > 1 and adapter.count_matters(options):
             problems.append(_uneven(index, by_steps))
         count = most if adapter.count_is_position else max(by_steps)
+        # Where the optimizer has no state, only its label shows whose rate a plateau holds.
+        is_apart = adapter.norm_per_group or (curves.plateau and not adapter.slots(links[0], group))
         common = options | {
             "lr": curves.rate,
+            "min_lr": curves.plateau and curves.plateau["min_lr"],
             "step": max(by_steps) if adapter.count_matters(options) else count,
-            "group": index if adapter.norm_per_group else None,
+            "group": index if is_apart else None,
         }
         for link in links:
             dtype = plain(link.tensor.dtype) if link.tensor.element_size() == 2 else None

@@ -10,6 +10,7 @@ from optax_ext._layout import InLayoutState
 from optax_ext._leaves import PyTree, unbox
 from optax_ext._paths import by_path, dotted
 from optax_ext._runs._parts import ScheduledState
+from optax_ext.torch_optim._plateau import PlateauState
 
 from .._arrays import LayerOf, array_fault
 from .._mapping import Link, bare
@@ -26,6 +27,7 @@ class FoundState(NamedTuple):
     view_names: dict[str, str] | None  # Under `in_layout`, each leaf's path by its bare name.
     path: tuple  # Where it lies in the whole state.
     stacked: set[str]  # The leaves whose layers it holds as one. `fields` has them apart.
+    plateau: PlateauState | None = None  # The one that it lies in, which holds its rate.
 
     def link(self, link: Link) -> Link | None:
         """The link to its leaves for a parameter, if it has them."""
@@ -48,7 +50,7 @@ def find_states(
         problems.append(f"{some([p for p in faults if faults[p] == fault])} in opt_state {fault}")
     classes = adapter.state_classes(has_tx)
     foreign = [cls for other in plan.other_adapters for cls in other.state_classes(has_tx)]
-    stops = (*classes, *foreign, ScheduledState, InLayoutState)
+    stops = (*classes, *foreign, ScheduledState, InLayoutState, PlateauState)
 
     def class_of(node: Any) -> type:
         return getattr(type(node), "plain_class", type(node))  # See `with_epochs`.
@@ -60,6 +62,9 @@ def find_states(
                 yield from search(node.inner_state, inner, node.position, in_layout)
             elif isinstance(node, InLayoutState):
                 yield from search(node.inner_state, inner, position, True)
+            elif isinstance(node, PlateauState):
+                inside = search(node.inner_state, inner, position, in_layout)
+                yield from (each._replace(plateau=node) for each in inside)
             elif class_of(node) in classes:
                 fields = {key: by_path(getattr(node, key, None)) for key in adapter.fields.values()}
                 at = node.count if position is None else position

@@ -125,6 +125,8 @@ def _for_group(
     cycled = [key for key, value in options.items() if value and value is merged.curves.momentum]
     if not adapter.reads_rate(options):
         tx = Call(factory, (None,), options)
+    elif merged.curves.plateau:
+        tx = Call(parts.on_plateau, (factory, rate, options, merged.curves.plateau))
     elif timing.position is None:
         tx = Call(factory, (rate,), options)
     elif cycled or timing.position != merged.count:

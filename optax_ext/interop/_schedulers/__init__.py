@@ -1,10 +1,53 @@
 """The `scheduler` argument: each group's rate as a function of the step, and where it stands.
 
-There is an adapter for each thing that the argument may be: nothing, Optax schedules, or a PyTorch
-scheduler. PyTorch's classes differ only in their curves, which are rows in `_closed_forms`.
+There is an adapter for each thing that the argument may be: nothing (`_adapter`), Optax schedules,
+a PyTorch scheduler, one of timm's, or `ReduceLROnPlateau`. A **curve** is a `Call` that makes a
+schedule. It is a twin where one is known (`_closed_forms`, `_huggingface`), and otherwise a table
+that is sampled from copies of the scheduler (`_sampling`).
 """
 
-from ._adapters import SchedulerAdapter, Timing, adapt_scheduler, no_scheduler
+from typing import Any
+
+from torch.optim import Optimizer, lr_scheduler
+
+from optax_ext._options import integer
+
+from ._adapter import SchedulerAdapter, Timing
 from ._closed_forms import Curves
+from ._optax_schedules import OptaxSchedules
+from ._plateau import Plateau
+from ._timm import TimmScheduler, is_timms
+from ._torch import TorchScheduler
 
 __all__ = ["Curves", "SchedulerAdapter", "Timing", "adapt_scheduler", "no_scheduler"]
+
+
+def no_scheduler(optimizer: Optimizer) -> SchedulerAdapter:
+    return SchedulerAdapter(optimizer)
+
+
+def adapt_scheduler(
+    optimizer: Optimizer,
+    scheduler: Any,
+    steps_per_epoch: int | None,
+    total_steps: int | None = None,
+) -> SchedulerAdapter:
+    if steps_per_epoch is not None:
+        steps_per_epoch = integer("steps_per_epoch", steps_per_epoch, 1)
+    if total_steps is not None:
+        total_steps = integer("total_steps", total_steps, 1)
+    adapter = SchedulerAdapter
+    if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
+        adapter = Plateau
+    elif isinstance(scheduler, lr_scheduler.LRScheduler):
+        adapter = TorchScheduler
+    elif is_timms(scheduler):
+        adapter = TimmScheduler
+    elif all(map(callable, scheduler if isinstance(scheduler, list | tuple) else [scheduler])):
+        adapter = OptaxSchedules
+    elif scheduler is not None:
+        raise TypeError(
+            "scheduler must be a PyTorch scheduler, one of timm's, an Optax schedule or a list of "
+            f"Optax schedules, got {scheduler!r}"
+        )
+    return adapter(optimizer, scheduler, steps_per_epoch, total_steps)

@@ -17,20 +17,20 @@ from .._problems import Problems
 from .._recognition import recognize
 from . import _huggingface
 
-_REMEDY = "pass an Optax schedule as scheduler, or a list of one for each group"
+BY_HAND = "pass an Optax schedule as scheduler, or a list of one for each group"
+BY_SAMPLING = f"pass total_steps, the length of the run, to have it sampled, or {BY_HAND}"
 
 
 class Curves(NamedTuple):
     rate: Any  # A number, a schedule, or a Call that makes one.
     momentum: Call | None = None
+    plateau: dict[str, Any] | None = None  # The options with which a plateau cuts the rate.
 
 
 def closed_form(scheduler: Any, index: int, problems: Problems) -> Curves | None:
     """None if there is no closed form."""
-    name = recognize(scheduler, CLOSED_FORMS, _REMEDY, problems)
-    if name is None or _takes_fractions(scheduler, problems):
-        return None
-    return CLOSED_FORMS[name](scheduler, index, problems)
+    name = recognize(scheduler, CLOSED_FORMS, BY_SAMPLING, problems)
+    return None if name is None else CLOSED_FORMS[name](scheduler, index, problems)
 
 
 def is_stepped_per_batch(scheduler: Any) -> bool:
@@ -40,20 +40,26 @@ def is_stepped_per_batch(scheduler: Any) -> bool:
     return isinstance(scheduler, CyclicLR | OneCycleLR) or hasattr(scheduler, "warmup_steps")
 
 
-def _takes_fractions(scheduler: Any, problems: Problems) -> bool:
+def users_functions(scheduler: Any) -> list[Callable[..., Any]]:
+    """The functions that a scheduler was given, but for those of transformers."""
+    given = [*getattr(scheduler, "lr_lambdas", ()), _internals.own_scale_fn(scheduler)]
+    return [each for each in given if each is not None and not _huggingface.schedule_name(each)]
+
+
+def takes_fractions(scheduler: Any, problems: Problems) -> bool:
     """Whether it has been stepped as in `scheduler.step(epoch + batch / batches)`."""
     within = getattr(scheduler, "T_cur", 0)
-    if not isinstance(scheduler.last_epoch, float) and not isinstance(within, float):
+    if not isinstance(getattr(scheduler, "last_epoch", 0), float) and not isinstance(within, float):
         return False
     # After a restart with T_mult > 1, PyTorch makes a float of a whole epoch too.
     if within % 1 == 0 and getattr(scheduler, "T_i", 0) > getattr(scheduler, "T_0", 0):
         problems.doubts.append(
             "The scheduler is given its epoch, which is taken to be a whole number. If it is given "
-            f"fractional epochs, {_REMEDY}."
+            f"fractional epochs, {BY_HAND}."
         )
         return False
     problems.append(
-        f"the scheduler is stepped with fractional epochs, which has no twin; {_REMEDY}"
+        f"the scheduler is stepped with fractional epochs, which has no twin; {BY_HAND}"
     )
     return True
 
@@ -71,7 +77,7 @@ def _twin(twin: Callable[..., Any], scheduler: Any, index: int, problems: Proble
 def _sequential(scheduler: Any, index: int, problems: Problems) -> Curves | None:
     stages = [closed_form(stage, index, problems) for stage in _internals.stages(scheduler)]
     if any(stage and stage.momentum for stage in stages):
-        problems.append("a stage of SequentialLR cycles the momentum, which has no closed form")
+        problems.append(f"a stage of SequentialLR cycles the momentum; {BY_SAMPLING}")
     rates = [stage.rate for stage in stages if stage]
     if len(rates) < len(stages):
         return None
@@ -81,18 +87,20 @@ def _sequential(scheduler: Any, index: int, problems: Problems) -> Curves | None
 def _lambda(scheduler: Any, index: int, problems: Problems) -> Curves | None:
     factor = scheduler.lr_lambdas[index]
     if (name := _huggingface.schedule_name(factor)) is None:
-        problems.append(f"this LambdaLR has no Optax equivalent; {_REMEDY}")
+        problems.append(f"this LambdaLR has no Optax equivalent; {BY_SAMPLING}")
         return None
     try:
         return Curves(_huggingface.twin(name, factor, plain(scheduler.base_lrs[index])))
     except (ArithmeticError, TypeError, ValueError) as error:
-        problems.append(f"transformers' {name} schedule does not fit its twin ({error}); {_REMEDY}")
+        problems.append(
+            f"transformers' {name} schedule does not fit its twin ({error}); {BY_SAMPLING}"
+        )
         return None
 
 
 def _cyclic(scheduler: Any, index: int, problems: Problems) -> Curves | None:
-    if _internals.has_own_scale_fn(scheduler):
-        problems.append(f"CyclicLR's scale_fn is Python code that JAX may not trace; {_REMEDY}")
+    if users_functions(scheduler):
+        problems.append(f"CyclicLR's scale_fn is Python code that JAX may not trace; {BY_SAMPLING}")
         return None
     up = round(scheduler.total_size * scheduler.step_ratio, 6)
     shape = dict(step_size_up=up, step_size_down=scheduler.total_size - up)

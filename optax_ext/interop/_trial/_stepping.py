@@ -1,6 +1,7 @@
 """Stepping a miniature in both frameworks on the same gradients, and judging the result."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -90,7 +91,8 @@ class Stepper:
         """The parameters that part by more than rounding, each with its share of the distance."""
         plan = self.plan
         start = {link.name: _values(link) for link in plan.links}
-        for step in range(steps):
+        end = plan.scheduler.total_steps or math.inf  # A sampled schedule is held from there.
+        for step in range(max(1, int(min(steps, end - position)))):
             try:
                 plan.scheduler.advance(position + step)
             except ValueError:  # OneCycleLR has ended.

@@ -79,7 +79,7 @@ def test_an_optax_schedule_stands_in_for_an_unknown_scheduler():
     linear = partial(lr.LambdaLR, lr_lambda=lambda t: 1 - t / 40)
     objects, schedule = make(linear), optax.linear_schedule(0.01, 0.0, 40)
     small.train(*objects, range(8))
-    assert "LambdaLR has no Optax equivalent; pass an Optax" in small.refusal(
+    assert "LambdaLR has no Optax equivalent; pass total_steps" in small.refusal(
         lambda: to_optax(objects)
     )
     wrong = optax.linear_schedule(0.01, 0.0, 50)
@@ -130,7 +130,6 @@ class Halved(lr.StepLR):
         (lambda o: make()[2], "another optimizer"),
         (lambda o: lr.ConstantLR(o) and decay(o), "second scheduler"),
         (lambda o: lr.ChainedScheduler([decay(o)]), "ChainedScheduler has no Optax equivalent"),
-        (lr.ReduceLROnPlateau, "ReduceLROnPlateau has no Optax equivalent"),
         (partial(Halved, step_size=2), "Halved overrides get_lr"),
         (partial(lr.CyclicLR, base_lr=0.1, max_lr=1, scale_fn=abs), "scale_fn"),
         (
