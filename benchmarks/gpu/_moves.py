@@ -70,7 +70,7 @@ class _TorchRun:
             f"{name} {key}": value
             for name, p in self.model.named_parameters()
             for key, value in {"itself": p, **self.optimizer.state[p]}.items()
-            if torch.is_tensor(value)
+            if torch.is_tensor(value) and key != "RMS"  # transformers sets it before each use.
         }
 
 
