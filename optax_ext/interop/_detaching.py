@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 _DEPTH = 2  # As to a trainer whose method is the function, and on to that one's counters.
-_LARGE = 10_000  # A collection of more items is taken for a table or for data, and is shared.
+_LARGE = 10_000  # More items than this are taken for a table, a log or data, and are shared.
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _SHARED = (type, types.ModuleType, enum.Enum)
 
@@ -69,7 +69,7 @@ class _Copier:
             is_state = value.numel() <= _LARGE and not isinstance(value, torch.nn.Parameter)
             return value.detach().clone() if is_state else value
         if isinstance(value, list | dict | set | deque):
-            return self._collection(value, depth) if len(value) <= _LARGE else value
+            return self._collection(value, depth)
         if type(value) is tuple:
             return tuple(map(own, value)) if len(value) <= _LARGE else value
         if type(value) is functools.partial:
@@ -88,7 +88,7 @@ class _Copier:
 
     def _collection(self, old: Any, depth: int) -> Any:
         new = self.made[id(old)] = copy.copy(old)
-        if not isinstance(old, set):
+        if len(old) <= _LARGE and not isinstance(old, set):
             for key, item in old.items() if isinstance(old, dict) else enumerate(old):
                 if (own := self.own(item, depth)) is not item:
                     new[key] = own

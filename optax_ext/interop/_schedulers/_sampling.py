@@ -173,9 +173,11 @@ class _NoStep:
 
 def ignores_its_step(function: Callable[[Any], float]) -> bool:
     """Whether it takes its value from somewhere else, as `lambda _: f(trainer.epoch)` does."""
-    is_function = isinstance(function, types.FunctionType)
-    if is_function and not (function.__code__.co_names or function.__closure__):
-        return False
+    if isinstance(function, types.FunctionType):
+        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        has_only_numbers = all(isinstance(value, int | float) for value in defaults)
+        if has_only_numbers and not (function.__code__.co_names or function.__closure__):
+            return False
     try:
         function(_NoStep())
     except Exception:

@@ -41,8 +41,7 @@ def stall(objects, reports):
     "name",
     [
         "torch_optim.adafactor",
-        "prodigy",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in ("xadam", "sophia_g")),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in ("prodigy", "xadam", "sophia_g")),
     ],
 )
 def test_a_moved_run_goes_on_with_cuts_on_both_sides_and_comes_back(name):
@@ -71,7 +70,9 @@ def test_a_moved_run_goes_on_with_cuts_on_both_sides_and_comes_back(name):
         epoch = range(first, first + 3)
         params, state = net.train_flax(run.tx, params, state, epoch, hessian=name == "sophia_g")
         state = report(state, metric(first + 2))
-    assert net.error(net.as_weights(params), net.weights(model), start) <= 1e-9
+    error = net.error(net.as_weights(params), net.weights(model), start)
+    print(f"{name} on a plateau: {error:.0e}")
+    assert error <= 1e-9
 
     to_torch(params, state, back, trial=False)
     assert back[2].state_dict() == scheduler.state_dict()

@@ -210,7 +210,7 @@ def test_a_function_changes_neither_its_globals_nor_its_trainer():
             return self.log.rates[-1]
 
     trainer = Trainer()
-    trainer.log = types.SimpleNamespace(rates=[])
+    trainer.log = types.SimpleNamespace(rates=[1.0] * 20_000)
     for function in (counting_global, trainer.factor, partial(lambda f, t: f(t), counting_global)):
         objects = make(by(function))
         before = CALLS, [*trainer.log.rates]
@@ -269,6 +269,13 @@ def test_a_function_that_reads_the_loop(kind, factor, reason):
     loop.epoch += reason is None
     text = small.refusal(lambda: to_optax(objects, total_steps=20), *objects)
     assert (reason or "replayed from its start") in text
+
+
+def test_a_default_argument_is_a_constant_only_if_it_is_a_number():
+    assert "from 0.005 to 0.005" in str(to_optax(make(by(lambda _, x=0.5: x)), total_steps=9))
+    loop = {"factor": 0.5}
+    objects = make(by(lambda _, loop=loop: loop["factor"]))
+    assert "ignores the step" in small.refusal(lambda: to_optax(objects, total_steps=9))
 
 
 @pytest.mark.parametrize("scheduler", [by(wave), counting_closure])
