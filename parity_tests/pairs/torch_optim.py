@@ -143,12 +143,14 @@ def _sequential() -> Pair:
 def _plateau() -> Pair:
     """`compare` can give only a constant metric, so hooks report one that changes, by epochs."""
 
-    def make_torch(params: Any, optimizer: str, learning_rate: float, **options: Any) -> Any:
+    def make_torch(
+        params: Any, optimizer: str, learning_rate: float, by_hooks: bool = False, **options: Any
+    ) -> Any:
         made = getattr(torch.optim, optimizer)(params, lr=learning_rate)
         made.plateau = lr_scheduler.ReduceLROnPlateau(made, **options)
-        return made, made.plateau
+        return made if by_hooks else (made, made.plateau)
 
-    def make_optax(optimizer: str, **options: Any) -> Any:
+    def make_optax(optimizer: str, by_hooks: bool = False, **options: Any) -> Any:
         return torch_optim.reduce_lr_on_plateau(getattr(torch_optim, optimizer.lower()), **options)
 
     def by_epochs(description: str, sign: int, **options: Any) -> Case:
@@ -163,7 +165,7 @@ def _plateau() -> Pair:
             return grads, report(state, metric(step)) if step % 3 == 2 else state
 
         hooks = {"torch_hook": torch_hook, "optax_hook": optax_hook}
-        return Case(description, options, settings=_SMALL | hooks)
+        return Case(description, options | {"by_hooks": True}, settings=_SMALL | hooks)
 
     report = jax.jit(torch_optim.report_metric)
     halving: dict[str, Any] = dict(factor=0.5, patience=2)

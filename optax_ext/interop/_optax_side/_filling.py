@@ -124,8 +124,9 @@ def _fill(state: Any, optimizer: MergedOptimizer, whole: Stacks) -> Any:
     if isinstance(state, ScheduledState):
         state = state._replace(position=_replace(state.position, optimizer.timing.position))
     if isinstance(state, PlateauState):
-        for key, value in (optimizer.timing.progress or {}).items():
-            state = state._replace(**{key: _replace(getattr(state, key), value)})
+        progress: dict[str, Any] = dict(optimizer.timing.progress or {})
+        progress |= {key: _replace(getattr(state, key), x) for key, x in progress.items()}
+        state = state._replace(**progress)
     if "inner_state" in state._fields:
         return state._replace(inner_state=_fill(state.inner_state, optimizer, whole))
     if not groups:

@@ -85,7 +85,7 @@ def plain_sgd(params, lr):
 
 
 @pytest.mark.parametrize("optimizer", [two_rates, plain_sgd])
-@pytest.mark.parametrize("floors", [0.0, [0.004, 0.002]])
+@pytest.mark.parametrize("floors", [pytest.param(0.0, marks=pytest.mark.slow), [0.004, 0.002]])
 def test_each_group_keeps_its_floor_through_a_saved_run(optimizer, floors, tmp_path):
     objects, back = (make(partial(plateau, min_lr=floors), optimizer) for _ in range(2))
     stall(objects, 4)

@@ -130,6 +130,7 @@ def test_a_sampled_run_goes_on_and_comes_back(name):
     assert snapshot(*objects[:2]) == snapshot(*back[:2]) == snapshot(*stayed[:2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REPLAYED)
 def test_to_torch_winds_it_back(name):
     objects = make(REPLAYED[name], two_rates)
