@@ -33,7 +33,7 @@ _OTHERS: _Functions = (
     Arrangement,
     Layout,
 )
-_PARTS = (
+_PARTS: _Functions = tuple(
     x for x in vars(_parts).values() if inspect.getmodule(x) is _parts and inspect.isfunction(x)
 )
 
