@@ -55,8 +55,16 @@ def layers_apart(
 
         def layers(path: jax.tree_util.KeyPath, leaf: jax.Array) -> Any:
             axis = axes.get(dotted(path))
-            return leaf if axis is None else tuple(jnp.unstack(leaf, axis=axis))
+            return leaf if axis is None else _layers(leaf, axis)
 
         return jax.tree.map_with_path(layers, tree)
 
     return through_view(tx, view, PerLayerState)
+
+
+def _layers(leaf: jax.Array, axis: int) -> tuple[jax.Array, ...]:
+    # Over a mesh with explicit axes, JAX will not take apart an axis that is sharded.
+    if (spec := (sharding := jax.typeof(leaf).sharding).spec)[axis] is not None:
+        spec = jax.P(*spec[:axis], None, *spec[axis + 1 :])
+        leaf = jax.sharding.reshard(leaf, sharding.update(spec=spec))
+    return tuple(jnp.unstack(leaf, axis=axis))

@@ -17,7 +17,7 @@ import jax
 FORMAT = 1
 INDEX = "run.json"
 _DRAFT = f"{INDEX}.new"
-_ARRAYS = re.compile(r"arrays-(\d+)")  # Orbax adds a suffix while it writes.
+_ARRAYS = re.compile(r"arrays-(\d+)(\.orbax-[\w-]+)?")  # Orbax adds the suffix as it writes.
 
 
 def write(folder: Path, index: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
@@ -26,19 +26,24 @@ def write(folder: Path, index: Mapping[str, Any], arrays: Mapping[str, Any]) -> 
     if jax.process_count() > 1:
         raise ValueError("a run is saved from one process; on several, save its trees with Orbax")
     entries = list(folder.iterdir()) if folder.exists() else []
-    numbers = {entry: int(found[1]) for entry in entries if (found := _ARRAYS.match(entry.name))}
+    numbers = {
+        entry: int(found[1]) for entry in entries if (found := _ARRAYS.fullmatch(entry.name))
+    }
     if (folder / INDEX).exists():
         read_index(folder)
     elif others := [x.name for x in entries if x not in numbers and x.name != _DRAFT]:
         raise FileExistsError(f"{folder} holds {others[0]} and no saved run; choose a new folder")
 
     name = f"arrays-{max(numbers.values(), default=0) + 1}"
-    text = json.dumps({"format": FORMAT, "arrays": name, **index}, allow_nan=False)
     folder.mkdir(parents=True, exist_ok=True)
     with orbax.StandardCheckpointer() as checkpointer:
         checkpointer.save(folder.resolve() / name, dict(arrays))
+    files = (x for x in sorted((folder / name).rglob("*")) if x.is_file())
+    sizes = {x.relative_to(folder / name).as_posix(): x.stat().st_size for x in files}
     with (folder / _DRAFT).open("w", encoding="utf-8") as file:
-        file.write(text)
+        json.dump(
+            {"format": FORMAT, "arrays": name, "sizes": sizes, **index}, file, allow_nan=False
+        )
         file.flush()
         os.fsync(file.fileno())
     (folder / _DRAFT).replace(folder / INDEX)
@@ -52,7 +57,8 @@ def read_index(folder: Path) -> dict[str, Any]:
         raise FileNotFoundError(f"{path} is missing, so {folder} holds no run that was saved whole")
     try:
         index = json.loads(path.read_text(encoding="utf-8"))
-        version, is_inside = index["format"], _ARRAYS.fullmatch(index["arrays"])
+        version = index["format"]
+        is_inside = version != FORMAT or (_ARRAYS.fullmatch(index["arrays"]) and index["sizes"])
     except (ValueError, LookupError, TypeError) as error:
         raise ValueError(f"{path} is damaged, or is not a saved run's: {error!r}") from None
     if version != FORMAT:
@@ -69,8 +75,11 @@ def read_arrays(
 ) -> dict[str, jax.Array]:
     """Each device reads only its own shards."""
     path = folder.resolve() / index["arrays"]
-    if not path.is_dir():
-        raise FileNotFoundError(f"{path} is missing")
+    for name, size in index["sizes"].items():
+        if not (path / name).is_file():
+            raise FileNotFoundError(f"{path / name} is missing")
+        if (found := (path / name).stat().st_size) != size:
+            raise ValueError(f"{path / name} has {found} bytes, but was saved with {size}")
     with _orbax().StandardCheckpointer() as checkpointer:
         try:
             return checkpointer.restore(path, dict(targets))

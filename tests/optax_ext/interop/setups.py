@@ -56,10 +56,13 @@ class Setup(NamedTuple):
     def make(self, seed=0):
         model = TorchNet(seed)
         groups = two_groups(model, matrices_only=self.matrices_only, **self.move.second_group)
+        optimizer = self.optimizer_for(groups)
+        return model, optimizer, self.scheduler(optimizer)
+
+    def optimizer_for(self, groups):
         has_own_name = "weight_decay_rate" in inspect.signature(self.optimizer).parameters
         usual = {"lr": 0.01} if has_own_name else {"lr": 0.01, "weight_decay": 0.05}
-        optimizer = self.optimizer(groups, **usual | self.move.options)
-        return model, optimizer, self.scheduler(optimizer)
+        return self.optimizer(groups, **usual | self.move.options)
 
 
 SETUPS = {
