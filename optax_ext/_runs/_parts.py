@@ -29,14 +29,10 @@ class ScheduledState(NamedTuple):
     inner_state: Any
 
 
-def evaluate(schedule: Any, position: Any, period: int) -> Any:
-    """A schedule's value. Given an int32, Optax's own would be float32 even under x64."""
-    return schedule(jnp.asarray(position).astype(int) // period)
-
-
 def every(period: int, schedule: optax.Schedule) -> optax.Schedule:
     """A schedule that advances once in so many steps."""
-    return lambda count: evaluate(schedule, count, period)
+    # Given an int32, Optax's own schedules would be float32 even under x64.
+    return lambda count: schedule(jnp.asarray(count).astype(int) // period)
 
 
 def on_own_clock(

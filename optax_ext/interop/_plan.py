@@ -14,7 +14,6 @@ from ._optimizers import ADAPTERS, Adapter, Group, Options
 from ._problems import Problems, some
 from ._recognition import recognize
 from ._schedulers import SchedulerAdapter, adapt_scheduler
-from ._unwrapping import unwrapped
 
 _SAM, _SAM_OPTIONS = "torch_ref.SAM", ("rho", "sam_rho", "adaptive")
 _REMEDY = "use a class from torch.optim or torch_ref, and load this one's state_dict into it"
@@ -68,37 +67,6 @@ class OptimizerPlan(NamedTuple):
                 "and will stay constant. If ReduceLROnPlateau sets it, pass that as scheduler; if "
                 "your loop does, pass an Optax schedule."
             )
-
-
-def paired(optimizer: Any, scheduler: Any) -> list[tuple[Any, Any]]:
-    """Each optimizer with its scheduler, from the arguments of `to_optax` or `to_torch`."""
-    optimizer, scheduler = unwrapped(optimizer), unwrapped(scheduler)
-    if optimizer is not None and not isinstance(optimizer, list):
-        if not (isinstance(scheduler, list) and any(hasattr(x, "optimizer") for x in scheduler)):
-            return [(optimizer, scheduler)]
-        optimizer = [optimizer]
-    optimizers = optimizer or []
-    given = [] if scheduler is None else scheduler if isinstance(scheduler, list) else [scheduler]
-    if not all(x is None or hasattr(x, "optimizer") for x in given):  # Optax's go by position.
-        if len(given) != len(optimizers):
-            raise ValueError(
-                f"scheduler must be a list with an entry for each of the {len(optimizers)} "
-                f"optimizers, None for a constant rate, got {len(given)}"
-            )
-        return list(zip(optimizers, given, strict=True))
-
-    def groups(optimizer: Any) -> list[int]:  # SAM shares its groups with its base.
-        return list(map(id, getattr(optimizer, "param_groups", ())))
-
-    given = [x for x in given if x is not None]
-    own = [[x for x in given if groups(x.optimizer) == groups(each)] for each in optimizers]
-    if any(len(found) > 1 for found in own):
-        raise ValueError("an optimizer has several schedulers; join them in a ChainedScheduler")
-    if sum(map(len, own)) < len(given):
-        raise ValueError("scheduler holds one that belongs to none of the optimizers")
-    return [
-        (each, found[0] if found else None) for each, found in zip(optimizers, own, strict=True)
-    ]
 
 
 def make_plans(

@@ -12,15 +12,15 @@ from optax_ext._options import flag, integer
 from optax_ext._runs import Run
 from optax_ext._stacks import Stack
 
+from ._arguments import paired, unwrapped
 from ._mapping import Ignore, Layouts, Rename, map_model
 from ._optax_side._filling import check_placement, check_state, copy_leaves, fill_run_state
 from ._optax_side._merging import MergedOptimizer, merge_groups
 from ._optax_side._transformation import describe, whole_stacks
-from ._plan import check_none_ignored, make_plans, paired
+from ._plan import check_none_ignored, make_plans
 from ._problems import Problems
 from ._table import table
 from ._trial import try_to_optax
-from ._unwrapping import unwrapped
 
 
 def to_optax(
@@ -123,9 +123,15 @@ def move(
     check_placement(like, mapping.params, problems)
     check_placement(buffers, mapping.buffers, problems)
     optimizers = []
-    pairs = paired(optimizer, scheduler)
-    for plan in make_plans(mapping, pairs, steps_per_epoch, problems, total_steps):
+    plans = make_plans(
+        mapping, paired(optimizer, scheduler), steps_per_epoch, problems, total_steps
+    )
+    counts = {plan.step_count() for plan in plans if "step" in plan.adapter.scalars}
+    for plan in plans:
         count, is_counted = plan.step_count(), "step" in plan.adapter.scalars
+        epoch = getattr(plan.scheduler.scheduler, "last_epoch", None)
+        if count and not is_counted and epoch in counts:  # Another optimizer vouches for it.
+            count, is_counted = epoch, True
         timing = plan.scheduler.timing(count, is_counted, step, problems)
         optimizers.append(merge_groups(plan, timing, problems))
         check_state(plan.adapter, optimizers[-1].groups, problems)

@@ -13,13 +13,13 @@ from optax_ext._options import flag, transformation
 from optax_ext._runs._trees import only_weights
 from optax_ext._stacks import Stack
 
+from ._arguments import paired, unwrapped
 from ._mapping import Ignore, Layouts, Rename, map_model
 from ._optax_side._held_options import check_held_options, held_steps_per_epoch, shows_a_schedule
 from ._optax_side._state_search import FoundState, find_states
-from ._plan import OptimizerPlan, make_plans, paired
+from ._plan import OptimizerPlan, make_plans
 from ._problems import Problems
 from ._trial import try_to_torch, try_transformation
-from ._unwrapping import unwrapped
 from ._writing import ParamState, plan_copies, plan_states, write_states
 
 

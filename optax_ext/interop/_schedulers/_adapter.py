@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from optax_ext._runs._call import built
-from optax_ext._runs._parts import evaluate
+from optax_ext._runs._parts import every
 from optax_ext.torch_optim._plateau import PlateauState
 
 from .._arrays import plain
@@ -123,7 +123,7 @@ class SchedulerAdapter:
 
     def rate_at(self, schedule: Any, position: int) -> float:
         with jax.enable_x64(True):
-            return float(evaluate(built(schedule), position, self.period))
+            return float(every(self.period, built(schedule))(position))
 
     def _check_rate(
         self, index: int, group: dict[str, Any], schedule: Any, position: int, problems: Problems

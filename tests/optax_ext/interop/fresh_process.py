@@ -26,21 +26,29 @@ def peak():
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def spare_leaves(width):
-    """How far the peak rises beyond the result, in leaves."""
+def spare_leaves(width, depth):
+    """How far the peak rises beyond the result, in leaves. Each leaf stacks `depth` layers."""
 
     def make():
-        model = torch.nn.Sequential(*(torch.nn.Linear(width, width, bias=False) for _ in range(6)))
+        def layer():
+            linears = (torch.nn.Linear(width, width // depth, bias=False) for _ in range(6))
+            return torch.nn.Sequential(*linears)
+
+        model = torch.nn.ModuleDict({"blocks": torch.nn.ModuleList(layer() for _ in range(depth))})
         return model, torch.optim.SGD(model.parameters(), momentum=0.9)
 
     (model, optimizer), back, leaf = make(), make(), 4 * width**2
     step(model, optimizer)
-    like = [{"kernel": jax.ShapeDtypeStruct((width, width), np.float32)}] * 6
+    stack, shape = ({"blocks": 0}, (depth,)) if depth > 1 else (None, ())
+    like = [{"kernel": jax.ShapeDtypeStruct((*shape, width, width // depth), np.float32)}] * 6
+    Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
     start = peak()
-    run = interop.to_optax(model, optimizer, like=like)
+    run = interop.to_optax(
+        model, optimizer, like={"blocks": like if stack else [like]}, stack=stack
+    )
     there = peak()
-    interop.to_torch(run.params, run.opt_state, *back)
-    return {"there": (there - start) / leaf - 12, "and_back": (peak() - start) / leaf - 18}
+    interop.to_torch(run.params, run.opt_state, *back, stack=stack)
+    return [(there - start) / leaf - 12, (peak() - start) / leaf - 18]
 
 
 def sharded(make, target):
@@ -86,8 +94,8 @@ def sharded_cases():
 if __name__ == "__main__":
     facts = {}
     if sys.platform == "linux":
-        spare_leaves(2)  # Loads the compiler.
-        facts["spare_leaves"] = spare_leaves(3000)
+        spare_leaves(2, 2)  # Loads the compiler.
+        facts["spare_leaves"] = {"plain": spare_leaves(3000, 1), "stacked": spare_leaves(3000, 6)}
     others = {"flax", "torch_ref", "prodigyopt", "lion_pytorch", "transformers"}
     facts["imported"] = sorted(others & set(sys.modules))
     facts["sharded"] = dict(sharded_cases())

@@ -2,12 +2,19 @@
 
 import dataclasses
 import pkgutil
+import re
+import shutil
+import zipfile
 
+import jax
+import numpy as np
 import pytest
 from flax import serialization
 
+import optax_ext
 from optax_ext import interop
-from tests.checkpoints import moved_runs, optax_states, torch_states
+from optax_ext._runs._description import FUNCTIONS
+from tests.checkpoints import moved_runs, optax_states, saved_runs, torch_states
 from tests.checkpoints.__main__ import write_missing
 from tests.checkpoints.flax_files import restore_whole
 from tests.checkpoints.moved_runs import AFTER, BEFORE, CASES
@@ -53,3 +60,18 @@ def test_the_command_writes_what_is_missing_and_rewrites_nothing(tmp_path, monke
     for side, name in ((optax_states, "lion"), (moved_runs, "one_group")):
         written = serialization.msgpack_restore(side.path(name).read_bytes())
         assert written.keys() == {"params", "state", "later"}
+
+
+@pytest.mark.parametrize("name", saved_runs.CASES)
+def test_a_saved_run_of_format_1_loads_and_takes_the_same_steps(name, tmp_path, x64):
+    shutil.unpack_archive(saved_runs.path(name), tmp_path)
+    run = optax_ext.load_run(tmp_path / "run")
+    start = np.concatenate([np.ravel(x) for x in jax.tree.leaves(run.params)])
+    assert_same_path(saved_runs.later(run), np.fromfile(tmp_path / "later"), start)
+
+
+def test_the_saved_runs_name_every_private_function_that_a_description_may():
+    texts = (zipfile.ZipFile(saved_runs.path(x)).read("run/run.json") for x in saved_runs.CASES)
+    named = set(re.findall(r'"(?:call|function)": "(\w+)"', b"".join(texts).decode()))
+    private = {name for name in FUNCTIONS if "." not in name} - set(optax_ext.__all__)
+    assert private - named == set()

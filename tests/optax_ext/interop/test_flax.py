@@ -102,7 +102,7 @@ def test_it_imports_no_other_framework_or_optimizer_package(fresh_process):
 def test_peak_memory_is_the_result_and_about_one_leaf(fresh_process):
     spare = fresh_process["spare_leaves"]
     print(f"leaves beyond the result: {spare}")
-    assert all(-1 < leaves < 2 for leaves in spare.values()), spare
+    assert all(-1 < leaves < 2 for ways in spare.values() for leaves in ways), spare
 
 
 @pytest.mark.slow

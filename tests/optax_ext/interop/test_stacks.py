@@ -126,6 +126,7 @@ def test_layers_may_be_trained_differently_and_by_several_optimizers(make, axis,
 def test_only_the_leaves_that_need_it_are_taken_apart():
     model = scanned.TorchNet()
     optimizers, schedulers = muon_and_adamw(model)
+    scanned.train_torch(model, optimizers, schedulers, range(2))  # AdamW's count serves Muon too.
     like = scanned.abstract()[1]
     run = interop.to_optax(model, optimizers, scheduler=schedulers[::-1], like=like, stack=STACK)
     muon, adamw = run.opt_state.inner_state.inner_states.values()
