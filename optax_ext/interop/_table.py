@@ -57,7 +57,10 @@ def _rows(mapping: ModelMapping, roles: Mapping[str, str], usual: str) -> Iterat
         if stacked := stacks.get(paths[0]):
             name, layout = _starred(links), f"{layout}, stacked on axis {stacked.axis}"
         own = list(dict.fromkeys(roles.get(x.name, usual) for x in links))
-        left, right = (name, str(link.shape)), (layout, some(own) if own[1:] else own[0])
+        left, right = (
+            (name, str(link.shape)),
+            (layout, " / ".join(own[:3]) + " / …" * (len(own) > 3)),
+        )
         for path, shape in zip(paths, link.leaves.values(), strict=True):
             if stacked := stacks.get(path):
                 shape = (*shape[: stacked.axis], stacked.count, *shape[stacked.axis :])

@@ -1,6 +1,6 @@
 """Copying PyTorch's values into Optax's trees, and the checks that this loses nothing."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -63,41 +63,49 @@ def check_state(adapter: Adapter, groups: Sequence[MergedGroup], problems: Probl
 def copy_leaves(links: Sequence[Link], like: PyTree, stacks: Stacks | None = None) -> PyTree:
     """The tensors as a tree like `like`, or for None as a dict by path."""
     like = only_weights(like)
-    places, sources = by_path(like), [(link, link.values) for link in links]
-    arrays = {
-        path: new_array(values, values.dtype, sharding_of(places.get(path)), copy=copy)
-        for path, values, copy in _leaves(sources, stacks or Stacks(), {})
-    }
+    places = by_path(like)
+
+    def put(path: str, values: np.ndarray, copy: bool | None) -> jax.Array:
+        return new_array(values, values.dtype, sharding_of(places.get(path)), copy=copy)
+
+    arrays = _leaves([(link, link.values) for link in links], stacks or Stacks(), put, {})
     return arrays if like is None else from_paths(arrays, like)
 
 
 def _leaves(
-    sources: Iterable[_Source], stacks: Stacks, old: Mapping[str, Any]
-) -> Iterator[tuple[str, np.ndarray, bool | None]]:
-    """One leaf at a time: its path, its values, and True if those still need to be copied.
-
-    A stacked leaf keeps the values in `old` for any layer that has no source.
-    """
-    layers: dict[str, _Source] = {}
+    sources: Iterable[_Source],
+    stacks: Stacks,
+    put: Callable[[str, np.ndarray, bool | None], jax.Array],
+    old: Mapping[str, Any],
+) -> dict[str, jax.Array]:
+    """Make the leaves one at a time, by `put(path, values, whether to copy them)`."""
+    arrays, layers = dict[str, jax.Array](), dict[str, _Source]()
     for link, read in sources:
         own = {path: (link, read) for path in link.leaves if stacks.whole(path) != path}
         layers |= own
         if len(own) < len(link.leaves):
             pairs = zip(link.leaves, link.split(read()), strict=True)
-            yield from ((path, values, True) for path, values in pairs if path not in own)
+            arrays |= {path: put(path, values, True) for path, values in pairs if path not in own}
     for path in dict.fromkeys(map(stacks.whole, layers)):
-        axis, count = stacks[path]
-        is_partial = not all(name in layers for name in stacks.paths(path))
-        stacked = np.array(fetch(old[path])) if is_partial else None
-        for index, name in enumerate(stacks.paths(path)):
-            if name in layers:
-                link, read = layers[name]
-                x = dict(zip(link.leaves, link.split(read()), strict=True))[name]
-                if stacked is None:
-                    dtype = old.get(path, x).dtype
-                    stacked = np.empty((*x.shape[:axis], count, *x.shape[axis:]), dtype)
-                np.moveaxis(stacked, axis, 0)[index] = x
-        yield path, np.asarray(stacked), None
+        arrays[path] = put(path, _stacked(path, stacks, layers, old.get(path)), None)
+    return arrays
+
+
+def _stacked(path: str, stacks: Stacks, layers: Mapping[str, _Source], old: Any) -> np.ndarray:
+    """A new stacked leaf. A layer that has no source keeps its values in the old one."""
+    (axis, count), names = stacks[path], stacks.paths(path)
+    stacked = None if all(name in layers for name in names) else np.array(fetch(old))
+    if old is not None:
+        old.delete()  # To make room.
+    for index, name in enumerate(names):
+        if name in layers:
+            link, read = layers[name]
+            x = dict(zip(link.leaves, link.split(read()), strict=True))[name]
+            if stacked is None:
+                shape = (*x.shape[:axis], count, *x.shape[axis:])
+                stacked = np.empty(shape, (x if old is None else old).dtype)
+            np.moveaxis(stacked, axis, 0)[index] = x
+    return np.asarray(stacked)
 
 
 def fill_run_state(state: Any, optimizers: Sequence[MergedOptimizer], whole: Stacks) -> Any:
@@ -140,17 +148,18 @@ def _fill(state: Any, optimizer: MergedOptimizer, whole: Stacks) -> Any:
             if key in entries:
                 tensor = adapter.unpacked(key, entries[key], slot.shape)
                 sources[field].append((slot, partial(as_numpy, tensor)))
-    trees = {}
-    for field, own in sources.items():
-        leaves = by_path(getattr(state, field))
-        for path, values, copy in _leaves(own, whole, leaves):
-            leaves[path] = _replace(leaves[path], values, copy)
-        trees[field] = from_paths(leaves, getattr(state, field))
+    trees = {field: _filled(getattr(state, field), own, whole) for field, own in sources.items()}
     scalars = adapter.read_scalars(merged.group, merged.links, merged.count)
     scalars["count"] = merged.count
     return state._replace(
         **trees, **{name: _replace(getattr(state, name), value) for name, value in scalars.items()}
     )
+
+
+def _filled(tree: PyTree, sources: Sequence[_Source], whole: Stacks) -> PyTree:
+    old = by_path(tree)
+    new = _leaves(sources, whole, lambda path, *values: _replace(old[path], *values), old)
+    return from_paths(old | new, tree)
 
 
 def _replace(old: jax.Array, values: Any, copy: bool | None = True) -> jax.Array:
