@@ -38,5 +38,6 @@ from optax_ext._runs import Run
 from optax_ext.interop._mapping import Layout
 from optax_ext.interop._to_optax import to_optax
 from optax_ext.interop._to_torch import to_torch
+from optax_ext.interop._trainer import from_trainer
 
-__all__ = ["Layout", "Run", "to_optax", "to_torch"]
+__all__ = ["Layout", "Run", "from_trainer", "to_optax", "to_torch"]

@@ -76,3 +76,18 @@ def _begin(scheduler: Any) -> None:
     for stage in first:
         _begin(stage)
     note_rates(scheduler)
+
+
+def with_tensors(model: Any, tensors: dict[int, Any]) -> Any:
+    """A copy of a tree of modules, with other tensors in place of those that have these `id`s.
+
+    All else is shared. `copy.deepcopy` would copy whatever a module or its hooks refer to.
+    """
+    copies = {id(module): object.__new__(type(module)) for module in model.modules()}
+    replacements = tensors | copies
+    for module in model.modules():
+        own = vars(copies[id(module)])
+        own.update(vars(module))
+        for key in ("_parameters", "_buffers", "_modules"):
+            own[key] = {name: replacements.get(id(x), x) for name, x in own[key].items()}
+    return copies[id(model)]

@@ -1,7 +1,7 @@
-"""Fine-tune GPT-2 in PyTorch, and move the run to Flax half way.
+"""Fine-tune SmolLM2 with the Hugging Face Trainer, and move the run to scanned Flax half way.
 
-One process trains in PyTorch, saves a checkpoint half way, and trains on. A second loads the
-checkpoint, moves it to Flax NNX and trains the second half again: once with the moved optimizer
+One process trains under the Trainer, which saves a checkpoint half way and trains on. A second
+moves that folder to Flax NNX and trains the second half again: once with the moved optimizer
 state, and once with the weights alone. The text is Python's language reference.
 """
 
@@ -18,95 +18,80 @@ from typing import Any
 from _cli import Parser, fail, reading_input
 
 try:
+    import accelerate  # noqa: F401  The Trainer needs it.
     import jax
     import numpy as np
     import optax
     import torch
-    from _gpt2 import GPT2
+    import transformers
+    from _llama import Llama
     from flax import nnx
     from matplotlib.figure import Figure
-    from transformers import AutoConfig, AutoTokenizer, GPT2LMHeadModel
-    from transformers.pytorch_utils import Conv1D
 
     from optax_ext import interop
 except ModuleNotFoundError as error:
     fail(f"needs {str(error.name).partition('.')[0]}: pip install 'optax-ext[hub]'")
 
-BATCH, LENGTH = 2, 48
-RENAME = {
-    "transformer": "",
-    "c_attn": ("query", "key", "value"),
-    "attn.c_proj": "attn.out",
-    "mlp.c_fc": "up",
-    "mlp.c_proj": "down",
-}
-LAYOUTS = {Conv1D: (0, 1)}  # Unlike Linear's, its weight is (in, out) already.
+ACCUMULATION, LENGTH = 2, 32  # A batch is one sequence.
 
 
-def make_optimizer(model: torch.nn.Module, steps: int) -> tuple[Any, Any]:
-    matrices = [p for p in model.parameters() if p.ndim > 1]
-    vectors = [p for p in model.parameters() if p.ndim == 1]
-    groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
-    optimizer = torch.optim.AdamW(groups, 2e-4, weight_decay=0.1)
-    return optimizer, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 3 * steps)
+def abstract_llama(name: str | Path) -> tuple[Any, Any]:
+    """The NNX model's graph, and the shapes of its parameters."""
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    return nnx.split(nnx.eval_shape(lambda: Llama(config, nnx.Rngs(0))))
+
+
+class SaveOnce(transformers.TrainerCallback):
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_save = state.global_step == state.max_steps // 2
 
 
 def in_pytorch(args: argparse.Namespace) -> None:
     with reading_input():
         args.out.mkdir(parents=True, exist_ok=True)
-        if (kind := AutoConfig.from_pretrained(args.model).model_type) != "gpt2":
-            raise ValueError(f"--model must be a GPT-2, got a {kind}")
-        tokenizer = AutoTokenizer.from_pretrained(args.model)
-        model = GPT2LMHeadModel.from_pretrained(args.model).eval()  # No dropout: it is random.
+        abstract_llama(args.model)  # Refuses a model that the second half could not follow.
+        tokenizer = transformers.AutoTokenizer.from_pretrained(args.model, trust_remote_code=False)
+        model = transformers.LlamaForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     text = np.array(tokenizer(" ".join(" ".join(topics.values()).split()), verbose=False).input_ids)
-    starts = np.random.default_rng(0).integers(len(text) - LENGTH, size=(2 * args.steps, BATCH, 1))
-    batches = text[starts + np.arange(LENGTH + 1)]
+    shape = 2 * args.steps, ACCUMULATION, 1
+    starts = np.random.default_rng(0).integers(len(text) - LENGTH, size=shape)
+    batches = text[starts + np.arange(LENGTH)]
 
-    optimizer, scheduler = make_optimizer(model, args.steps)
-    losses = []
-    for step, tokens in enumerate(torch.from_numpy(batches)):
-        if step == args.steps:
-            states = [x.state_dict() for x in (model, optimizer, scheduler)]
-            torch.save(states, args.out / "checkpoint.pt")
-        logits = model(tokens[:, :-1]).logits
-        loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
-        loss.backward()
-        optimizer.step()
-        scheduler.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
-    np.savez(args.out / "pytorch.npz", batches=batches, losses=losses)
-
-
-def move(args: argparse.Namespace, half: int) -> tuple[Any, interop.Run]:
-    """Load the checkpoint as PyTorch would, and move it. PyTorch's objects are freed on return."""
-    config = AutoConfig.from_pretrained(args.model)
-    model = GPT2LMHeadModel(config)
-    optimizer, scheduler = make_optimizer(model, half)
-    states = torch.load(args.out / "checkpoint.pt")
-    for target in (model, optimizer, scheduler):
-        target.load_state_dict(states.pop(0))
-
-    sizes = config.vocab_size, config.n_positions, config.n_embd, config.n_head, config.n_layer
-    graph, like = nnx.split(nnx.eval_shape(lambda: GPT2(*sizes, nnx.Rngs(0))))
-    start = time.process_time()
-    run = interop.to_optax(
-        model, optimizer, scheduler=scheduler, like=like, rename=RENAME, layouts=LAYOUTS
+    recipe = transformers.TrainingArguments(
+        str(args.out),
+        max_steps=2 * args.steps,
+        learning_rate=2e-4,
+        lr_scheduler_type="cosine",
+        warmup_steps=0.25,
+        weight_decay=0.1,
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=ACCUMULATION,
+        train_sampling_strategy="sequential",
+        logging_steps=1,
+        use_cpu=True,
     )
-    size = sum(x.nbytes for x in jax.tree.leaves((run.params, run.opt_state))) / 1e9
-    print(f"to_optax: {time.process_time() - start:.1f} CPU seconds for {size:.2f} GB")
-    (args.out / "mapping.txt").write_text(f"{run}\n", encoding="utf-8")
-    return graph, run
+    rows = [{"input_ids": row, "labels": row} for row in batches.reshape(-1, LENGTH)]
+    trainer = transformers.Trainer(model, recipe, train_dataset=rows, callbacks=[SaveOnce()])
+    trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    np.savez(args.out / "pytorch.npz", batches=batches, losses=losses)
 
 
 def in_flax(args: argparse.Namespace) -> None:
     with reading_input():
         saved = np.load(args.out / "pytorch.npz")
         half = len(saved["losses"]) // 2
-        graph, run = move(args, half)
+        folder = args.out / f"checkpoint-{half}"
+        graph, like = abstract_llama(folder)
+        start = time.process_time()
+        run = interop.from_trainer(folder, like=like, stack={"layers": 0})
+    size = sum(x.nbytes for x in jax.tree.leaves((run.params, run.opt_state))) / 1e9
+    print(f"from_trainer: {time.process_time() - start:.1f} CPU seconds for {size:.2f} GB")
+    (args.out / "mapping.txt").write_text(f"{run}\n", encoding="utf-8")
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params: Any, state: Any, tokens: jax.Array) -> tuple[Any, Any, jax.Array]:
+        """Here the accumulated batches fit in memory together, so they are taken as one."""
         loss, grads = jax.value_and_grad(lambda p: nnx.merge(graph, p).loss(tokens))(params)
         updates, state = run.tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state, loss
@@ -153,9 +138,13 @@ def peak_memory() -> float:
 def main() -> None:
     stages = {"pytorch": in_pytorch, "flax": in_flax}
     parser = Parser(__doc__)
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
-    parser.number("--steps", 12, "steps before the move, and as many after it")
-    parser.add_argument("--out", type=Path, default=Path("out/move_gpt2"), help="needs about 1 GB")
+    parser.add_argument(
+        "--model", default="HuggingFaceTB/SmolLM2-135M", help="a Llama's name or folder"
+    )
+    parser.number("--steps", 8, "steps before the move, and as many after it")
+    parser.add_argument(
+        "--out", type=Path, default=Path("out/move_smollm"), help="needs about 2 GB"
+    )
     parser.add_argument("--stage", choices=stages, help="run only one of the two processes")
     args = parser.parse_args()
     if args.stage is None:

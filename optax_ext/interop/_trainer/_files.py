@@ -1,0 +1,96 @@
+"""A checkpoint's files as plain data and memory-mapped tensors. Nothing in them is run.
+
+Each reader gives None for a file that it cannot read, and adds a problem that names the file.
+"""
+
+import json
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from .._problems import Problems, some
+
+
+class Inert:
+    """Stands in for each class and function that a pickle names, and only keeps what it is given.
+
+    So the arguments of any subclass of `TrainingArguments` can be read without importing it.
+    """
+
+    arguments: tuple[Any, ...] = ()
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+
+def _read(path: Path, load: Callable[[Path], Any], problems: Problems) -> Any:
+    if not path.is_file():
+        problems.append(f"{path} is missing")
+        return None
+    try:
+        return load(path)
+    except pickle.UnpicklingError:  # PyTorch's message would advise running it.
+        problems.append(f"{path} is damaged, or holds more than data, and is not loaded")
+    except Exception as error:  # Damage can surface as nearly any error of these parsers.
+        reason = str(error).partition("\n")[0].partition(". ")[0]
+        problems.append(f"{path} cannot be read, and may be truncated ({reason})")
+    return None
+
+
+def _with_fields(
+    path: Path, load: Callable[[Path], Any], fields: dict[str, Any], problems: Problems
+) -> Any:
+    """A file that holds a dict, with at least these keys and their types."""
+    found = Problems()
+    content = _read(path, load, found)
+    given = content if isinstance(content, dict) else {}
+    bad = [key for key, kind in fields.items() if not isinstance(given.get(key), kind)]
+    if not found and (bad or given is not content):
+        found.append(f"{path} is not what a Trainer writes: it has no valid {some(bad) or 'dict'}")
+    problems.extend(found)
+    return None if found else content
+
+
+def read_json(path: Path, problems: Problems, **fields: Any) -> Any:
+    return _with_fields(path, lambda path: json.loads(path.read_bytes()), fields, problems)
+
+
+def read_state_dict(path: Path, problems: Problems, **fields: Any) -> Any:
+    return _with_fields(path, _unpickle, fields, problems)
+
+
+def read_arguments(path: Path, problems: Problems, **fields: Any) -> Any:
+    """The attributes of a pickled object, as a namespace. Any objects among them are `Inert`."""
+
+    def load(path: Path) -> Any:
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        with torch.serialization.safe_globals([(Inert, name) for name in names]):
+            return getattr(_unpickle(path), "__dict__", None)
+
+    content = _with_fields(path, load, fields, problems)
+    return content and SimpleNamespace(**content)
+
+
+def _unpickle(path: Path) -> Any:
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+
+
+def read_tensors(path: Path, problems: Problems) -> dict[str, Tensor]:
+    """A safetensors file, or the shards that were written in its place."""
+    index, names = path.with_name(f"{path.name}.index.json"), [path.name]
+    if index.exists() and not path.exists():
+        listing = read_json(index, problems, weight_map=dict) or {"weight_map": {}}
+        names = sorted({Path(str(name)).name for name in listing["weight_map"].values()})
+    shards = (_read(path.parent / name, _map_tensors, problems) for name in names)
+    return {key: tensor for shard in shards for key, tensor in (shard or {}).items()}
+
+
+def _map_tensors(path: Path) -> dict[str, Tensor]:
+    with safe_open(path, framework="pt") as file:
+        return {key: file.get_tensor(key) for key in file.offset_keys()}

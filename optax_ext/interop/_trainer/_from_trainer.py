@@ -1,0 +1,102 @@
+"""From a Hugging Face Trainer to Optax."""
+
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from optax_ext._leaves import PyTree
+from optax_ext._options import flag
+from optax_ext._runs import Run
+from optax_ext._stacks import Stack
+
+from .._mapping import Ignore, Layouts, Rename
+from .._problems import Problems
+from .._to_optax import move
+from .._unwrapping import unwrapped
+from ._live import read_trainer
+
+
+def from_trainer(
+    source: Any,
+    model: nn.Module | None = None,
+    *,
+    like: PyTree = None,
+    rename: Rename = None,
+    layouts: Layouts = None,
+    stack: Stack | None = None,
+    ignore: Ignore = None,
+    buffers: PyTree = None,
+    check_version: bool = True,
+    trial: bool = True,
+) -> Run:
+    """Copy a Hugging Face Trainer's run into Optax. The arguments are not changed.
+
+    `run.tx` clips as the Trainer does, and takes one whole step at each call. Accumulate
+    `run.accumulation_steps` batches for it in your loop.
+
+    Args:
+        source: A `Trainer`, before training, after it or between two steps, or the path of a
+            `checkpoint-N` folder. No code in the folder is run.
+        model: For a folder, the model as it was trained: the same modules, with the same
+            parameters frozen. It may be on the meta device. Its values are read only for the
+            frozen weights under a PEFT adapter. By default it is made from `config.json`, if that
+            names one of transformers' own classes.
+        like: As for `to_optax`.
+        rename: As for `to_optax`.
+        layouts: As for `to_optax`.
+        stack: As for `to_optax`.
+        ignore: As for `to_optax`.
+        buffers: As for `to_optax`.
+        check_version: Refuse a folder that another release of transformers wrote. The optimizer's
+            state is saved in the order of the model's parameters, which a release may change.
+        trial: As for `to_optax`.
+
+    Raises:
+        FileNotFoundError: If there is no such folder.
+        ValueError: With the reasons why the run cannot be carried exactly.
+    """
+    problems, model = Problems(), unwrapped(model)
+    check_version = flag("check_version", check_version)
+    if model is not None and not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got a {type(model).__name__}")
+    if isinstance(source, str | os.PathLike):
+        if importlib.util.find_spec("transformers") is None:
+            raise ModuleNotFoundError(
+                "from_trainer needs transformers: pip install 'optax-ext[hub]'", name="transformers"
+            )
+        from ._folder import read_folder
+
+        training = read_folder(Path(source), model, check_version, problems)
+    elif isinstance(source, getattr(sys.modules.get("transformers.trainer"), "Trainer", ())):
+        training = read_trainer(source, model, problems)
+    else:
+        found = type(source).__name__
+        raise TypeError(f"source must be a Trainer or a checkpoint folder's path, got a {found}")
+    problems.refuse()
+
+    args, scheduler = training.args, unwrapped(training.scheduler)
+    # The scheduler follows each step, so its position holds however many of them float16 skipped.
+    is_stepped = not isinstance(scheduler, ReduceLROnPlateau) and hasattr(scheduler, "last_epoch")
+    run = move(
+        training.model,
+        training.optimizer,
+        scheduler=scheduler,
+        like=like,
+        rename=rename,
+        layouts=layouts,
+        stack=stack,
+        ignore=ignore,
+        buffers=buffers,
+        step=scheduler.last_epoch if is_stepped else None,
+        trial=trial,
+        max_grad_norm=args.max_grad_norm if (args.max_grad_norm or 0) > 0 else None,
+        accumulation_steps=args.gradient_accumulation_steps,
+        notes=training.notes(),
+    )
+    problems.warn()
+    return run

@@ -1,0 +1,184 @@
+"""The optimizer and the scheduler that a checkpoint's arguments describe, with its state in them.
+
+A Trainer that is given other objects still saves the same arguments. Its state is told apart by
+its options, by the number and shapes of its parameters, and by its rates.
+"""
+
+import math
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from enum import Enum
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+from transformers import SchedulerType, Trainer, get_scheduler
+from transformers.training_args import OptimizerNames
+
+from .._arrays import plain
+from .._problems import Problems, some
+from ._files import Inert
+
+_KNOWN = ("adamw_torch", "adamw_torch_fused", "adafactor", "sgd", "adagrad", "rmsprop")
+# Older releases of PyTorch do not save these.
+_NEWER = {"decoupled_weight_decay", "fused", "foreach", "capturable", "differentiable", "maximize"}
+_REMEDY = (
+    "If the run had an optimizer or a scheduler of its own, make both again, load optimizer.pt and "
+    "scheduler.pt into them, and pass a Trainer that has them and the weights"
+)
+
+
+def _choice(value: Any, choices: type[Enum]) -> str:
+    """An enum's value. Some releases of Python pickle a member by its value, and some by name."""
+    spelt = value.arguments[-1] if isinstance(value, Inert) and value.arguments else value
+    member = choices.__members__.get(spelt, spelt)
+    return str(getattr(member, "value", member))
+
+
+def rebuild_optimizer(
+    model: nn.Module, stored: Collection[int], args: Any, saved: Any, problems: Problems
+) -> Optimizer:
+    """It has no state yet. Only the parameters in `stored` can have been trained."""
+    if (name := _choice(args.optim, OptimizerNames)) not in _KNOWN:
+        problems.append(
+            f"optim={name!r} has no Optax equivalent; {', '.join(_KNOWN)} do. To move the weights "
+            "alone, load the model and call to_optax(model)"
+        )
+        problems.refuse()
+    options = {"optim_args": None} | vars(args) | {"optim": OptimizerNames(name)}
+    cls, options = Trainer.get_optimizer_cls_and_kwargs(SimpleNamespace(**options))
+
+    decayed = set(Trainer.get_decay_parameter_names(None, model))
+    params = {key: x for key, x in model.named_parameters() if id(x) in stored}
+    sorts = [{k: x for k, x in params.items() if (k in decayed) == d} for d in (True, False)]
+    groups = [
+        {"params": [x for x in sort.values() if x.requires_grad], "weight_decay": decay}
+        for sort, decay in zip(sorts, (args.weight_decay, 0.0), strict=True)
+    ]
+    optimizer = cls(groups, **options)
+    if differences := list(_other_options(optimizer.param_groups, saved["param_groups"])):
+        problems.append(
+            f"optimizer.pt is not from the {name} that training_args.bin describes: "
+            f"{some(differences)}. {_REMEDY}"
+        )
+        problems.refuse()
+    for index, (sort, group) in enumerate(zip(sorts, saved["param_groups"], strict=True)):
+        states = [saved["state"].get(number, {}) for number in group["params"]]
+        _check_members(index, sort, states, problems)
+    problems.refuse()
+    return optimizer
+
+
+def _other_options(own: Sequence[Mapping], saved: Sequence[Mapping]) -> Iterable[str]:
+    if len(saved) != len(own):
+        yield f"the number of groups is {len(saved)}, not {len(own)}"
+        return
+    for index, (group, theirs) in enumerate(zip(own, saved, strict=True)):
+        if "initial_lr" in theirs:
+            group = {**group, "initial_lr": group["lr"]}
+        for key in sorted((group.keys() | theirs.keys()) - {"params", "lr"}):
+            if key not in group:
+                yield f"group {index} has {key}"
+            elif key not in theirs:
+                yield from [f"group {index} lacks {key}"] * (key not in _NEWER)
+            elif plain(theirs[key]) != plain(group[key]):
+                yield f"group {index} has {key}={theirs[key]!r}, not {group[key]!r}"
+
+
+def _check_members(
+    index: int, params: Mapping[str, Tensor], states: Sequence[Mapping], problems: Problems
+) -> None:
+    """`params` are all that the Trainer would put in this group if none were frozen."""
+    trained = [name for name, x in params.items() if x.requires_grad]
+    remedy = f"Pass a model in which the same parameters are frozen as in the run. {_REMEDY}"
+    if len(trained) != len(states):
+        problems.append(
+            f"group {index} of optimizer.pt has {len(states)} parameters, but the model has "
+            f"{len(trained)} that require gradients and belong there. {remedy}"
+        )
+    elif misfits := [k for k, x in zip(trained, states, strict=True) if not _fits(x, params[k])]:
+        problems.append(f"optimizer.pt has state of another shape for {some(misfits)}. {remedy}")
+    elif len(trained) < len(params):
+        earliest = _first_fit(states, params)
+        latest = _first_fit(states[::-1], dict(reversed(params.items())))
+        if others := [name for name in params if name in (earliest | latest) - set(trained)]:
+            problems.doubts.append(
+                "optimizer.pt does not name its parameters, so the run is taken to have frozen "
+                f"those that are frozen in model. Its state would also fit {some(others)}."
+            )
+
+
+def _fits(state: Mapping[str, Any], param: Tensor) -> bool:
+    shape = tuple(param.shape)
+    factors = {"exp_avg_sq_row": shape[:-1], "exp_avg_sq_col": shape[:-2] + shape[-1:]}
+    tensors = {key: x for key, x in state.items() if isinstance(x, Tensor) and x.ndim}
+    return all(x.shape == factors.get(key, shape) for key, x in tensors.items())
+
+
+def _first_fit(states: Sequence[Mapping], params: Mapping[str, Tensor]) -> set[str]:
+    """The earliest parameters that could own these states, in their order."""
+    rest = iter(params)
+    return {next(name for name in rest if _fits(state, params[name])) for state in states}
+
+
+def rebuild_scheduler(
+    optimizer: Optimizer,
+    args: Any,
+    state: Mapping[str, Any],
+    saved_optimizer: Any,
+    saved: Mapping[str, Any],
+    problems: Problems,
+) -> Any:
+    """A new scheduler sets its optimizer's rates, so this also gives the optimizer its state."""
+    name, total = _choice(args.lr_scheduler_type, SchedulerType), state["max_steps"]
+    share = args.warmup_steps or getattr(args, "warmup_ratio", None) or 0
+    warmup = int(args.warmup_steps) if args.warmup_steps >= 1 else math.ceil(total * share)
+    options = getattr(args, "lr_scheduler_kwargs", None)
+    try:
+        scheduler = get_scheduler(name, optimizer, warmup, total, options)
+    except (TypeError, ValueError) as error:
+        problems.append(f"training_args.bin describes no scheduler: {error}. {_REMEDY}")
+        return None
+    own = scheduler.state_dict()
+    keys = [key for key in sorted(own.keys() ^ saved.keys()) if key[0] != "_" and key != "verbose"]
+    if keys or own.get("lr_lambdas") != saved.get("lr_lambdas"):
+        differences = [f"they differ in {some(keys or ['lr_lambdas'])}"]
+    else:
+        scheduler.load_state_dict({key: saved[key] for key in own if key in saved})
+        _load(optimizer, saved_optimizer)
+        is_lambda = isinstance(scheduler, LambdaLR)
+        differences = list(_other_rates(scheduler, state)) if is_lambda else []
+    if differences:
+        problems.append(
+            f"the run did not follow the {name} schedule that training_args.bin describes: "
+            f"{differences[0]}. {_REMEDY}"
+        )
+    return scheduler
+
+
+def _load(optimizer: Optimizer, saved: Any) -> None:
+    """`load_state_dict` would round Adafactor's float32 state to a narrower parameter's dtype."""
+    for group, theirs in zip(optimizer.param_groups, saved["param_groups"], strict=True):
+        group["lr"] = plain(theirs["lr"])
+        for param, number in zip(group["params"], theirs["params"], strict=True):
+            if number in saved["state"]:
+                optimizer.state[param] = saved["state"][number]
+
+
+def _other_rates(scheduler: Any, state: Mapping[str, Any]) -> Iterable[str]:
+    """Two schedules may cross, as a line and a cosine do half way, so the log is read as well."""
+    position, base = scheduler.last_epoch, scheduler.base_lrs[0]
+
+    def gives(rate: float, step: int) -> bool:
+        value = base * scheduler.lr_lambdas[0](step)
+        return math.isclose(value, rate, rel_tol=1e-9, abs_tol=1e-12 * base)
+
+    for group in scheduler.optimizer.param_groups:
+        if not gives(group["lr"], position):
+            yield f"its rate at step {position} is {group['lr']:.6g}"
+    skipped = max(state["global_step"] - position, 0)
+    for entry in [x for x in state.get("log_history", ()) if "learning_rate" in x][-1:]:
+        rate, step = entry["learning_rate"], entry["step"]
+        if not any(gives(rate, at) for at in range(max(step - 1 - skipped, 0), step + 1)):
+            yield f"it logged a rate of {rate:.6g} at step {step}"

@@ -1,0 +1,30 @@
+"""What a live Trainer and a checkpoint folder both come down to."""
+
+from typing import Any, NamedTuple
+
+from torch import nn
+
+SHARDED = (
+    "the run is under {}, which divides the optimizer's state among processes. Gather it into a "
+    "plain model and optimizer with that library's tools, and pass those to to_optax"
+)
+
+
+class Training(NamedTuple):
+    model: nn.Module
+    optimizer: Any
+    scheduler: Any
+    args: Any  # `TrainingArguments`, or a namespace with its fields.
+    total_steps: int
+    batch_size: int  # In one process.
+    processes: int
+
+    def notes(self) -> list[str]:
+        """For the printed run: what the new training loop has to do alike."""
+        each = f" in each of {self.processes} processes" * (self.processes > 1)
+        notes = [f"The Trainer's batch size was {self.batch_size}{each}."]
+        if self.args.fp16:
+            notes.append("It computed in float16, under a loss scale that is not moved.")
+        elif self.args.bf16:
+            notes.append("It computed in bfloat16.")
+        return notes

@@ -1,0 +1,44 @@
+"""What the tests of `from_trainer` run in processes of their own."""
+
+import json
+import re
+import sys
+import threading
+from pathlib import Path
+
+import jax
+import torch
+
+from optax_ext import interop
+
+from .trainers import arguments, llama, trained
+
+
+def train(folder):
+    trained(llama().double(), arguments(folder, ddp_backend="gloo"))
+    torch.distributed.destroy_process_group()
+
+
+def allocated():
+    """Resident bytes but for the pages of mapped files, which the system may drop at any time."""
+    status = Path("/proc/self/status").read_text(encoding="utf-8")
+    return 1024 * int(re.search(r"RssAnon:\s+(\d+)", status)[1])
+
+
+def measure(folder):
+    interop.from_trainer(folder)  # Imports and compiles.
+    samples, done = [allocated()], threading.Event()
+
+    def watch():
+        while not done.wait(0.001):
+            samples.append(allocated())
+
+    threading.Thread(target=watch, daemon=True).start()
+    run = interop.from_trainer(folder)
+    done.set()
+    sizes = [x.nbytes for x in jax.tree.leaves((run.params, run.opt_state))]
+    print(json.dumps([max(samples) - samples[0], sum(sizes), max(sizes)]))
+
+
+if __name__ == "__main__":
+    {"train": train, "measure": measure}[sys.argv[1]](sys.argv[2])
