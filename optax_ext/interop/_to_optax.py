@@ -113,6 +113,7 @@ def move(
     trial: bool = True,
     max_grad_norm: float | None = None,
     accumulation_steps: int = 1,
+    remarks: Sequence[str] = (),
 ) -> Run:
     """`to_optax`, for a caller that also knows how the training loop clips and accumulates."""
     problems, step = Problems(), None if step is None else integer("step", step, 0)
@@ -164,7 +165,7 @@ def move(
         buffers=copy_leaves(mapping.buffers, buffers, stacks),
         step=max(map(_steps_taken, optimizers), default=0) or step or 0,
         accumulation_steps=accumulation_steps,
-        _table=table(mapping, optimizers, whole, notes),
+        _table=table(mapping, optimizers, whole, [*notes, *remarks]),
         _described=(tx, call),
     )
 

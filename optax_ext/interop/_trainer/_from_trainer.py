@@ -96,7 +96,7 @@ def from_trainer(
         trial=trial,
         max_grad_norm=args.max_grad_norm if (args.max_grad_norm or 0) > 0 else None,
         accumulation_steps=args.gradient_accumulation_steps,
-        notes=training.notes(),
+        remarks=training.remarks(),
     )
     problems.warn()
     return run

@@ -19,12 +19,12 @@ class Training(NamedTuple):
     batch_size: int  # In one process.
     processes: int
 
-    def notes(self) -> list[str]:
+    def remarks(self) -> list[str]:
         """For the printed run: what the new training loop has to do alike."""
         each = f" in each of {self.processes} processes" * (self.processes > 1)
-        notes = [f"The Trainer's batch size was {self.batch_size}{each}."]
+        remarks = [f"The Trainer's batch size was {self.batch_size}{each}."]
         if self.args.fp16:
-            notes.append("It computed in float16, under a loss scale that is not moved.")
+            remarks.append("It computed in float16, under a loss scale that is not moved.")
         elif self.args.bf16:
-            notes.append("It computed in bfloat16.")
-        return notes
+            remarks.append("It computed in bfloat16.")
+        return remarks
