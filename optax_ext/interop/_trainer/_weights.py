@@ -85,8 +85,7 @@ def load_weights(
     if weights.adapter is None:
         saved = _converted(saved, model, targets)
     else:
-        targets |= _adapter_tensors(model, weights.adapter)
-        targets |= {f"base_model.model.{name}": x for name, x in targets.items()}
+        targets |= {bare(key): x for key, x in _adapter_tensors(model, weights.adapter).items()}
 
     new: dict[int, Tensor] = {}
     for key in (key for key in saved if key in targets):

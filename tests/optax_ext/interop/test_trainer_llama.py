@@ -38,16 +38,16 @@ def train(stayed, graph, params, tx, state):
     """Gives the parameters, the state and the largest gap in the loss."""
 
     @jax.jit
-    def step(params, state, batches):
+    def step(params, state, tokens):
         loss, grads = jax.value_and_grad(
-            lambda params: jax.vmap(nnx.merge(graph, params).loss)(batches).mean()
+            lambda params: nnx.merge(graph, params).loss(tokens)
         )(params)
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state, loss
 
     gaps = []
     for index in range(LEAVES, RETURNS):
-        params, state, loss = step(params, state, np.stack(stayed.batches[index]))
+        params, state, loss = step(params, state, np.concatenate(stayed.batches[index]))
         gaps.append(abs(float(loss) - stayed.losses[index]))
     print(f"largest gap in the loss: {np.max(gaps):.1e}")
     return params, state, np.max(gaps)

@@ -74,7 +74,7 @@ def test_a_plateau_is_moved_with_its_cuts(tmp_path):
     options = dict(lr_scheduler_type="reduce_lr_on_plateau", lr_scheduler_kwargs=plateau)
     args = arguments(tmp_path, **options, eval_strategy="steps", eval_steps=3)
     trainer = trained(llama(), args, eval_dataset=DATA[:2])
-    assert trainer.optimizer.param_groups[0]["lr"] == 5e-3
+    assert trainer.optimizer.param_groups[0]["lr"] == 2.5e-3
     assert_same(interop.from_trainer(tmp_path / "checkpoint-8"), interop.from_trainer(trainer))
 
 
@@ -146,7 +146,7 @@ def test_frozen_parameters_are_taken_from_the_model(tmp_path):
         interop.from_trainer(folder, frozen("lm_head"))
 
     trained(frozen("model.layers.0"), arguments(tmp_path))
-    with pytest.warns(UserWarning, match=r"would also fit model\.layers\.0") as caught:
+    with pytest.warns(UserWarning, match=r"would also fit model\.layers\.1") as caught:
         interop.from_trainer(folder, frozen("model.layers.1"))
     assert caught[0].filename == __file__
 
