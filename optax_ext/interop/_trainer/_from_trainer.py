@@ -93,6 +93,7 @@ def from_trainer(
         ignore=ignore,
         buffers=buffers,
         step=scheduler.last_epoch if is_stepped else None,
+        total_steps=training.total_steps,
         trial=trial,
         max_grad_norm=args.max_grad_norm if (args.max_grad_norm or 0) > 0 else None,
         accumulation_steps=args.gradient_accumulation_steps,

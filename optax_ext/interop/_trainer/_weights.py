@@ -34,7 +34,7 @@ def read_weights(folder: Path, model: nn.Module | None, problems: Problems) -> W
         own = folder / adapters[0]  # Any but the default one is saved in a folder of its name.
         path = (own if own.is_dir() else folder) / _ADAPTER_FILE
         return Weights(read_tensors(path, problems), adapters[0])
-    elif any(folder.glob("adapter_config.json")) or any(folder.glob("*/adapter_config.json")):
+    elif any(folder.rglob("adapter_config.json")):
         problems.append(
             f"{folder} holds a PEFT adapter without its base model. Pass the model that "
             "peft.get_peft_model gave the Trainer, or one made in the same way"
@@ -70,8 +70,11 @@ def model_from_config(folder: Path, problems: Problems) -> nn.Module:
     elif outside := sorted(keys & _OUTSIDE):
         problems.append(f"{path} has {some(outside)}, which is not followed here; pass model")
     problems.refuse()
-    with torch.random.fork_rng(devices=[]), torch.device("meta"):
-        return cls(cls.config_class.from_dict(config))
+    try:
+        with torch.random.fork_rng(devices=[]), torch.device("meta"):
+            return cls(cls.config_class.from_dict(config))
+    except Exception as error:  # A model checks its config with errors of any class.
+        raise ValueError(f"{path} does not give a {cls.__name__} ({error}); pass model") from error
 
 
 def load_weights(

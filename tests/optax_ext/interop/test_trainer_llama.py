@@ -39,9 +39,9 @@ def train(stayed, graph, params, tx, state):
 
     @jax.jit
     def step(params, state, tokens):
-        loss, grads = jax.value_and_grad(
-            lambda params: nnx.merge(graph, params).loss(tokens)
-        )(params)
+        loss, grads = jax.value_and_grad(lambda params: nnx.merge(graph, params).loss(tokens))(
+            params
+        )
         updates, state = tx.update(grads, state, params)
         return optax.apply_updates(params, updates), state, loss
 

@@ -125,6 +125,11 @@ def test_a_config_must_name_one_model(folder, names):
     refused("names none of transformers' own models; pass model", folder)
 
 
+def test_a_config_that_gives_no_model(folder):
+    edit_config(folder, hidden_size="wide")
+    refused("config.json does not give a LlamaForCausalLM", folder)
+
+
 def test_another_release_of_transformers(folder):
     run = interop.from_trainer(folder)
     edit_config(folder, transformers_version="4.46.1")

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -29,6 +30,7 @@ from .trainers import (
 )
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("x64")]
+NINE = np.ones(9)
 
 
 def check(model, args, given=None, **options):
@@ -130,6 +132,22 @@ def test_a_plain_module_with_running_statistics(tmp_path):
     assert np.all(interop.from_trainer(folder, Plain()).buffers["bn.running_mean"] != 0)
     with pytest.raises(ValueError, match="names none of transformers' own models; pass model"):
         interop.from_trainer(folder)
+
+
+def test_names_layouts_and_a_layer_that_is_never_used(tmp_path):
+    model = Plain()
+    model.unused = torch.nn.Linear(2, 2)
+    trained(model, arguments(tmp_path))
+    options = dict(
+        like={"table": {"embedding": np.ones((4, 23))}, "bn": dict(scale=NINE, bias=NINE)},
+        buffers={"bn": dict(mean=NINE, var=NINE)},
+        rename={"embed": "table"},
+        layouts={"embed": (1, 0)},
+        ignore=["unused"],
+    )
+    run = interop.from_trainer(tmp_path / "checkpoint-8", model, **options)
+    np.testing.assert_array_equal(run.params["table"]["embedding"], model.embed.weight.detach().T)
+    np.testing.assert_array_equal(run.buffers["bn"]["var"], model.bn.running_var)
 
 
 def test_frozen_parameters_are_taken_from_the_model(tmp_path):
@@ -243,9 +261,10 @@ def test_a_run_of_two_processes(tmp_path):
     assert error(run, one, 4) < 1e-5  # transformers takes the loss in float32.
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads /proc, and trims the heap")
 def test_memory_is_the_result_and_about_one_leaf(tmp_path):
-    sizes = dict(hidden_size=1024, intermediate_size=8192, vocab_size=23)
+    """The leaves are large, since the trial and compiling take about 50 MB at any size."""
+    sizes = dict(hidden_size=1024, intermediate_size=32768, num_hidden_layers=1)
     trained(llama(**sizes), arguments(tmp_path, max_steps=1))
     command = [sys.executable, "-m", f"{__package__}.trainer_processes", "measure"]
     output = subprocess.check_output(
@@ -253,5 +272,5 @@ def test_memory_is_the_result_and_about_one_leaf(tmp_path):
     )
     peak, result, leaf = json.loads(output.splitlines()[-1])
     print(f"The peak is the result and {(peak - result) / leaf:.1f} leaves")
-    assert result > 18 * leaf
+    assert result > 9 * leaf
     assert result - leaf < peak < result + 2 * leaf

@@ -1,5 +1,7 @@
 """What the tests of `from_trainer` run in processes of their own."""
 
+import ctypes
+import gc
 import json
 import re
 import sys
@@ -11,7 +13,7 @@ import torch
 
 from optax_ext import interop
 
-from .trainers import arguments, llama, trained
+from .trainers import arguments, assert_same, llama, trained
 
 
 def train(folder):
@@ -26,7 +28,9 @@ def allocated():
 
 
 def measure(folder):
-    interop.from_trainer(folder)  # Imports and compiles.
+    first = interop.from_trainer(folder)  # It imports and compiles, and is kept to the end.
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
     samples, done = [allocated()], threading.Event()
 
     def watch():
@@ -36,6 +40,7 @@ def measure(folder):
     threading.Thread(target=watch, daemon=True).start()
     run = interop.from_trainer(folder)
     done.set()
+    assert_same(run, first)
     sizes = [x.nbytes for x in jax.tree.leaves((run.params, run.opt_state))]
     print(json.dumps([max(samples) - samples[0], sum(sizes), max(sizes)]))
 
