@@ -14,10 +14,10 @@ from optax_ext._options import flag
 from optax_ext._runs import Run
 from optax_ext._stacks import Stack
 
+from .._arguments import unwrapped
 from .._mapping import Ignore, Layouts, Rename
 from .._problems import Problems
 from .._to_optax import move
-from .._unwrapping import unwrapped
 from ._live import read_trainer
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
+from .._arguments import unwrapped
 from .._copying import copy_optimizer
 from .._problems import Problems, some
-from .._unwrapping import unwrapped
 from ._training import SHARDED, Training
 
 
