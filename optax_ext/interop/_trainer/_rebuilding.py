@@ -87,7 +87,7 @@ def _other_options(own: Sequence[Mapping], saved: Sequence[Mapping]) -> Iterable
 
 
 def _check_members(
-    index: int, params: dict[str, Tensor], states: Sequence[Mapping], problems: Problems
+    index: int, params: dict[str, nn.Parameter], states: Sequence[Mapping], problems: Problems
 ) -> None:
     """`params` are all that the Trainer would put in this group if none were frozen."""
     trained = [name for name, x in params.items() if x.requires_grad]
