@@ -59,8 +59,8 @@ def main(few: int = 200, many: int = 2000) -> None:
     for name, kind in KINDS.items():
         seconds(PER_BLOCK, *kind)  # Loads all that is used.
         pairs = zip(seconds(few, *kind), seconds(many, *kind), strict=True)
-        rows.append([name, *(f"{a:.1f} to {b:.1f}" for a, b in pairs)])
-    print(f"CPU seconds, from {few} to {many} tensors\n")
+        rows.append([name, *(f"{a:.1f} and {b:.1f}" for a, b in pairs)])
+    print(f"CPU seconds, for {few} tensors and for {many}\n")
     print(table(["Run", "`to_optax`", "`to_torch`", "`save`", "`load_run`"], rows))
 
 
