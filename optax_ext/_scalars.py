@@ -15,9 +15,11 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from optax_ext._derivatives import sqrt
+from optax_ext._fusion import stored
 
 Scalar = float | jax.Array
 AxisName = str | tuple[str, ...] | None
+_LONGEST_CHAIN = 16  # The time to compile a chain of additions grows faster than its length.
 
 
 def weak(x: ArrayLike) -> jax.Array:
@@ -56,7 +58,10 @@ _traced_bias_correction.defjvps(lambda change, _, decay, n: -n * decay ** (n - 1
 def total(parts: Iterable[jax.Array], axis_name: AxisName = None) -> jax.Array:
     """The sum of one scalar per leaf, and over the shards along `axis_name`."""
     if axis_name is None:
-        return weak(sum(map(weak, parts), 0.0))
+        terms = [weak(part) for part in parts]
+        if len(terms) > _LONGEST_CHAIN:
+            return weak(jnp.sum(stored(jnp.stack(terms))))
+        return weak(sum(terms, 0.0))
     axes = (axis_name,) if isinstance(axis_name, str) else tuple(axis_name)
     # A replicated leaf must count once. `shard_map` tracks which those are, unless check_vma is
     # off; then not even the axis index is seen to vary, and every leaf is taken for sharded.

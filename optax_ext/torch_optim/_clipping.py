@@ -1,6 +1,5 @@
 """The twins of the clipping functions in `torch.nn.utils`."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from optax_ext._fusion import stored
 from optax_ext._leaves import Leaves, PyTree, float_leaves, restore, widen
 from optax_ext._options import number
 from optax_ext._scalars import AxisName, Scalar, norm, total, weak
@@ -30,9 +30,9 @@ def _p_norm(leaves: Leaves, p: Scalar, axis_name: AxisName) -> jax.Array:
     if isinstance(p, float) and p == 2:
         return norm(leaves, axis_name)
     peaks = [weak(jnp.max(jnp.abs(x), initial=0)) for x in leaves]
+    largest = weak(jnp.max(stored(jnp.stack([weak(0.0), *peaks]))))
     if axis_name is not None:
-        peaks = [lax.pmax(peak, axis_name) for peak in peaks]
-    largest = functools.reduce(jnp.maximum, peaks, weak(0.0))
+        largest = lax.pmax(largest, axis_name)
     if isinstance(p, float) and p == math.inf:
         return largest
     # In units of the largest entry no power overflows.
