@@ -1,6 +1,10 @@
 """The optimizers and schedulers in the arguments, out of their lists and their wrappers."""
 
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from optax_ext._options import integer
 
 _PACKAGES = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
 # For each class of theirs, the public attribute that holds what it wraps.
@@ -14,6 +18,12 @@ _INSIDE = {
 }
 
 
+class Pair(NamedTuple):
+    optimizer: Any
+    scheduler: Any
+    steps_per_epoch: int | None  # The optimizer's steps for each of the scheduler's, if known.
+
+
 def unwrapped(obj: Any) -> Any:
     """The object inside any wrappers of accelerate or Lightning. A list gives a list."""
     if isinstance(obj, list | tuple):
@@ -24,9 +34,36 @@ def unwrapped(obj: Any) -> Any:
     return obj
 
 
-def paired(optimizer: Any, scheduler: Any) -> list[tuple[Any, Any]]:
+def paired(optimizer: Any, scheduler: Any, steps_per_epoch: int | None) -> list[Pair]:
     """Each optimizer with its scheduler, from the arguments of `to_optax` or `to_torch`."""
-    optimizer, scheduler = unwrapped(optimizer), unwrapped(scheduler)
+    if steps_per_epoch is not None:
+        steps_per_epoch = integer("steps_per_epoch", steps_per_epoch, 1)
+    given = scheduler if isinstance(scheduler, list | tuple) else [scheduler]
+    configs = (x for x in given if type(x).__name__ == "LRSchedulerConfig")
+    periods = {id(unwrapped(x)): _lightning_period(x, steps_per_epoch) for x in configs}
+    pairs = _matched(unwrapped(optimizer), unwrapped(scheduler))
+    return [Pair(*pair, periods.get(id(pair[1]), steps_per_epoch)) for pair in pairs]
+
+
+def _lightning_period(config: Any, steps_per_epoch: int | None) -> int | None:
+    """Lightning's record of a scheduler says how often it is stepped."""
+    if isinstance(config.scheduler, ReduceLROnPlateau):
+        return steps_per_epoch
+    by_hand = "If your own loop steps it, pass the scheduler without its config"
+    if config.interval == "epoch" and steps_per_epoch is None:
+        raise ValueError(
+            f"Lightning steps the scheduler by epochs; pass steps_per_epoch. {by_hand}"
+        )
+    if config.interval == "step" and config.frequency != 1:
+        raise ValueError(
+            f"Lightning steps the scheduler once in {config.frequency} batches of each epoch. If "
+            "that is always the same number of optimizer steps, pass it as steps_per_epoch, and "
+            "the scheduler without its config"
+        )
+    return steps_per_epoch * config.frequency if config.interval == "epoch" else 1
+
+
+def _matched(optimizer: Any, scheduler: Any) -> list[tuple[Any, Any]]:
     if optimizer is not None and not isinstance(optimizer, list):
         if not (isinstance(scheduler, list) and any(hasattr(x, "optimizer") for x in scheduler)):
             return [(optimizer, scheduler)]

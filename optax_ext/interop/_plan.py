@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch.optim import Optimizer
 
 from . import _internals
+from ._arguments import Pair
 from ._arrays import plain
 from ._copying import copy_optimizer
 from ._mapping import Link, ModelMapping, Stacks
@@ -71,14 +72,13 @@ class OptimizerPlan(NamedTuple):
 
 def make_plans(
     mapping: ModelMapping,
-    optimizers: Sequence[tuple[Any, Any]],
-    steps_per_epoch: int | None,
+    optimizers: Sequence[Pair],
     problems: Problems,
     total_steps: int | None = None,
 ) -> list[OptimizerPlan]:
-    """`optimizers` is from `paired`. One that cannot be moved is left out, and is a problem."""
+    """An optimizer that cannot be moved is left out, and is a problem."""
     plans, seen = [], set[int]()
-    for optimizer, scheduler in optimizers:
+    for optimizer, scheduler, steps_per_epoch in optimizers:
         if not isinstance(optimizer, Optimizer):
             found = type(optimizer).__name__
             raise TypeError(f"optimizer must be a torch.optim.Optimizer, got a {found}")
@@ -101,6 +101,7 @@ def make_plans(
                     optimizer, adapter, schedule, sam, mapping.params, members, mapping.stacks
                 )
             )
+            problems.extend(_summed_biases(mapping, plans[-1]))
             if sam or adapter.spans_tensors():
                 check_none_ignored(mapping, plans[-1], "SAM" if sam else name, problems)
     if len(plans) > 1 and any(plan.sam for plan in plans):
@@ -121,7 +122,7 @@ def check_none_ignored(
     """For something that sums over all parameters. One that gets no gradient adds nothing."""
     own = {id(x) for group in plan.optimizer.param_groups for x in group["params"]}
     params, has_begun = dict(mapping.model.named_parameters()), plan.step_count() > 0
-    for name in mapping.left_out():
+    for name in filter(mapping.ignored.__contains__, mapping.left_out()):
         x = params[name]
         if id(x) in own and x.requires_grad and (plan.adapter.entries(x) or not has_begun):
             problems.append(
@@ -130,13 +131,32 @@ def check_none_ignored(
             )
 
 
+def _summed_biases(mapping: ModelMapping, plan: OptimizerPlan) -> Iterable[str]:
+    """A sum of two biases trains as they do if one is frozen, and only gradients decide a step."""
+    groups = {id(x): g for g in plan.optimizer.param_groups for x in g["params"] if x.requires_grad}
+    for link in mapping.summed():
+        both = f"{link.name} and its bias_hh are one bias on the JAX side"
+        if id(link.second) in groups:
+            yield (
+                f"{both}, and each takes a full step in PyTorch, so training cannot be equal. Pass "
+                "optimizer=None to move the weights alone, or freeze bias_hh"
+            )
+        elif id(link.tensor) in groups:
+            options = plan.adapter.options(groups[id(link.tensor)])
+            reads_weights = plan.adapter.spans_tensors() or plan.adapter.is_per_tensor(options)
+            if options["weight_decay"] or reads_weights or plan.sam:
+                yield (
+                    f"{both}, so a weight decay, or an optimizer that reads the weights, would see "
+                    "their sum. Freeze both, or pass optimizer=None to move the weights alone"
+                )
+
+
 def _members(
     mapping: ModelMapping, optimizer: Optimizer, seen: set[int], problems: Problems
 ) -> list[list[Link]]:
     """By identity: the numbers in a `state_dict` follow the groups, not the model."""
     names = {id(param): name for name, param in mapping.model.named_parameters()}
-    linked = {id(link.tensor): link for link in mapping.params}
-    summed = {id(x): link for link in mapping.summed() for x in (link.tensor, link.second)}
+    linked = {id(link.tensor): link for link in mapping.params if not link.start}
     members = []
     for index, group in enumerate(optimizer.param_groups):
         for place, param in enumerate(group["params"]):
@@ -149,15 +169,9 @@ def _members(
                 problems.append(
                     f"{names[id(param)]} is in the optimizer twice, or in two optimizers"
                 )
-            elif id(param) in summed and param.requires_grad:
-                problems.append(
-                    f"{summed[id(param)].name} and its bias_hh are one bias on the JAX side. Both "
-                    "get the same gradient in PyTorch, so their sum moves twice as far, and "
-                    "training cannot be equal. Pass optimizer=None to move the weights alone"
-                )
             seen.add(id(param))
         trained = (id(param) for param in group["params"] if param.requires_grad)
-        members.append([linked[key] for key in trained if key in linked and key not in summed])
+        members.append([linked[key] for key in trained if key in linked])
     return members
 
 

@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
+from torch import nn
+
 from optax_ext._runs._call import Call
 from optax_ext._runs._parts import FROZEN
 from optax_ext.torch_optim import reduce_lr_on_plateau
@@ -43,7 +45,24 @@ def table(
     rows = [_HEADINGS, *_rows(mapping, roles, FROZEN if optimizers else "none")]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     text = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([*text, "", *lines, *notes])
+    return "\n".join([*text, "", *lines, *_remarks(mapping), *notes])
+
+
+def _remarks(mapping: ModelMapping) -> Iterator[str]:
+    """What the weights do not show, and the JAX model must do itself."""
+    trained = {id(link.tensor) for link in mapping.params if link.tensor.requires_grad}
+    padded, factors = [], set[str]()
+    for name, module in mapping.model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.padding_idx is not None:
+            padded += [name or "the model"] * (id(module.weight) in trained)
+        if hasattr(module, "lora_A") and isinstance(
+            by_adapter := vars(module).get("scaling"), dict
+        ):
+            factors.update(f"{factor:g}" for factor in by_adapter.values())
+    if padded:
+        yield f"PyTorch gives no gradient to the row at padding_idx of {some(padded)}."
+    if factors:
+        yield f"PEFT multiplies its adapters' output by {some(sorted(factors))}."
 
 
 def _rows(mapping: ModelMapping, roles: Mapping[str, str], usual: str) -> Iterator[tuple[str, ...]]:

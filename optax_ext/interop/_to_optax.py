@@ -7,9 +7,11 @@ import jax
 from torch import nn
 from torch.optim import Optimizer
 
+from optax_ext._epochs import remembering_epochs
 from optax_ext._leaves import PyTree
 from optax_ext._options import flag, integer
 from optax_ext._runs import Run
+from optax_ext._runs._call import Call
 from optax_ext._stacks import Stack
 
 from ._arguments import paired, unwrapped
@@ -125,7 +127,7 @@ def move(
     check_placement(buffers, mapping.buffers, problems)
     optimizers = []
     plans = make_plans(
-        mapping, paired(optimizer, scheduler), steps_per_epoch, problems, total_steps
+        mapping, paired(optimizer, scheduler, steps_per_epoch), problems, total_steps
     )
     counts = {plan.step_count() for plan in plans if "step" in plan.adapter.scalars}
     for plan in plans:
@@ -143,6 +145,8 @@ def move(
     whole = whole_stacks(optimizers, stacks, problems)
     if optimizers:
         call = describe(optimizers, mapping.params, stacks, whole, max_grad_norm, problems)
+    if any(x.timing.position is not None and x.timing.period > 1 for x in optimizers):
+        call = Call(remembering_epochs, (call, int(steps_per_epoch or 1)))
     if flag("trial", trial) and not problems:
         for each in optimizers:
             try_to_optax(each.plan, each.timing, problems)

@@ -51,8 +51,8 @@ def to_torch(
             PyTorch's layout.
         opt_state: Holds the state of the optimizer's Optax equivalent, however deeply.
         model: Receives the parameters.
-        optimizer: Receives the state, as may a list of several. With None, only the weights are
-            written, and `opt_state` is not read.
+        optimizer: Receives the state, as may a list of several. If it and `opt_state` are
+            None, only the weights are written.
         scheduler: Is put at the run's position. In its place, Optax schedules as for `to_optax`,
             which set the groups' present rates.
         rename: As for `to_optax`, from PyTorch's names to Flax's.
@@ -95,11 +95,16 @@ def to_torch(
         mapping.doubt_statistics(problems)
     copies = plan_copies(mapping.params, params, mapping.stacks, problems)
     copies += plan_copies(mapping.buffers, buffers, mapping.stacks, problems)
-    optimizers = paired(optimizer, scheduler)
     steps_per_epoch = held_steps_per_epoch(opt_state, steps_per_epoch, problems)
-    plans = make_plans(mapping, optimizers, steps_per_epoch, problems, total_steps)
+    optimizers = paired(optimizer, scheduler, steps_per_epoch)
+    if not optimizers and opt_state is not None:
+        problems.append(
+            "there is no optimizer to receive opt_state. A new Trainer has none until "
+            "create_optimizer_and_scheduler. To write the weights alone, pass None as opt_state"
+        )
+    plans = make_plans(mapping, optimizers, problems, total_steps)
     shares = [_share(plan, opt_state, tx is not None, problems) for plan in plans]
-    is_constant = plans and all(given is None for _, given in optimizers)
+    is_constant = plans and all(pair.scheduler is None for pair in optimizers)
     if is_constant and tx is None and shows_a_schedule(opt_state):
         problems.doubts.append(
             "opt_state followed a schedule, but no scheduler was passed, so the optimizer keeps "

@@ -69,7 +69,16 @@ class Matcher:
                     links.append(link)
             elif needed(tied) and id(tied[0].tensor) not in summed:
                 self._report(tied[0], self._unmatched(tied))
-        self._check_leaves()
+        return links
+
+    def match_spare(self, tensors: list[Tied]) -> list[Link]:
+        """Give the leaves that are still free to any of these tensors that match them."""
+        free = {path for path in self.shapes if not self.owners[path]}
+        links = []
+        for tied in tensors if free else ():
+            found = {paths: x for paths, x in self._search(tied).items() if free.issuperset(paths)}
+            if found and self._claim(tied, found) and (link := self._link(tied, *found.popitem())):
+                links.append(link)
         return links
 
     def _report(self, place: Place, problem: str) -> None:
@@ -161,7 +170,7 @@ class Matcher:
                 place,
                 f"{place.name} belongs to a {type(place.module).__name__}, whose layout is not "
                 f"known. State it, as in layouts={{{place.stem!r}: {tuple(range(x.ndim))}}} if "
-                f"{paths[0]} has the same axes",
+                f"{paths[0]} has the same axes. The class itself as the key serves all of its kind",
             )
             return None
         if (leaves := self._leaves(place, paths)) is None:
@@ -201,7 +210,8 @@ class Matcher:
             leaves[f"{path}.{layer.index}"] = tuple(shape)
         return leaves
 
-    def _check_leaves(self) -> None:
+    def check_leaves(self) -> None:
+        """Each leaf must be taken, in every layer."""
         for path in self.shapes:
             owners = self.owners[path]
             if not owners:

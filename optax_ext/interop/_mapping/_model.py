@@ -72,7 +72,9 @@ def map_model(
 ) -> ModelMapping:
     """Link the parameters and the buffers to two trees. None stands for a dict by name."""
     if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got a {type(model).__name__}")
+        is_trainer = hasattr(model, "create_optimizer_and_scheduler")
+        remedy = "; for a Hugging Face Trainer use from_trainer" * is_trainer
+        raise TypeError(f"model must be a torch.nn.Module, got a {type(model).__name__}{remedy}")
     stated, stacks = checked_layouts(layouts), Stacks()
     layers = stacked_layers(model, {} if stack is None else checked_stack(stack), problems)
     weights, others = (places(model, f"named_{x}", layers) for x in ("parameters", "buffers"))
@@ -93,6 +95,9 @@ def map_model(
             return [_by_name(tied) for tied in tensors if needed(tied)]
         matcher = Matcher(only_weights(tree), rename, stated, problems)
         links = matcher.match(tensors, needed, frozen_optional=tensors is weights)
+        if tensors is weights:  # A table of positions, say, that the JAX model keeps among them.
+            links += matcher.match_spare([tied for tied in others if not tied[0].is_statistic])
+        matcher.check_leaves()
         stacks.update(matcher.stacks)
         return links
 

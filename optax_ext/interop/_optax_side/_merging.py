@@ -90,7 +90,7 @@ def _uneven(index: int, by_steps: dict[int, list[str]]) -> str:
     return (
         f"the parameters of group {index} are at different step counts ({found}), and Optax "
         "keeps one. Give them groups of their own, or freeze those that get no gradient with "
-        "requires_grad_(False)"
+        "requires_grad_(False), or leave them out with ignore="
     )
 
 

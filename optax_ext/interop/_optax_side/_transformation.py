@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from optax_ext._epochs import remembering_epochs
 from optax_ext._runs import _parts as parts
 from optax_ext._runs._call import Call
 from optax_ext._runs._parts import FROZEN
@@ -66,8 +65,7 @@ def describe(
     moving = (link for each in optimizers for merged in each.groups for link in merged.links)
     if frozen := sorted(used - set(_paths(moving, stacks))):
         tx = Call(parts.not_chained, (tx, frozen))
-    periods = {each.timing.period for each in optimizers if each.timing.position is not None}
-    return Call(remembering_epochs, (tx, max(periods))) if periods - {1} else tx
+    return tx
 
 
 def optimizer_label(number: int) -> str:

@@ -32,8 +32,6 @@ def adapt_scheduler(
     steps_per_epoch: int | None,
     total_steps: int | None = None,
 ) -> SchedulerAdapter:
-    if steps_per_epoch is not None:
-        steps_per_epoch = integer("steps_per_epoch", steps_per_epoch, 1)
     if total_steps is not None:
         total_steps = integer("total_steps", total_steps, 1)
     adapter = SchedulerAdapter

@@ -24,8 +24,9 @@ _KNOWN = ("adamw_torch", "adamw_torch_fused", "adafactor", "sgd", "adagrad", "rm
 # Older releases of PyTorch do not save these.
 _NEWER = {"decoupled_weight_decay", "fused", "foreach", "capturable", "differentiable", "maximize"}
 _REMEDY = (
-    "If the run had an optimizer or a scheduler of its own, make both again, load optimizer.pt and "
-    "scheduler.pt into them, and pass a Trainer that has them and the weights"
+    "If the run had an optimizer or a scheduler of its own, or was resumed with other arguments, "
+    "make both again, load optimizer.pt and scheduler.pt into them, and pass a Trainer that has "
+    "them and the weights"
 )
 
 
@@ -91,7 +92,10 @@ def _check_members(
 ) -> None:
     """`params` are all that the Trainer would put in this group if none were frozen."""
     trained = [name for name, x in params.items() if x.requires_grad]
-    remedy = f"Pass a model in which the same parameters are frozen as in the run. {_REMEDY}"
+    remedy = (
+        "Pass a model in which the same parameters are frozen as in the run; a PeftModel must be "
+        f"loaded with is_trainable=True. {_REMEDY}"
+    )
     if len(trained) != len(states):
         problems.append(
             f"group {index} of optimizer.pt has {len(states)} parameters, but the model has "

@@ -33,6 +33,9 @@ def read_weights(folder: Path, model: nn.Module | None, problems: Problems) -> W
     elif adapters:
         own = folder / adapters[0]  # Any but the default one is saved in a folder of its name.
         path = (own if own.is_dir() else folder) / _ADAPTER_FILE
+        _check_adapter(
+            path.with_name("adapter_config.json"), model.peft_config[adapters[0]], problems
+        )  # type: ignore[union-attr,index]
         return Weights(read_tensors(path, problems), adapters[0])
     elif any(folder.rglob("adapter_config.json")):
         problems.append(
@@ -42,6 +45,14 @@ def read_weights(folder: Path, model: nn.Module | None, problems: Problems) -> W
     else:
         return Weights(read_tensors(folder / "model.safetensors", problems))
     return Weights({})
+
+
+def _check_adapter(path: Path, config: Any, problems: Problems) -> None:
+    """These options leave no trace in the weights' shapes."""
+    saved = read_json(path, problems) or {}
+    for key in ("lora_alpha", "alpha_pattern", "use_rslora"):
+        if key in saved and saved[key] != (own := getattr(config, key, None)):
+            problems.append(f"the model has {key}={own!r}, but the run had {saved[key]!r}")
 
 
 def model_from_config(folder: Path, problems: Problems) -> nn.Module:
@@ -103,7 +114,11 @@ def load_weights(
         new[id(old)] = value
     needed = (name for name, x in held.items() if x.requires_grad or weights.adapter is None)
     if missing := [name for name in needed if id(held[name]) not in new]:
-        problems.append(f"the model has {some(missing)}, which the checkpoint lacks")
+        remedy = ". PEFT saves only an adapter's own weights; pass the live Trainer"
+        problems.append(
+            f"the model has {some(missing)}, which the checkpoint lacks"
+            + remedy * (weights.adapter is not None)
+        )
     if extra := [key for key in saved if key not in targets]:
         problems.append(f"the checkpoint has {some(extra)}, which the model lacks")
     return _internals.with_tensors(model, new), set(map(id, new.values()))
@@ -114,7 +129,12 @@ def _adapter_tensors(model: nn.Module, adapter: str) -> dict[str, Tensor]:
     from peft import get_peft_model_state_dict
 
     tensors = model.state_dict(keep_vars=True)
-    return get_peft_model_state_dict(model, tensors, adapter, save_embedding_layers=False)
+    own = get_peft_model_state_dict(model, tensors, adapter, save_embedding_layers=False)
+    # A prompt is saved as its encoder's output, which is the weight if that is a plain table.
+    encoder = getattr(model, "prompt_encoder", {adapter: nn.Module()})[adapter]
+    if len(table := list(encoder.parameters())) == 1:
+        own["prompt_embeddings"] = table[0]
+    return own
 
 
 def _converted(

@@ -1,5 +1,7 @@
 """Equinox's layers, recurrent cells and other modules give PyTorch's outputs after a move."""
 
+from functools import partial
+
 import equinox as eqx
 import flax.linen as linen
 import jax
@@ -11,6 +13,7 @@ import torch
 from flax import nnx
 from torch import nn, optim
 
+import torch_ref
 from optax_ext import interop
 from tests.optax_ext.interop import small
 from tests.optax_ext.interop.network import error, snapshot, weights
@@ -252,18 +255,59 @@ def test_two_biases_cannot_be_trained_as_one():
     like = nnx.state(nnx.Dict(rnn=nnx.RNN(nnx.LSTMCell(3, 3, rngs=nnx.Rngs(0)))), nnx.Param)
     optimizer = optim.Adam(model.parameters())
     text = small.refusal(lambda: interop.to_optax(model, optimizer, like=like))
-    assert "moves twice as far" in text
+    assert "each takes a full step in PyTorch" in text
     assert "Pass optimizer=None" in text
     assert "hold its sum with bias_hh" in str(interop.to_optax(model, like=like))
 
-    for bias in (model.rnn.bias_ih_l0, model.rnn.bias_hh_l0):
-        bias.requires_grad_(False)
-    small.train(model, optimizer, None, range(30))
-    run, start = interop.to_optax(model, optimizer, like=like), weights(model)
-    small.train(model, optimizer, None, range(30, 60))
-    wanted = {name: x for name, x in weights(model).items() if "weight" in name}
-    interop.to_torch(*small.go_on(run, range(30, 60)), model, optimizer, tx=run.tx)
-    assert error(weights(model), wanted, start) < 1e-9
+    model.rnn.bias_hh_l0.requires_grad_(False)
+    for other in (optim.AdamW, optim.Adafactor, torch_ref.Prodigy):
+        move = partial(interop.to_optax, model, other(model.parameters()), like=like)
+        assert "would see their sum" in small.refusal(move)
+
+
+@pytest.mark.parametrize("kind", ["LSTMCell", "GRUCell"])
+def test_a_cell_whose_second_bias_is_frozen_goes_on_and_comes_back(kind):
+    def make(seed):
+        model = randomized(getattr(nn, kind)(3, 3), seed)
+        model.bias_hh.requires_grad_(False)
+        return model, optim.Adam(model.parameters(), 0.01)
+
+    def loss(cell, x):
+        return sum((y * y).sum() for y in jax.tree.leaves(cell(x, (x, x) if "LSTM" in kind else x)))
+
+    def train(model, optimizer, steps):
+        for _ in steps:
+            optimizer.zero_grad()
+            loss(model, torch.tensor(x)).backward()
+            optimizer.step()
+
+    @jax.jit
+    def step(cell, state):
+        updates, state = run.tx.update(jax.grad(loss)(cell, x), state, cell)
+        return optax.apply_updates(cell, updates), state
+
+    stayed, back, x = make(0), make(1), noise(3)
+    train(*stayed, range(30))
+    run = interop.to_optax(*stayed, like=getattr(eqx.nn, kind)(3, 3, key=KEY))
+    cell, state = run.params, run.opt_state
+    for _ in range(30):
+        cell, state = step(cell, state)
+    interop.to_torch(cell, state, *back, tx=run.tx)
+    train(*stayed, range(35))
+    train(*back, range(5))
+    assert_close(output(back[0], x), output(stayed[0], x))
+
+
+def test_a_constant_buffer_may_be_a_frozen_leaf_of_like():
+    model = nn.ModuleDict({"embed": nn.Embedding(3, 2, padding_idx=0)})
+    model.register_buffer("positions", torch.arange(2.0))
+    like = {"embed": eqx.nn.Embedding(3, 2, key=KEY), "positions": jnp.zeros(2)}
+    optimizer = optim.AdamW(model.parameters())
+    run = interop.to_optax(model, optimizer, like=like)
+    params, state = small.go_on(run, range(2))
+    interop.to_torch(params, state, model, optimizer, tx=run.tx)
+    assert params["positions"].tolist() == model.positions.tolist() == [0, 1]
+    assert "no gradient to the row at padding_idx of embed" in str(run)
 
 
 def test_a_cell_that_keeps_both_biases_trains_as_pytorchs():

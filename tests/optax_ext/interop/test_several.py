@@ -108,6 +108,8 @@ def test_an_average_of_weights_moves_with_no_optimizer():
     assert (run.tx, run.opt_state, run.step) == (None, None, 0)
     assert "Only the weights were moved" in str(run)
     np.testing.assert_array_equal(run.params["kernel"], average.module.weight.detach().T)
+    text = small.refusal(lambda: interop.to_torch(run.params, (), other, None), other, None)
+    assert "no optimizer to receive opt_state" in text
     interop.to_torch(run.params, None, other, None)
     assert snapshot(other, None) == snapshot(average, None)
 
@@ -155,6 +157,12 @@ def test_a_parameter_that_enters_a_sum_cannot_be_ignored(make):
     assert list(move().params) == ["body.weight", "body.bias"]
 
 
+def test_a_parameter_that_fails_to_match_is_not_called_left_out():
+    model, optimizer = with_pooler(torch_ref.Prodigy)
+    like = {"body": small.like()}
+    assert "left out" not in small.refusal(lambda: interop.to_optax(model, optimizer, like=like))
+
+
 def lora_model(seed):
     base = nn.ModuleDict({"proj": small.linear(3, 4), "head": small.linear(4, 2)})
     config = peft.LoraConfig(r=2, lora_alpha=2, target_modules=["proj"], init_lora_weights=False)
@@ -178,6 +186,8 @@ def test_lora_goes_on_and_comes_back(wrt, is_wrapper):
     assert ("Left out: base_model.model.proj.base_layer.weight" in str(run)) == (
         wrt is nnx.LoRAParam
     )
+
+    assert "PEFT multiplies its adapters' output by 1." in str(run)
 
     start, x = weights(model), np.ones(3)
     small.train(model, optimizer, None, range(30, 60))
@@ -225,3 +235,37 @@ def test_wrappers_are_seen_through(wrap):
     interop.to_torch(run.params, run.opt_state, model, optimizer, scheduler=scheduler)
     assert snapshot(*back) == snapshot(*stayed)
     assert small.drift(run, *stayed, range(30, 60)) < 1e-9
+
+
+@pytest.mark.parametrize(
+    ("interval", "frequency", "every"), [("epoch", 1, 4), ("epoch", 2, 8), ("step", 1, 1)]
+)
+def test_lightnings_interval_and_frequency_are_followed(interval, frequency, every):
+    def make():
+        optimizer = optim.AdamW((model := small.linear()).parameters())
+        return model, optimizer, lr_scheduler.ExponentialLR(optimizer, 0.8)
+
+    def config(scheduler):
+        return [LRSchedulerConfig(scheduler, interval=interval, frequency=frequency)]
+
+    stayed, back = make(), make()
+    run = interop.to_optax(*stayed[:2], scheduler=config(stayed[2]), steps_per_epoch=4, trial=False)
+    assert small.drift(run, *stayed, range(20), every) < 1e-9
+    interop.to_torch(
+        *small.go_on(run, range(20)), *back[:2], scheduler=config(back[2]), trial=False
+    )
+    assert back[2].last_epoch == 20 // every
+
+
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [
+        ({}, "by epochs; pass steps_per_epoch"),
+        (dict(interval="step", frequency=3), "once in 3 batches"),
+    ],
+)
+def test_a_cadence_that_lightnings_config_does_not_fix_is_asked_for(options, problem):
+    optimizer = optim.AdamW((model := small.linear()).parameters())
+    config = LRSchedulerConfig(lr_scheduler.ExponentialLR(optimizer, 0.8), **options)
+    with pytest.raises(ValueError, match=problem):
+        interop.to_optax(model, optimizer, scheduler=config)

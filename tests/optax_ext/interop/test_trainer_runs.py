@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import peft
 import pytest
 import torch
 from flax import nnx
@@ -181,6 +182,21 @@ def test_a_peft_adapter(options, tmp_path):
     for model in (None, llama()):
         with pytest.raises(ValueError, match="PEFT adapter without its base model"):
             interop.from_trainer(folder, model)
+    with pytest.raises(ValueError, match="the model has lora_alpha=3, but the run had"):
+        interop.from_trainer(folder, lora(**options, lora_alpha=3))
+
+
+@pytest.mark.parametrize("config", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_a_learnt_prompt(config, tmp_path):
+    def model():
+        return peft.get_peft_model(
+            llama(), config(task_type="CAUSAL_LM", num_virtual_tokens=2)
+        ).double()
+
+    trainer = trained(model(), arguments(tmp_path))
+    assert_same(
+        interop.from_trainer(tmp_path / "checkpoint-8", model()), interop.from_trainer(trainer)
+    )
 
 
 def test_an_adapter_that_was_added_to_the_model_itself(tmp_path):
