@@ -53,6 +53,7 @@ class Adapter:
     norm_per_group: ClassVar[bool] = False  # So groups cannot be merged, even if they are alike.
     rounding: ClassVar[float] = 0.0  # The error of a step whose arithmetic is always narrow.
     one_estimate: ClassVar[bool] = False  # It spans the groups, so they must all be merged.
+    begins_with_state: ClassVar[bool] = False  # Its constructor makes the state.
     needs_whole_leaves: ClassVar[bool] = False  # Its state must be a tree like the parameters.
 
     def options(self, group: Group) -> Options:
@@ -157,7 +158,7 @@ class Adapter:
 
     def has_begun(self, state: Any) -> bool:
         """Whether PyTorch would have made its state by the time of this Optax state."""
-        return int(state.count) > 0
+        return self.begins_with_state or int(state.count) > 0
 
     def scalar_entries(self, state: Any, param: Tensor, group: Group) -> Entries:
         """The values for the keys in `scalars`, from an Optax state."""
@@ -165,9 +166,10 @@ class Adapter:
 
     def scalar(self, value: float, param: Tensor, group: Group) -> Any:
         """A number in the form in which PyTorch keeps it in a parameter's state."""
-        single = self.float32_state or group.get("fused")
+        is_fused = group.get("fused") and not self.float32_state  # `torch_ref` has no such kernel.
+        single = self.float32_state or is_fused
         double = torch.get_default_dtype() == torch.float64 and not single
-        device = param.device if group.get("capturable") or group.get("fused") else "cpu"
+        device = param.device if group.get("capturable") or is_fused else "cpu"
         return torch.tensor(value, dtype=torch.float64 if double else torch.float32, device=device)
 
     def write_group(self, group: Group, states: Sequence[Any]) -> None:

@@ -78,15 +78,14 @@ class _NAdam(Adapter):
 
 
 class _Adagrad(Adapter):
+    begins_with_state = True
+
     def options(self, group: Group) -> Options:
         key = "initial_accumulator_value"  # PyTorch ignores a group's own.
         return super().options(group) | {key: plain(self.optimizer.defaults[key])}
 
     def count_matters(self, options: Options) -> bool:
         return options["lr_decay"] != 0
-
-    def has_begun(self, state: Any) -> bool:
-        return True  # Its constructor makes the state.
 
 
 class _Adafactor(Adapter):

@@ -49,7 +49,7 @@ def try_to_torch(plan: OptimizerPlan, problems: Problems) -> None:
     """Write the state of the optimizer's own equivalent into a miniature, at the plan's rate."""
     if links := representatives(plan):
         with _trial(plan, problems.doubts):
-            small = miniature(plan, links)
+            small = miniature(plan, links, with_state=plan.adapter.begins_with_state)
             small = small._replace(scheduler=no_scheduler(small.optimizer))
             gradients = Gradients(small, 1.0)
             gradients.step_torch(gradients.draw(0))
