@@ -12,6 +12,7 @@ from optax_ext._masks import decay_mask
 from optax_ext._master_weights import master_weights
 from optax_ext._per_layer import per_layer
 from optax_ext._prodigy import prodigy
+from optax_ext._repacking import repack
 from optax_ext._runs import load_run
 from optax_ext._sam import sam, sam_value_and_grad
 from optax_ext._schedules import xadam_schedule
@@ -34,6 +35,7 @@ __all__ = [
     "master_weights",
     "per_layer",
     "prodigy",
+    "repack",
     "sam",
     "sam_value_and_grad",
     "scale_by_adafactor_bv",

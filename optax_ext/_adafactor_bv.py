@@ -143,7 +143,7 @@ def _rule(
             updates = step.descend(step.decayed(directions))
         return updates, state._replace(v_row=rows, v_col=cols, v=vs, mu=mu)
 
-    return Rule(init, update)
+    return Rule(init, update, per_leaf=True)
 
 
 def adafactor_bv(
@@ -164,6 +164,7 @@ def adafactor_bv(
     caution: bool = False,
     legacy: bool = False,
     state_dtype: DTypeLike | None = None,
+    pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Big Vision's Adafactor (arXiv:2106.04560): a matrix keeps only row and column statistics.
 
@@ -193,6 +194,7 @@ def adafactor_bv(
         legacy: Repeat older timm releases, with their bugs in R's mean, clipping and decay_offset.
         state_dtype: The dtype of the statistics. By default float32, or float64 for float64
             parameters.
+        pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> state = adafactor_bv(1e-3).init(jnp.ones((32, 64)))
     >>> state.v_row.shape, state.v_col.shape, state.mu.dtype.name
@@ -202,7 +204,7 @@ def adafactor_bv(
         min_dim_size_to_factor, decay_rate, decay_offset, beta2_cap, momentum, momentum_dtype,
         eps, clipping_threshold, caution, legacy, state_dtype, unscaled_wd,
     )  # fmt: skip
-    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask)
+    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, pack=pack)
 
 
 def scale_by_adafactor_bv(
@@ -218,10 +220,11 @@ def scale_by_adafactor_bv(
     caution: bool = False,
     legacy: bool = False,
     state_dtype: DTypeLike | None = None,
+    pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """The direction of `adafactor_bv`, with no learning rate, sign or decay."""
     rule = _rule(
         min_dim_size_to_factor, decay_rate, decay_offset, beta2_cap, momentum, momentum_dtype,
         eps, clipping_threshold, caution, legacy, state_dtype,
     )  # fmt: skip
-    return direction(rule)
+    return direction(rule, pack)

@@ -38,6 +38,7 @@ def adamw_scale(
     compound: bool = False,
     state_dtype: DTypeLike | None = None,
     axis_name: AxisName = None,
+    pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """PyTorch's AdamW, with its learning rate multiplied by min(1, 1/‖θ‖).
 
@@ -59,6 +60,7 @@ def adamw_scale(
         state_dtype: The dtype of the moments. By default float32, or float64 for float64
             parameters.
         axis_name: Under `shard_map`, the axes over which the parameters are sharded.
+        pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = adamw_scale(), jnp.full(4, 2.0)
     >>> float(tx.update(params, tx.init(params), params)[1].factor)
@@ -86,4 +88,6 @@ def adamw_scale(
         return step.descend(step.decayed(directions), factor), state._replace(factor=factor)
 
     rule = Rule(init, update)
-    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize)
+    return optimizer(
+        rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize, pack=pack
+    )

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 
@@ -26,3 +27,33 @@ def _through_a_branch(tree: Any) -> Any:
     # For a CPU, XLA removes barriers before it fuses, but too late to see that this test is true.
     always = lax.optimization_barrier(True)
     return lax.cond(always, lambda: tree, lambda: jax.tree.map(jnp.zeros_like, tree))
+
+
+@jax.custom_jvp
+def unstacked(stacks: list[jax.Array]) -> list[list[jax.Array]]:
+    """The rows of each array, which is computed whole and not once for each row."""
+    if not is_traced(stacks):
+        return _rows(stacks)
+    return lax.platform_dependent(
+        stacks, cpu=_rows_at_run_time, default=lambda same: _rows(lax.optimization_barrier(same))
+    )
+
+
+@unstacked.defjvp
+def _unstacked_jvp(primals: Any, tangents: Any) -> Any:
+    return unstacked(*primals), _rows(*tangents)
+
+
+def _rows(stacks: list[jax.Array]) -> list[list[jax.Array]]:
+    return [list(jnp.unstack(x)) for x in stacks]
+
+
+def _rows_at_run_time(stacks: list[jax.Array]) -> list[list[jax.Array]]:
+    # An offset that XLA knew would be written into a kernel, and each row would need its own.
+    stacks, offsets = _through_a_branch((stacks, list(np.arange(max(map(len, stacks)), dtype="i"))))
+    return [[_row(x, k) for k in offsets[: len(x)]] for x in stacks]
+
+
+@jax.jit  # It is then traced once for all the rows.
+def _row(stack: jax.Array, offset: jax.Array) -> jax.Array:
+    return lax.dynamic_index_in_dim(stack, offset, keepdims=False, allow_negative_indices=False)

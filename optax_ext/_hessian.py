@@ -21,6 +21,8 @@ from optax_ext._leaves import (
 )
 from optax_ext._masks import is_function
 from optax_ext._options import integer
+from optax_ext._packing import Packing, is_packed
+from optax_ext._repacking import unpacked
 from optax_ext._scalars import AxisName, total, weak
 from optax_ext._sophia import SophiaState
 
@@ -80,7 +82,12 @@ def update_hessian(
 
 def _refresh(state: SophiaState, estimate: PyTree, due: Any, axis_name: AxisName) -> SophiaState:
     old = wide_leaves(state.hessian)
-    values = _own_leaves(state.hessian, estimate)
+    if is_packed(state.hessian):
+        shapes = jax.eval_shape(unpacked, state.hessian)
+        values = [widen(x) for x in _own_leaves(shapes, estimate)]
+        values = Packing.recorded(state.hessian, shapes).gather("estimate", values)
+    else:
+        values = _own_leaves(state.hessian, estimate)
     new = ema(old, read(values, old), weak(state.b2))
     finite = total((jnp.any(~jnp.isfinite(x)) for x in values), axis_name) == 0
     accept = due & finite

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from optax_ext._fusion import is_traced
 from optax_ext._scalars import Scalar
 
 PyTree = Any
@@ -87,7 +88,7 @@ def unshared(tree: PyTree) -> PyTree:
     This is for speed. On a CPU, XLA writes a shared intermediate such as g² to memory, which costs
     more than computing it twice. On an accelerator it fuses both uses into one pass.
     """
-    if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree)):
+    if not is_traced(tree):
         return tree
     return lax.platform_dependent(tree, cpu=lax.optimization_barrier, default=lambda same: same)
 
@@ -175,19 +176,20 @@ def state_like(make: Callable[[jax.Array], jax.Array], params: PyTree) -> PyTree
         shapes = [[jnp.shape(x) for x in jax.tree.leaves(tree)] for tree in (node, made)]
         return made if shapes[0] == shapes[1] else unbox(made)
 
-    return jax.tree.map(one, params, is_leaf=_is_box)
+    return jax.tree.map(one, params, is_leaf=is_box)
 
 
 def unbox(tree: PyTree) -> PyTree:
     """The tree without Flax's boxes: NNX variables and Linen's partitioning metadata."""
 
     def content(node: Any) -> Any:
-        if not _is_box(node):
+        if not is_box(node):
             return node
         return jax.tree.leaves(node, is_leaf=lambda child: child is not node)[0]
 
-    return jax.tree.map(content, tree, is_leaf=_is_box)
+    return jax.tree.map(content, tree, is_leaf=is_box)
 
 
-def _is_box(node: Any) -> bool:
+def is_box(node: Any) -> bool:
+    """Whether a node is one of Flax's boxes."""
     return hasattr(type(node), "get_metadata") or hasattr(type(node), "replace_boxed")

@@ -46,6 +46,7 @@ def lion(
     mask: Mask = None,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
+    pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Lion (arXiv:2302.06675), which moves every weight by the learning rate.
 
@@ -60,17 +61,24 @@ def lion(
         mask: Optax's name for `weight_decay_mask`.
         maximize: Climb the gradient.
         state_dtype: The dtype of m. By default float32, or float64 for float64 parameters.
+        pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = lion(0.5), jnp.ones(2)
     >>> tx.update(jnp.array([3.0, -0.1]), tx.init(params), params)[0].tolist()
     [-0.5, 0.5]
     """
     rule = _rule(b1, b2, state_dtype)
-    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize)
+    return optimizer(
+        rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize, pack=pack
+    )
 
 
 def scale_by_lion(
-    *, b1: Scalar = 0.9, b2: Scalar = 0.99, state_dtype: DTypeLike | None = None
+    *,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.99,
+    state_dtype: DTypeLike | None = None,
+    pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """The direction of `lion`, with no learning rate, sign or decay."""
-    return direction(_rule(b1, b2, state_dtype))
+    return direction(_rule(b1, b2, state_dtype), pack)

@@ -1,6 +1,7 @@
 """Prodigy: Mishchenko and Defazio 2023, arXiv:2306.06101, as the package prodigyopt has it."""
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -75,6 +76,7 @@ def prodigy(
     slice_p: int | None = None,
     state_dtype: DTypeLike | None = None,
     axis_name: AxisName = None,
+    pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Prodigy (arXiv:2306.06101): Adam that estimates its own step size d.
 
@@ -105,6 +107,7 @@ def prodigy(
         state_dtype: The dtype of m, v and s; θ₀ is never rounded. By default float32, or float64
             for float64 parameters.
         axis_name: Under `shard_map`, the axes over which the parameters are sharded.
+        pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = prodigy(), jnp.array([1.0, -2.0])
     >>> state = tx.init(params)
@@ -171,12 +174,12 @@ def prodigy(
         )
         mu = None if state.mu is None else accumulate(state.mu, keep1, gain1, grads)
         nu = accumulate(state.nu, keep2, gain2, [g * g for g in grads])
-        sliced = [_slice(g, stride) for g in grads]
+        sliced, now = (step.each(partial(_slice, stride=stride), x) for x in (grads, step.params))
         s = accumulate(state.s, keep3, gain3, sliced)
 
         progress = (
-            jnp.sum(g * (p0 - _slice(p, stride)))
-            for g, p0, p in zip(sliced, read(state.p0, sliced), step.params, strict=True)
+            jnp.sum(g * (p0 - p))
+            for g, p0, p in zip(sliced, read(state.p0, sliced), now, strict=True)
         )
         numerator = beta3 * weak(state.d_numerator) + d / d0 * a * total(progress, axis_name)
         denominator = total((jnp.sum(jnp.abs(x)) for x in s), axis_name)
@@ -211,4 +214,5 @@ def prodigy(
             )
         )
 
-    return optimizer(Rule(init, update), learning_rate, weight_decay, weight_decay_mask, mask)
+    rule = Rule(init, update)
+    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, pack=pack)

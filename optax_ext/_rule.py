@@ -2,10 +2,11 @@
 
 A `Rule` works on flat lists of leaves that are already checked and at least float32. `optimizer`
 and `direction` turn it into an Optax transformation: they count the steps, and put updates and
-state back into their trees and dtypes.
+state back into their trees and dtypes. If the state is packed, a rule gets each pack as one leaf.
 """
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +25,7 @@ from optax_ext._leaves import (
 )
 from optax_ext._masks import Mask, selected
 from optax_ext._options import flag, scheduled
+from optax_ext._packing import Packing, is_packed
 from optax_ext._scalars import Scalar, is_zero, weak
 
 _DecaysAt = Callable[[jax.Array | None, PyTree], list[Scalar]]  # At a count, for each leaf.
@@ -40,6 +42,12 @@ class Step(NamedTuple):
     grad_dtypes: list[np.dtype]  # As the gradients arrived.
     param_dtypes: list[np.dtype]
     extra: Mapping[str, Any]  # The extra arguments of `update`.
+    packs: int = 0  # How many of the leaves, at the end, are stacks of parameters.
+
+    def each(self, function: Callable[[jax.Array], jax.Array], leaves: Leaves) -> Leaves:
+        """A function of a whole parameter, which a pack takes row by row."""
+        first = len(leaves) - self.packs
+        return [*map(function, leaves[:first]), *map(jax.vmap(function), leaves[first:])]
 
     def decayed(self, leaves: Leaves, factor: Scalar = 1.0) -> Leaves:
         """leaves + factor·λθ."""
@@ -62,6 +70,8 @@ class Rule(NamedTuple):
 
     init: Callable[[PyTree], Any]
     update: Callable[[Step, Any], tuple[Leaves, Any]]
+    # It takes statistics of each leaf and none across them, and keeps no scalar but the count.
+    per_leaf: bool = False
 
 
 class LeafDecays(NamedTuple):
@@ -77,13 +87,16 @@ def optimizer(
     weight_decay_mask: Mask,
     mask: Mask,
     maximize: bool = False,
+    *,
+    pack: bool,
 ) -> optax.GradientTransformationExtraArgs:
     """The full optimizer of a rule. Its state is the rule's, whatever the options."""
     if mask is not None and weight_decay_mask is not None:
         raise ValueError("mask and weight_decay_mask are two names for one option, got both")
     named = ("weight_decay_mask", weight_decay_mask) if mask is None else ("mask", mask)
     rate_at = scheduled("learning_rate", learning_rate, "[0, inf)")
-    return _transformation(rule, rate_at, _decays(weight_decay, *named), flag("maximize", maximize))
+    decays_at = _decays(weight_decay, *named)
+    return _transformation(rule, rate_at, decays_at, flag("maximize", maximize), pack)
 
 
 def _decays(weight_decay: Any, mask_name: str, mask: Mask) -> _DecaysAt:
@@ -98,9 +111,9 @@ def _decays(weight_decay: Any, mask_name: str, mask: Mask) -> _DecaysAt:
     return decays_at
 
 
-def direction(rule: Rule) -> optax.GradientTransformationExtraArgs:
+def direction(rule: Rule, pack: bool) -> optax.GradientTransformationExtraArgs:
     """The `scale_by_` form of a rule: a rate of −1 cancels the sign, and nothing decays."""
-    tx = _transformation(rule, lambda _: -1.0, _decays(0.0, "", None), False)
+    tx = _transformation(rule, lambda _: -1.0, _decays(0.0, "", None), False, pack)
 
     def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
         return tx.update(grads, state, grads if params is None else params, **extra)
@@ -113,27 +126,68 @@ def _transformation(
     rate_at: Callable[[jax.Array], Scalar],
     decays_at: _DecaysAt,
     maximize: bool,
+    pack: bool,
 ) -> optax.GradientTransformationExtraArgs:
+    if not isinstance(pack, jax.core.Tracer):  # Only `init` reads it, so `update` may trace it.
+        flag("pack", pack)
+
     def init(params: PyTree) -> Any:
         leaves = float_leaves("params", params)
         decays_at(None, params)  # Checks the mask.
-        return rule.init(tree_of(leaves, params))
+        params = tree_of(leaves, params)
+        state = rule.init(params)
+        if flag("pack", pack) and (packing := Packing.choose(params)).packs:
+            trees = {k: x for k, x in state._asdict().items() if len(jax.tree.leaves(x)) > 1}
+            return state._replace(**{name: packing.tree(x) for name, x in trees.items()})
+        return state
 
     def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
         gs, ps = paired_leaves(grads, params)
-        wide = [widen(p) for p in ps]
+        packing = next((Packing.recorded(x, params) for x in state if is_packed(x)), None)
+        if packing:
+            ps, gs = packing.gather("params", ps), packing.gather("grads", gs)
+        wide, decays = [widen(p) for p in ps], decays_at(state.count, params)
         count = optax.safe_increment(state.count)
         step = Step(
             grads=[-g if maximize else g for g in read(gs, wide)],
             params=wide,
             n=weak(count),
             rate=rate_at(state.count),
-            decays=decays_at(state.count, params),
+            decays=packing.gather_scalars(decays, wide) if packing else decays,
             grad_dtypes=[g.dtype for g in gs],
             param_dtypes=[p.dtype for p in ps],
             extra=extra,
+            packs=len(packing.packs) if packing else 0,
         )
-        updates, new_state = rule.update(step, state)
+        if packing and rule.per_leaf:
+            updates, new_state = _row_by_row(rule, step, state)
+        else:
+            updates, new_state = rule.update(step, state)
+        if packing:
+            updates = packing.scatter(restore(updates, ps))
         return restore(updates, params), restore(new_state._replace(count=count), state)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _row_by_row(rule: Rule, step: Step, state: Any) -> tuple[Leaves, Any]:
+    """`rule.update` on the leaves that are in no pack, and under `vmap` on each pack."""
+    trees = {name: jax.tree.leaves(x) for name, x in state._asdict().items() if is_packed(x)}
+    names = ("grads", "params", "decays", "grad_dtypes", "param_dtypes")
+
+    def update(part: slice, given: dict[str, Any], own: dict[str, Leaves]) -> Any:
+        fields = {name: getattr(step, name)[part] for name in names} | given
+        updates, new = rule.update(step._replace(**fields, packs=0), state._replace(**own))
+        return updates, {name: jax.tree.leaves(getattr(new, name)) for name in own}
+
+    first = len(step.grads) - step.packs
+    updates, new = update(slice(first), {}, {name: x[:first] for name, x in trees.items()})
+    for k in range(first, len(step.grads)):
+        part = slice(k, k + 1)
+        mapped = ["grads", "params", *(["decays"] if np.ndim(step.decays[k]) else [])]
+        stacks, own = jax.vmap(partial(update, part))(
+            {name: getattr(step, name)[part] for name in mapped},
+            {name: x[part] for name, x in trees.items()},
+        )
+        updates, new = updates + stacks, {name: new[name] + own[name] for name in new}
+    return updates, state._replace(**new)

@@ -105,6 +105,7 @@ def sophia_g(
     mask: Mask = None,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
+    pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Sophia as in its paper (arXiv:2305.14342): momentum over curvature, clipped.
 
@@ -125,13 +126,16 @@ def sophia_g(
         mask: Optax's name for `weight_decay_mask`.
         maximize: Climb the gradient.
         state_dtype: The dtype of m and h. By default float32, or float64 for float64 parameters.
+        pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = sophia_g(0.5, weight_decay=0.0), jnp.ones(2)
     >>> tx.update(jnp.array([3.0, -0.1]), tx.init(params), params)[0].tolist()
     [-0.5, 0.5]
     """
     rule = _sophia_g(b1, b2, rho, batch_size, state_dtype)
-    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize)
+    return optimizer(
+        rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize, pack=pack
+    )
 
 
 def sophia(
@@ -146,6 +150,7 @@ def sophia(
     mask: Mask = None,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
+    pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """A variant of Sophia, for runs that began with it. For new work use `sophia_g`.
 
@@ -161,7 +166,9 @@ def sophia(
     """
     number("batch_size", batch_size, "(0, inf)")
     rule = _sophia(b1, b2, rho, state_dtype)
-    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize)
+    return optimizer(
+        rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize, pack=pack
+    )
 
 
 def scale_by_sophia_g(
@@ -171,9 +178,10 @@ def scale_by_sophia_g(
     rho: Scalar = 0.04,
     batch_size: Scalar = 5120,
     state_dtype: DTypeLike | None = None,
+    pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """The direction of `sophia_g`, with no learning rate, sign or decay."""
-    return direction(_sophia_g(b1, b2, rho, batch_size, state_dtype))
+    return direction(_sophia_g(b1, b2, rho, batch_size, state_dtype), pack)
 
 
 def scale_by_sophia(
@@ -182,6 +190,7 @@ def scale_by_sophia(
     b2: Scalar = 0.99,
     rho: Scalar = 0.04,
     state_dtype: DTypeLike | None = None,
+    pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """The direction of `sophia`, with no learning rate, sign or decay."""
-    return direction(_sophia(b1, b2, rho, state_dtype))
+    return direction(_sophia(b1, b2, rho, state_dtype), pack)

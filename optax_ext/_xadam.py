@@ -91,6 +91,7 @@ def xadam(
     opt_type: str | None = None,
     state_dtype: DTypeLike | None = None,
     axis_name: AxisName = None,
+    pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """DeBERTa's XAdam: AdamW with clipping and without bias correction.
 
@@ -115,13 +116,14 @@ def xadam(
         opt_type: "adam", the default, or "admax" (also "adamax") for v ← max(β₂v, |g|).
         state_dtype: The dtype of m and v. By default float32, or float64 for float64 parameters.
         axis_name: Under `shard_map`, the axes over which the parameters are sharded.
+        pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = xadam(1e-3, b1=0.0), jnp.ones(1)
     >>> tx.update(jnp.array([8.0]), tx.init(params), params, grad_scale=16.0)[1].mu.tolist()
     [0.5]
     """
     rule = _rule(b1, b2, eps, max_grad_norm, with_radam, radam_th, opt_type, state_dtype, axis_name)
-    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask)
+    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, pack=pack)
 
 
 def scale_by_xadam(
@@ -135,7 +137,8 @@ def scale_by_xadam(
     opt_type: str | None = None,
     state_dtype: DTypeLike | None = None,
     axis_name: AxisName = None,
+    pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """The direction of `xadam`, clipped and rectified, with no learning rate, sign or decay."""
     rule = _rule(b1, b2, eps, max_grad_norm, with_radam, radam_th, opt_type, state_dtype, axis_name)
-    return direction(rule)
+    return direction(rule, pack)

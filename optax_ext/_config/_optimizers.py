@@ -56,7 +56,7 @@ def shared_options(name: str) -> set[str]:
     spelling = {argument: key for key, argument in ARGUMENT_NAMES.items()}
     options = {spelling.get(key, key) for key in inspect.signature(FACTORIES[name]).parameters}
     options |= {"sam_adamw": {"rho", "adaptive"}, "muon": {"beta1", "beta2"}}.get(name, set())
-    return options - {"learning_rate", "mask", "weight_decay_mask", *MECHANICS}
+    return options - {"learning_rate", "mask", "weight_decay_mask", "pack", *MECHANICS}
 
 
 def one_sided_options(name: str) -> dict[str, str]:

@@ -71,6 +71,7 @@ def adafactor(
     weight_decay_mask: Mask = None,
     mask: Mask = None,
     state_dtype: DTypeLike | None = None,
+    pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """`transformers.Adafactor`, which factors the last two axes of every leaf that has two.
 
@@ -100,6 +101,7 @@ def adafactor(
         weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
         mask: Optax's name for `weight_decay_mask`.
         state_dtype: The dtype of the state. By default float32, or float64 for float64 parameters.
+        pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = adafactor(), jnp.array([3.0, -3.0])
     >>> [round(float(x), 5) for x in tx.update(params, tx.init(params), params)[0]]
@@ -145,4 +147,5 @@ def adafactor(
         return [-m if is_zero(wd) else -m - (rate * wd) * p for m, rate, wd, p in parts], state
 
     schedule = _rate(learning_rate, relative_step, warmup_init)
-    return optimizer(Rule(init, update), schedule, weight_decay, weight_decay_mask, mask)
+    rule = Rule(init, update, per_leaf=True)
+    return optimizer(rule, schedule, weight_decay, weight_decay_mask, mask, pack=pack)

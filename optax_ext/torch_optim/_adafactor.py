@@ -65,6 +65,7 @@ def adafactor(
     mask: Mask = None,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
+    pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """`torch.optim.Adafactor`, which factors the last two axes of every leaf that has two.
 
@@ -89,6 +90,7 @@ def adafactor(
         maximize: Climb the gradient.
         state_dtype: The dtype of the statistics. By default float32, or float64 for float64
             parameters.
+        pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> state = adafactor().init(jnp.ones((5, 3, 2)))
     >>> state.v_row.shape, state.v_col.shape
@@ -123,5 +125,7 @@ def adafactor(
             updates.append(-rate * size / jnp.fmax(1, rms(again) / d) * u)
         return step.decayed(updates, -step.rate), state._replace(v_row=rows, v_col=cols, v=vs)
 
-    rule = Rule(init, update)
-    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize)
+    rule = Rule(init, update, per_leaf=True)
+    return optimizer(
+        rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize, pack=pack
+    )

@@ -85,6 +85,7 @@ def adam(
     decoupled_weight_decay: bool = False,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
+    pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """`torch.optim.Adam`.
 
@@ -104,6 +105,7 @@ def adam(
         decoupled_weight_decay: Add λθ to the direction, as AdamW does, and not to g.
         maximize: Climb the gradient.
         state_dtype: The dtype of m and v. By default float32, or float64 for float64 parameters.
+        pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = adam(0.5, amsgrad=True), jnp.ones(())
     >>> round(float(tx.update(3 * params, tx.init(params), params)[0]), 5)
@@ -118,7 +120,9 @@ def adam(
         return descend(directions), state
 
     rule = Rule(_init(AdamState, state_dtype, flag("amsgrad", amsgrad)), update)
-    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize)
+    return optimizer(
+        rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize, pack=pack
+    )
 
 
 def adamw(
@@ -133,6 +137,7 @@ def adamw(
     amsgrad: bool = False,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
+    pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """`torch.optim.AdamW`: `adam` with decoupled decay.
 
@@ -149,6 +154,7 @@ def adamw(
         amsgrad: Divide by the largest v so far.
         maximize: Climb the gradient.
         state_dtype: The dtype of m and v. By default float32, or float64 for float64 parameters.
+        pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = adamw(0.5, weight_decay=0.25), jnp.ones(1)
     >>> tx.update(jnp.zeros(1), tx.init(params), params)[0].tolist()
@@ -157,7 +163,7 @@ def adamw(
     return adam(
         learning_rate, b1=b1, b2=b2, eps=eps, weight_decay=weight_decay,
         weight_decay_mask=weight_decay_mask, amsgrad=amsgrad, decoupled_weight_decay=True,
-        mask=mask, maximize=maximize, state_dtype=state_dtype,
+        mask=mask, maximize=maximize, state_dtype=state_dtype, pack=pack,
     )  # fmt: skip
 
 
@@ -172,6 +178,7 @@ def adamax(
     mask: Mask = None,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
+    pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """`torch.optim.Adamax`.
 
@@ -189,6 +196,7 @@ def adamax(
         mask: Optax's name for `weight_decay_mask`.
         maximize: Climb the gradient.
         state_dtype: The dtype of m and v. By default float32, or float64 for float64 parameters.
+        pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = adamax(), jnp.ones(1)
     >>> tx.update(jnp.array([-3.0]), tx.init(params), params)[1].nu.tolist()
@@ -205,7 +213,9 @@ def adamax(
         return updates, state._replace(mu=mu, nu=nu)
 
     rule = Rule(_init(AdamaxState, state_dtype), update)
-    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize)
+    return optimizer(
+        rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize, pack=pack
+    )
 
 
 def nadam(
@@ -221,6 +231,7 @@ def nadam(
     decoupled_weight_decay: bool = False,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
+    pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """`torch.optim.NAdam`: `adam` that looks ahead, with a momentum μ that warms up.
 
@@ -241,6 +252,7 @@ def nadam(
         decoupled_weight_decay: Add λθ to the direction, as AdamW does, and not to g.
         maximize: Climb the gradient.
         state_dtype: The dtype of m and v. By default float32, or float64 for float64 parameters.
+        pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = nadam(b1=0.5, momentum_decay=0.0), jnp.ones(1)
     >>> float(tx.update(params, tx.init(params), params)[1].mu_product)
@@ -266,7 +278,9 @@ def nadam(
         return descend(directions), state._replace(mu=mu, nu=nu, mu_product=product)
 
     rule = Rule(init, update)
-    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize)
+    return optimizer(
+        rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize, pack=pack
+    )
 
 
 def radam(
@@ -281,6 +295,7 @@ def radam(
     decoupled_weight_decay: bool = False,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
+    pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """`torch.optim.RAdam`: momentum alone until v can be trusted, then a damped `adam`.
 
@@ -298,6 +313,7 @@ def radam(
         decoupled_weight_decay: Add λθ to the direction, as AdamW does, and not to g.
         maximize: Climb the gradient.
         state_dtype: The dtype of m and v. By default float32, or float64 for float64 parameters.
+        pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = radam(0.5), jnp.ones(())
     >>> round(float(tx.update(3 * params, tx.init(params), params)[0]), 5)
@@ -319,7 +335,9 @@ def radam(
         return descend(directions), state._replace(mu=mu, nu=nu)
 
     rule = Rule(_init(RAdamState, state_dtype), update)
-    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize)
+    return optimizer(
+        rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize, pack=pack
+    )
 
 
 def _single(x: jax.Array) -> jax.Array:

@@ -46,6 +46,7 @@ def rmsprop(
     centered: bool = False,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
+    pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """`torch.optim.RMSprop`.
 
@@ -64,6 +65,7 @@ def rmsprop(
         centered: Divide by the standard deviation of g.
         maximize: Climb the gradient.
         state_dtype: The dtype of v, a and m. By default float32, or float64 for float64 parameters.
+        pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = rmsprop(0.5, alpha=0.75), jnp.ones(1)
     >>> tx.update(jnp.array([4.0]), tx.init(params), params)[0].tolist()
@@ -96,7 +98,9 @@ def rmsprop(
         return step.descend(directions), state._replace(nu=nu, grad_avg=grad_avg, mu=mu)
 
     rule = Rule(init, update)
-    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize)
+    return optimizer(
+        rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize, pack=pack
+    )
 
 
 def adagrad(
@@ -110,6 +114,7 @@ def adagrad(
     eps: Scalar = 1e-10,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
+    pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """`torch.optim.Adagrad`.
 
@@ -126,6 +131,7 @@ def adagrad(
         eps: Added to the root.
         maximize: Climb the gradient.
         state_dtype: The dtype of v. By default float32, or float64 for float64 parameters.
+        pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = adagrad(initial_accumulator_value=1.0), jnp.ones(1)
     >>> tx.update(jnp.array([3.0]), tx.init(params), params)[1].nu.tolist()
@@ -145,7 +151,9 @@ def adagrad(
         return step.descend(normalized(grads, nu, eps), factor), state._replace(nu=nu)
 
     rule = Rule(init, update)
-    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize)
+    return optimizer(
+        rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize, pack=pack
+    )
 
 
 def adadelta(
@@ -158,6 +166,7 @@ def adadelta(
     mask: Mask = None,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
+    pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """`torch.optim.Adadelta`.
 
@@ -173,6 +182,7 @@ def adadelta(
         mask: Optax's name for `weight_decay_mask`.
         maximize: Climb the gradient.
         state_dtype: The dtype of v and a. By default float32, or float64 for float64 parameters.
+        pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = adadelta(rho=0.75), jnp.ones(1)
     >>> tx.update(jnp.array([4.0]), tx.init(params), params)[1].nu.tolist()
@@ -200,4 +210,6 @@ def adadelta(
         return step.descend(deltas), state._replace(nu=nu, acc_delta=averages)
 
     rule = Rule(init, update)
-    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize)
+    return optimizer(
+        rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize, pack=pack
+    )

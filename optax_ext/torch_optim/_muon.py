@@ -81,6 +81,7 @@ def muon(
     ns_steps: int = 5,
     adjust_lr_fn: str | None = None,
     state_dtype: DTypeLike | None = None,
+    pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """`torch.optim.Muon`, for matrices only. Give the other leaves to `optax.partition`.
 
@@ -105,6 +106,7 @@ def muon(
         adjust_lr_fn: "original", the default, for s = √max(1, rows/columns), or
             "match_rms_adamw" for s = 0.2·√max(rows, columns).
         state_dtype: The dtype of m. By default float32, or float64 for float64 parameters.
+        pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> def labels(params):
     ...     return jax.tree.map(lambda p: "matrix" if p.ndim == 2 else "other", params)
@@ -140,4 +142,5 @@ def muon(
         ]
         return step.descend(step.decayed(directions)), state._replace(mu=mu)
 
-    return optimizer(Rule(init, update), learning_rate, weight_decay, weight_decay_mask, mask)
+    rule = Rule(init, update, per_leaf=True)
+    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, pack=pack)

@@ -32,6 +32,7 @@ def sgd(
     nesterov: bool = False,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
+    pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """`torch.optim.SGD`.
 
@@ -49,6 +50,7 @@ def sgd(
         nesterov: Look ahead. It needs momentum and no dampening.
         maximize: Climb the gradient.
         state_dtype: The dtype of m. By default float32, or float64 for float64 parameters.
+        pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = sgd(0.5, momentum=0.9, dampening=0.9), jnp.ones(1)
     >>> tx.update(jnp.array([4.0]), tx.init(params), params)[0].tolist()
@@ -84,4 +86,6 @@ def sgd(
         return step.decayed(updates, -step.rate * of_grads), state
 
     rule = Rule(init, update)
-    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize)
+    return optimizer(
+        rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize, pack=pack
+    )
