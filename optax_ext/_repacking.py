@@ -12,18 +12,19 @@ from optax_ext._paths import by_path, dotted
 
 
 def unpacked(tree: PyTree) -> PyTree:
-    """The tree without Flax's boxes, and with a tree like the parameters for each `Packed`."""
+    """The same state, with a tree like the parameters, unboxed, in place of each `Packed`."""
 
     def plain(node: Any) -> PyTree:
         if not is_packed(node):
             return node
+        node = unbox(node)
         packs = node.packs.values()
         rows = {path: x for pack in packs for path, x in zip(members(pack), pack.rows, strict=True)}
         return jax.tree.map_with_path(
             lambda path, x: rows.get(dotted(path), x), node.rest, is_leaf=lambda x: x is None
         )
 
-    return jax.tree.map(plain, unbox(tree), is_leaf=is_packed)
+    return jax.tree.map(plain, tree, is_leaf=is_packed)
 
 
 def repack(opt_state: PyTree, like: PyTree) -> PyTree:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,12 @@ from jax.sharding import NamedSharding, Sharding
 from optax_ext._leaves import PyTree, unbox
 from optax_ext._options import integer
 from optax_ext._paths import by_path, dotted, from_paths
+from optax_ext._repacking import repack
 
 from . import _folder
 from ._call import Call, built
 from ._description import from_json, to_json
+from ._packed import with_packing
 from ._trees import only_weights, placement_faults, sharding_of
 
 _TREES = ("params", "opt_state", "buffers")
@@ -50,6 +52,22 @@ class Run:
 
     def __repr__(self) -> str:
         return self._table
+
+    def packed(self) -> "Run":
+        """The same run with `pack=True` on each optimizer, for a model of many small leaves.
+
+        It shares the parameters, and the state that is not packed, with this run.
+
+        Raises:
+            ValueError: If there is no transformation, or not the one that the run came with.
+        """
+        tx, call = self._described
+        if tx is None or self.tx is not tx:
+            found = "it has no tx" if self.tx is None else "its tx is not the one that it came with"
+            raise ValueError(f"the run cannot be packed, because {found}")
+        tx = (call := with_packing(call)).build()
+        state = repack(self.opt_state, jax.eval_shape(tx.init, only_weights(self.params)))
+        return replace(self, tx=tx, opt_state=state, _described=(tx, call))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the run to a folder, for `optax_ext.load_run`. It needs Orbax.

@@ -19,6 +19,13 @@ from parity_tests._optimizer._pair import Case
 FEW_LEAVES: Mapping[str, Any] = {"leaves": {"tall": (6, 4), "zero": (5,), "tiny": (2, 3)}}
 # The Optax side rounds its state to float32, and PyTorch has no such option.
 FLOAT32_STATE: Mapping[str, Any] = {**FEW_LEAVES, "min_tolerance": 1e-5}
+# Three packs and a leaf that is in none. Under `some_leaves`, a pack's rows differ in their decay.
+ALIKE_LEAVES: Mapping[str, tuple[int, ...]] = {
+    **dict.fromkeys(("tall", "tall too", "zero"), (6, 4)),
+    **dict.fromkeys(("bias", "bias too"), (5,)),
+    **dict.fromkeys(("scalar", "scalar too"), ()),
+    "wide": (3, 5),
+}
 
 TORCH_NAMES = {
     "learning_rate": "lr",
@@ -36,11 +43,23 @@ def matrices(params: Mapping[str, Any]) -> dict[str, bool]:
     return {name: leaf.ndim >= 2 for name, leaf in params.items()}
 
 
+def some_leaves(params: Mapping[str, Any]) -> dict[str, bool]:
+    """A mask that tells leaves of one shape apart."""
+    return {name: "too" not in name for name in params}
+
+
+def packed(leaves: Mapping[str, Any] = ALIKE_LEAVES, /, **options: Any) -> Case:
+    """A case with `pack=True`, which PyTorch's side does not get, and masked decay."""
+    decay = dict(weight_decay=0.1, weight_decay_mask=some_leaves)
+    return Case("packed", {**decay, **options, "pack": True}, settings={"leaves": leaves})
+
+
 def torch_arguments(
     name: str,
     params: Mapping[str, torch.Tensor],
     weight_decay_mask: Callable[[Any], Mapping[str, bool]] | None = None,
     state_dtype: Any = None,
+    pack: bool = False,
     **options: Any,
 ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """Turn Optax's options into the groups and keywords of the torch_ref class `name`."""

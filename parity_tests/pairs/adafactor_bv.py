@@ -57,6 +57,7 @@ PAIRS = {
                 dict(_SMALL, state_dtype="float32", momentum_dtype="float32"),
                 settings=common.FLOAT32_STATE,
             ),
+            common.packed(**_SMALL, clipping_threshold=0.8, caution=True),
         ],
         bad_inputs=common.refused(
             learning_rate=common.NEGATIVE,

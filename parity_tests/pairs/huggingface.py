@@ -7,7 +7,7 @@ import torch
 
 from optax_ext import huggingface, torch_optim
 from parity_tests._optimizer._pair import Case, Pair
-from parity_tests.pairs._common import FEW_LEAVES, FLOAT32_STATE, matrices
+from parity_tests.pairs._common import FEW_LEAVES, FLOAT32_STATE, matrices, packed
 from parity_tests.pairs._trainer import LEAVES, missing_packages, trainer_objects
 
 Params = Mapping[str, torch.nn.Parameter]
@@ -17,6 +17,7 @@ def _adafactor(
     params: Params,
     weight_decay_mask: Callable[[Params], Mapping[str, bool]] | None = None,
     state_dtype: Any = None,
+    pack: bool = False,
     **options: Any,
 ) -> Any:
     import transformers
@@ -77,6 +78,7 @@ _PAIRS = {
                 settings=FEW_LEAVES,
             ),
             Case("float32 state", dict(b1=0.5, state_dtype="float32"), settings=FLOAT32_STATE),
+            packed(b1=0.9),
         ],
         settings={
             "named": True,

@@ -33,6 +33,7 @@ PAIRS = {
                 dict(learning_rate=1e-3, state_dtype="float32"),
                 settings=common.FLOAT32_STATE,
             ),
+            common.packed(learning_rate=1e-3),
         ],
         bad_inputs=common.refused(**common.ADAM_LIKE, maximize=common.NOT_A_FLAG),
     )

@@ -38,6 +38,7 @@ PAIRS = {
                 settings=common.FEW_LEAVES,
             ),
             Case("float32 state", dict(state_dtype="float32"), settings=common.FLOAT32_STATE),
+            common.packed(slice_p=5),
         ],
         bad_inputs=common.refused(
             **common.ADAM_LIKE,

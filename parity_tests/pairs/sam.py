@@ -57,6 +57,7 @@ PAIRS = {
                 dict(base="sophia_g", rho=0.5, learning_rate=1e-3),
                 settings={**common.FEW_LEAVES, **common.hessian_every(10)},
             ),
+            common.packed(scale_lr=False),
         ],
         bad_inputs=common.refused(rho=common.NEGATIVE, adaptive=common.NOT_A_FLAG),
     )

@@ -32,6 +32,7 @@ PAIRS = {
                 dict(_UNCLIPPED, maximize=True, state_dtype="float32"),
                 settings=common.FLOAT32_STATE,
             ),
+            common.packed(**_UNCLIPPED),
         ],
         bad_inputs=common.refused(
             **common.ADAM_LIKE, rho=common.NEGATIVE, batch_size=[0], maximize=common.NOT_A_FLAG

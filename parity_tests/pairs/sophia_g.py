@@ -42,6 +42,7 @@ PAIRS = {
                 "vanishing gradients, where the 1e-15 matters",
                 settings={"leaves": {"zero": (6, 4)}, "gradients": _vanishing},
             ),
+            common.packed(learning_rate=3e-3, batch_size=512),
         ],
         bad_inputs=common.refused(
             **common.ADAM_LIKE, rho=common.NEGATIVE, batch_size=[0, -1], maximize=common.NOT_A_FLAG

@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 
 from optax_ext import torch_optim
 from parity_tests._optimizer._pair import Case, Pair
-from parity_tests.pairs._common import matrices
+from parity_tests.pairs._common import matrices, packed
 
 Params = Mapping[str, torch.Tensor]
 
@@ -56,6 +56,7 @@ def _optimizer(name: str, *cases: Case, **settings: Any) -> Pair:
         cycle: bool = False,
         weight_decay_mask: Callable[[Params], Mapping[str, bool]] | None = None,
         state_dtype: Any = None,
+        pack: bool = False,
         **options: Any,
     ) -> Any:
         options["lr"] = options.pop("learning_rate", defaults["lr"])
@@ -206,7 +207,7 @@ def _clipping(name: str, *cases: Case) -> Pair:
 
 _ADAM: dict[str, Any] = dict(learning_rate=0.01, b1=0.8, b2=0.95, eps=1e-6)
 _DECOUPLED: dict[str, Any] = dict(_ADAM, weight_decay=0.1, decoupled_weight_decay=True)
-_CYCLED = (_ascent(cycle=True), _float32_state())
+_CYCLED = (_ascent(cycle=True), _float32_state(), packed())
 _TRIANGLES: dict[str, dict[str, Any]] = {
     "defaults": {},
     "halving, lopsided": dict(step_size_up=7, step_size_down=12, mode="triangular2"),
@@ -226,6 +227,7 @@ _PAIRS = {
         _case("cycled", cycle=True, dampening=0.3, weight_decay=0.1),
         _ascent(learning_rate=1e-4, momentum=0.9, nesterov=True),
         _float32_state(momentum=0.9),
+        packed(momentum=0.9),
     ),
     "adam": _optimizer("Adam", _case("AMSGrad, decoupled", **_DECOUPLED, amsgrad=True), *_CYCLED),
     "adamw": _optimizer("AdamW", _case("AMSGrad", **_ADAM, amsgrad=True), *_CYCLED),
@@ -242,18 +244,21 @@ _PAIRS = {
         _case("slowing", learning_rate=0.1, lr_decay=0.01, initial_accumulator_value=0.1, eps=1e-3),
         _ascent(),
         _float32_state(),
+        packed(),
     ),
     "adadelta": _optimizer(
         "Adadelta",
         _case("other numbers", learning_rate=0.5, rho=0.99, eps=1e-4),
         _ascent(rho=0.0),
         _float32_state(),
+        packed(),
     ),
     "adafactor": _optimizer(
         "Adafactor",
         _case("capped by 1/√n", learning_rate=0.1, beta2_decay=-0.5, eps2=0.1, d=1.2),
         _ascent(learning_rate=1e-3, eps1=0.1),
         _float32_state(),
+        packed(),
         leaves={"conv": (3, 2, 4, 5), "zero": (), "bias": (7,), "tiny": (3, 4)},
     ),
     "muon": _optimizer(
@@ -279,6 +284,7 @@ _PAIRS = {
                 state_dtype="float32",
             ),
         ),
+        packed(_MATRICES | {"tall too": _MATRICES["tall"]}),
         leaves=_MATRICES,
         min_tolerance=MUON_BOUND,
     ),

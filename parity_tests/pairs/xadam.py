@@ -56,6 +56,7 @@ PAIRS = {
                 Case(name, dict(_SCHEDULED, schedule=name), settings={"leaves": {"tall": (6, 4)}})
                 for name in XADAM_SCHEDULES
             ),
+            common.packed(**_RATE, max_grad_norm=0.1),
         ],
         bad_inputs=[
             *common.refused(

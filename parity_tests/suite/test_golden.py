@@ -59,8 +59,32 @@ def test_no_recording_has_gone_missing():
 @pytest.mark.parametrize("side", [TorchRunner, OptaxRunner], ids=["torch", "optax"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_a_recorded_run_is_reproduced(case, side, device):
+    assert_reproduced(case, side, device, START, gradients)
+
+
+def packed_cases():
+    """Every case that names its optimizer. The first of each is quick."""
+    seen = set()
+    for case in CASES:
+        if (name := case["name"].split("-")[0]) != "config":
+            yield pytest.param(case, id=case["name"], marks=[pytest.mark.slow] * (name in seen))
+            seen.add(name)
+
+
+@pytest.mark.parametrize("case", list(packed_cases()))
+def test_a_recorded_run_is_reproduced_when_packed(case, device):
+    # No two recorded leaves are alike. Each is packed with zeros, which add nothing to any sum.
+    idle = {f"idle {name}": np.zeros_like(value) for name, value in START.items()}
+
+    def with_idle(params, step):
+        return gradients({name: params[name] for name in START}, step) | idle
+
+    assert_reproduced(case, OptaxRunner, device, START | idle, with_idle, pack=True)
+
+
+def assert_reproduced(case, side, device, start, gradients, **options):
     name, tolerance = case["name"], case["tolerance"]
-    pair, options = PAIRS[name.split("-")[0]], pair_options(case)
+    pair, options = PAIRS[name.split("-")[0]], pair_options(case) | options
     sides = Sides(
         lambda params: pair.make_torch(params, **options),
         pair.make_optax(**options),
@@ -68,7 +92,7 @@ def test_a_recorded_run_is_reproduced(case, side, device):
         closure="sam" in case or options.get("optimizer") == "sam_adamw",
         **(hessian_every(case["hessian_every"]) if "hessian_every" in case else {}),
     )
-    steps = trajectory(side, sides, START, gradients, case["steps"], device)
+    steps = trajectory(side, sides, start, gradients, case["steps"], device)
     path = np.array([flatten(params) for params in steps])
 
     distances = TRACES[f"distance/{name}"]

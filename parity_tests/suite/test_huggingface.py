@@ -74,7 +74,7 @@ def test_adafactors_options_and_defaults_are_the_sources():
     wanted = defaults(transformers.Adafactor)
     wanted["eps1"], wanted["eps2"] = wanted.pop("eps")
     wanted |= dict(learning_rate=wanted.pop("lr"), b1=wanted.pop("beta1"), relative_step=None)
-    wanted |= dict(weight_decay_mask=None, mask=None, state_dtype=None)
+    wanted |= dict(weight_decay_mask=None, mask=None, state_dtype=None, pack=False)
     assert {"params": wanted["params"]} | defaults(huggingface.adafactor) == wanted
 
 

@@ -77,7 +77,7 @@ def test_options_and_defaults_are_pytorchs(name):
         wanted["eps1"], wanted["eps2"] = wanted.pop("eps")
     if wanted.get("momentum") == 0:
         wanted["momentum"] = None
-    assert defaults(getattr(torch_optim, name)) == wanted
+    assert defaults(getattr(torch_optim, name)) == wanted | {"pack": False}
 
 
 def test_decay_that_drowns_the_gradient_is_chaotic_in_pytorch_itself():

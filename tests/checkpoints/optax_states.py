@@ -5,7 +5,7 @@ from functools import partial
 import optax_ext
 from tests.checkpoints import FORMAT_1
 from tests.checkpoints.flax_files import serialized
-from tests.optax_ext.problem import OPTIMIZERS, TRANSFORMS, make_params, run
+from tests.optax_ext.problem import OPTIMIZERS, TRANSFORMS, alike_params, make_params, run
 
 
 def _after_a_cut():
@@ -22,6 +22,11 @@ CASES = {
     "torch_optim.reduce_lr_on_plateau": _after_a_cut,
     "config-adamw_scale": lambda: optax_ext.get_optimizer({"optimizer": "adamw_scale"}),
     "huggingface.get_optimizer": lambda: optax_ext.huggingface.get_optimizer({}, total_steps=9),
+    # One for each form of state: plain trees, slices, row statistics, and trees that are None.
+    **{
+        f"{name}-packed": partial(TRANSFORMS[name], pack=True)
+        for name in ("sophia_g", "prodigy-sliced", "adafactor_bv", "torch_optim.adamw")
+    },
 }
 
 
@@ -30,6 +35,8 @@ def path(name):
 
 
 def start(name):
+    if name.endswith("-packed"):
+        return alike_params()
     return make_params("float16" if name == "master_weights" else None)
 
 

@@ -63,7 +63,15 @@ def _sam_by_epoch():
     return interop.to_optax(model, optimizer, scheduler=scheduler, steps_per_epoch=3)
 
 
-CASES = {"several": _several, "sam_by_epoch": _sam_by_epoch}
+def _packed():
+    model = _model(3)
+    optimizer = torch_ref.Prodigy(model.parameters(), d0=0.01, weight_decay=0.1)
+    for layer in model.layers:
+        small.train(layer, optimizer, None, BEFORE[:1])
+    return interop.to_optax(model, optimizer).packed()
+
+
+CASES = {"several": _several, "sam_by_epoch": _sam_by_epoch, "packed": _packed}
 
 
 def later(run):

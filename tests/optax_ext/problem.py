@@ -54,6 +54,13 @@ def make_params(dtype=None):
     return {k: jnp.asarray(rng.normal(size=s), dtype or float) for k, s in shapes.items()}
 
 
+def alike_params(dtype=None):
+    """Matrices for two packs, one of which Adafactor factors, and a matrix that is in neither."""
+    rng = np.random.default_rng(0)
+    shapes = {"a": (4, 8), "b": (16, 17), "c": (4, 8), "d": (3, 5), "e": (16, 17), "f": (4, 8)}
+    return {k: jnp.asarray(rng.normal(size=s), dtype or float) for k, s in shapes.items()}
+
+
 def gradient(params):
     """Leaf by leaf, so that it serves any tree."""
     return jax.tree.map(lambda p: jnp.sin(3 * p) + p / 2, params)

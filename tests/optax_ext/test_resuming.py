@@ -28,6 +28,7 @@ PICKLED_CLASSES = {
     "_layout": ["InLayoutState"],
     "_lion": ["LionState"],
     "_master_weights": ["MasterWeightsState"],
+    "_packing": ["Pack", "Packed"],
     "_prodigy": ["ProdigyState"],
     "_sophia": ["SophiaState", "SophiaGState"],
     "_xadam": ["XAdamState"],

@@ -9,6 +9,7 @@ import numpy as np
 from optax_ext._layout import InLayoutState
 from optax_ext._leaves import PyTree, unbox
 from optax_ext._paths import by_path, dotted
+from optax_ext._repacking import unpacked
 from optax_ext._runs._parts import ScheduledState
 from optax_ext.torch_optim._plateau import PlateauState
 
@@ -83,7 +84,7 @@ def find_states(
             map(state.link, plan.elsewhere)
         )
 
-    found = list(filter(is_own, search(tree, (), None, False)))
+    found = list(filter(is_own, search(tree if faults else unpacked(tree), (), None, False)))
     if not found:
         could_be = adapter.state_classes(True) != classes
         problems.append(

@@ -72,7 +72,8 @@ class Adapter:
         return [key for key in self.optimizer.defaults if _SPELLINGS.get(key, key) not in known]
 
     def _accepted(self) -> list[str]:
-        return [key for key in _keywords(self.factory) if not key.endswith("mask")]
+        ours = ("mask", "weight_decay_mask", "pack")  # In a group, these are the user's labels.
+        return [key for key in _keywords(self.factory) if key not in ours]
 
     def state_classes(self, has_tx: bool) -> list[type]:
         """The classes of state that can be written. With `tx`, a trial tells look-alikes apart."""

@@ -11,6 +11,7 @@ import torch
 
 from optax_ext._leaves import PyTree
 from optax_ext._paths import by_path, from_paths
+from optax_ext._repacking import unpacked
 
 from .._mapping import Stacks
 from .._optax_side._filling import copy_leaves, fill_run_state
@@ -70,8 +71,8 @@ def try_transformation(
         size = sum(link.tensor.numel() for link in plan.links)
         small = miniature(plan, plan.links, shrink=size > _FULL_SIZE, dtype=torch.float64)
         params = from_paths(copy_leaves(small.links, None, plan.stacks), params)
-        state = quick_jit(tx.init)(params)
-        new, real = by_path(state), by_path(opt_state)
+        state = unpacked(quick_jit(tx.init)(params))  # Stand-ins may be packed in another way.
+        new, real = by_path(state), by_path(unpacked(opt_state))
         if differing := sorted(new.keys() ^ real.keys()):
             return problems.append(f"opt_state is not tx's: only one has {some(differing)}")
         # The slots are new, and the counts and other scalars are the run's.
