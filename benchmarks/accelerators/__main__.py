@@ -28,6 +28,8 @@ on two matrices of 134M entries and a bias. A cell is a figure, with its bound i
 - fusions: the bound is the count of stock Optax's counterpart.
 - exchange: on four chips, with one matrix of 2M entries split by rows and one by columns, the
   largest array that travels, as a share of one matrix.
+- packed fusions: with `pack=True`, on 64 matrices of 16K entries in two shapes. The bound is the
+  count of stock Optax's counterpart.
 - planted faults: for each check, a transformation that it must refuse."""
 
 
@@ -70,14 +72,17 @@ def failures(results: dict[str, Rows]) -> list[str]:
 def markdown(results: dict[str, Rows]) -> str:
     """A table for each device, and the reasons for the wider bounds."""
 
-    def cell(name: str, check: Check) -> str:
+    def cell(name: str, check: Check | None) -> str:
+        if check is None:
+            return "not compiled"
         text = f"{round(check.value, 3):g} ({round(check.bound, 3):g})"
         return text if _as_expected(name, check) else f"**{text} FAILED**"
 
     parts = ["# Accelerators", LEGEND.format(version=jax.__version__)]
     for target, rows in results.items():
-        lines = [[name, *(cell(name, c) for c in row.values())] for name, row in rows.items()]
-        parts += [f"## {_compilers.NAMES[target]}", table(["", *rows[PLANTED]], lines)]
+        labels = [*rows[PLANTED]]
+        lines = [[name, *(cell(name, row.get(x)) for x in labels)] for name, row in rows.items()]
+        parts += [f"## {_compilers.NAMES[target]}", table(["", *labels], lines)]
     bounds = {name: MATCHES[name].bounds for name in rows if name != PLANTED}
     if reasons := [f"- {name}: {x.reason}" for name, x in bounds.items() if x.reason]:
         parts += ["## Wider bounds", "\n".join(reasons)]
