@@ -76,7 +76,10 @@ class Packing(NamedTuple):
                 f"the packed state was made for other parameters: only one has {next(iter(odd))}"
             )
         packs = {name: [positions[x] for x in members(pack)] for name, pack in packed.packs.items()}
-        return cls._with_rest(paths, packs)
+        packing = cls._with_rest(paths, packs)
+        if [paths[k] for k in packing.rest] != own[: len(packing.rest)]:
+            raise ValueError("the packed state was made for these parameters in another order")
+        return packing
 
     @classmethod
     def _with_rest(cls, paths: list[str], packs: dict[str, list[int]]) -> "Packing":

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -28,8 +29,8 @@ on two matrices of 134M entries and a bias. A cell is a figure, with its bound i
 - fusions: the bound is the count of stock Optax's counterpart.
 - exchange: on four chips, with one matrix of 2M entries split by rows and one by columns, the
   largest array that travels, as a share of one matrix.
-- packed fusions: with `pack=True`, on 64 matrices of 16K entries in two shapes. The bound is the
-  count of stock Optax's counterpart.
+- packed fusions: with `pack=True`, on 64 matrices of 16K entries in two shapes. The bound allows
+  one for each leaf on an H100, two on a TPU, and 40 more. Stock Optax's count is beside it.
 - planted faults: for each check, a transformation that it must refuse."""
 
 
@@ -75,12 +76,13 @@ def markdown(results: dict[str, Rows]) -> str:
     def cell(name: str, check: Check | None) -> str:
         if check is None:
             return "not compiled"
-        text = f"{round(check.value, 3):g} ({round(check.bound, 3):g})"
+        bound = f" ({round(check.bound, 3):g})" if math.isfinite(check.bound) else ""
+        text = f"{round(check.value, 3):g}{bound}"
         return text if _as_expected(name, check) else f"**{text} FAILED**"
 
     parts = ["# Accelerators", LEGEND.format(version=jax.__version__)]
     for target, rows in results.items():
-        labels = [*rows[PLANTED]]
+        labels = [*dict.fromkeys(label for row in rows.values() for label in row)]
         lines = [[name, *(cell(name, row.get(x)) for x in labels)] for name, row in rows.items()]
         parts += [f"## {_compilers.NAMES[target]}", table(["", *labels], lines)]
     bounds = {name: MATCHES[name].bounds for name in rows if name != PLANTED}

@@ -1,6 +1,8 @@
 """A step on many small leaves, as LoRA has: ours with `pack=True`, beside stock Optax's."""
 
+import math
 from functools import cache
+from pathlib import Path
 
 import jax
 import optax
@@ -14,6 +16,10 @@ from tests.optimizer_table import TABLE
 
 PACKED_FUSIONS = "packed fusions"
 SHAPES = [(1024, 16), (16, 1024)] * 32
+# Packing cannot save these kernels. An H100 adds each update to its parameter in one, and a TPU
+# copies each gradient and each parameter into its stack in one.
+_PER_LEAF = {"cuda": 1, "tpu": 2}
+_OTHERS = 40  # For the arithmetic on the two stacks, and the scalars.
 PACKED = {
     name: Match(row.factory(row.peer.rate, **row.peer.options, pack=True), row.peer.tx, "")
     for name, row in TABLE.items()
@@ -32,4 +38,13 @@ def optimized(tx: optax.GradientTransformation, target: str) -> Module:
 
 
 def packed_fusions(match: Match, target: str) -> Check:
-    return Check(*(optimized(tx, target).fusions() for tx in (match.ours, match.stock)))
+    bound = _PER_LEAF[target] * len(SHAPES) + _OTHERS
+    return Check(optimized(match.ours, target).fusions(), bound)
+
+
+def packed_row(name: str, target: str, folder: Path) -> dict[str, Check]:
+    """An optimizer's check, and stock's count, which has no bound. The program is saved."""
+    match = PACKED[name]
+    (folder / f"{name}.{target}.packed.hlo").write_text(optimized(match.ours, target).text)
+    stock = Check(optimized(match.stock, target).fusions(), math.inf)
+    return {PACKED_FUSIONS: packed_fusions(match, target), "stock's on those": stock}

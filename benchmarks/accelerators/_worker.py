@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks._optimizers import MATCHES
 from benchmarks.accelerators._checks import checks_for, measure, save_programs
 from benchmarks.accelerators._faults import FAULTS
-from benchmarks.accelerators._packed import PACKED, PACKED_FUSIONS, optimized, packed_fusions
+from benchmarks.accelerators._packed import PACKED, PACKED_FUSIONS, packed_fusions, packed_row
 
 PLANTED = "planted faults"
 
@@ -21,9 +21,7 @@ def main(target: str, folder: Path, names: list[str]) -> None:
         rows[name] = {check: measure(check, match, target) for check in checks}
         save_programs(name, match, target, folder)
         if name in PACKED:
-            rows[name][PACKED_FUSIONS] = packed_fusions(PACKED[name], target)
-            text = optimized(PACKED[name].ours, target).text
-            (folder / f"{name}.{target}.packed.hlo").write_text(text)
+            rows[name] |= packed_row(name, target, folder)
         failed = ", ".join(check for check, result in rows[name].items() if not result.ok)
         print(f"{target}: {name}: {f'FAILED {failed}' if failed else 'ok'}", flush=True)
     rows[PLANTED] = {check: measure(check, FAULTS[check], target) for check in checks}

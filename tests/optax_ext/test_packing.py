@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+from collections import OrderedDict
 from functools import partial
 
 import flax.linen as nn
@@ -138,6 +139,13 @@ def test_other_parameters_are_refused(change, message):
         lion().update(other, lion().init(alike_params()), other)
 
 
+def test_parameters_in_another_order_are_refused():
+    params = {"a": jnp.ones(2), "b": jnp.ones(2), "c": jnp.ones(1), "d": jnp.ones(3)}
+    other = OrderedDict(reversed(params.items()))
+    with pytest.raises(ValueError, match="in another order"):
+        lion().update(other, lion().init(params), other)
+
+
 def test_checkpoints_open_only_with_their_own_packing(tmp_path):
     def params(halves):  # Both packings have two packs, of the same shapes and dtypes of state.
         return {k: jnp.full(3, ord(k), "bfloat16" if k in halves else "float32") for k in "abcd"}
@@ -215,6 +223,7 @@ def test_the_hessian_and_the_diagnostics_of_a_part_of_the_tree():
     assert 0 < numbers["sophia_unclipped"] < 1
 
 
+@pytest.mark.slow
 @each_form
 def test_derivatives_and_batches(name):
     def loss(rate, pack):
@@ -277,6 +286,7 @@ def test_train_state_leaves_a_partitioned_leaf_alone():
 SPECS = {key: P("x") if key in "bce" else P() for key in MASK}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @each_form
 def test_on_a_mesh_the_packing_is_the_same_under_jit_and_outside_it(name, kind):
