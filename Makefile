@@ -12,7 +12,7 @@ FIRST_IMPORTS = import flax.linen, flax.nnx, hypothesis.strategies, matplotlib.f
 	orbax.checkpoint, sklearn.datasets, torch._dynamo
 PYTEST = -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: parity test test-types test-quick test-slow test-all test-latest test-oldest accelerators bench claims
+.PHONY: parity test test-types test-quick test-slow test-all test-latest test-oldest test-ports accelerators bench claims
 
 parity: .venv/.examples
 	$(BIN)/optax-parity check
@@ -39,7 +39,8 @@ test-all: test test-slow
 test-latest:
 	$(LATEST_PYTHON) -m venv .venv-latest
 	.venv-latest/bin/python $(PIP) --upgrade jax optax flax orbax-checkpoint pytest pytest-xdist -e .
-	.venv-latest/bin/python $(PYTEST) tests/optax_ext --ignore tests/optax_ext/interop
+	.venv-latest/bin/python $(PYTEST) tests/optax_ext tests/parity_tests/test_jaxpr.py \
+		--ignore tests/optax_ext/interop
 
 # The whole suite on the lower bounds in pyproject.toml.
 test-oldest:
@@ -48,6 +49,17 @@ test-oldest:
 	.venv-oldest/bin/python $(PIP) -c .venv-oldest/bounds.txt -e '.[dev]'
 	.venv-oldest/bin/python $(TIMM)
 	.venv-oldest/bin/python $(PYTEST)
+
+# The model checker on the Flax ports of transformers 4, which has a folder of its own. pytest would
+# otherwise look there for the plugin of the newer hub client.
+test-ports: .venv/.dev .ports/.installed
+	PYTHONPATH=.ports PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest \
+		tests/parity_tests/test_transformers_ports.py
+
+.ports/.installed: Makefile | .venv/.dev
+	$(BIN)/python $(PIP) --no-deps --upgrade --target .ports \
+		transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
+	touch $@
 
 accelerators: .venv/.examples
 	$(BIN)/python -m benchmarks.accelerators

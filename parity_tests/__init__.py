@@ -1,4 +1,4 @@
-"""Check that a PyTorch optimizer and an Optax transformation take the same steps.
+"""Check that an optimizer or a model does the same in PyTorch and in JAX.
 
 Data flows one way: a problem, two runs, measurements, findings, and then text.
 
@@ -6,23 +6,37 @@ Data flows one way: a problem, two runs, measurements, findings, and then text.
   error as a share of the distance that the leaf has travelled. After a mismatch it runs probes,
   such as zero gradients to show the weight decay alone. After a match it looks ahead, at later
   steps, huge gradients and larger leaves.
+- `_model` holds `compare_models`. It runs a model and its port on the same weights, and finds the
+  first operation whose result, gradient or running statistic differs.
 - A `Finding` is one conclusion: its kind, where it shows, and the evidence. Code decides by the
   kind, and never by the wording.
-- `_report` holds the `Report`, which shows measurements and findings as text, HTML, JSON or a plot.
+- `_report` holds `Report` and `ModelReport`, which show the results as text, HTML, JSON or a plot.
 - A `Pair` is two optimizers with the cases to try them on. `pairs` has this project's own, and
   `_cli` runs them, or the user's, as `optax-parity`.
 """
 
 from typing import TYPE_CHECKING, Any
 
+from parity_tests._model._compare import assert_models_match, compare_models
 from parity_tests._optimizer._compare import assert_parity, compare
 from parity_tests._optimizer._pair import Case, Pair
-from parity_tests._report import Finding, Report
+from parity_tests._report import Finding, ModelReport, Report
 
 if TYPE_CHECKING:
     from parity_tests._config_file import read_config
 
-__all__ = ["Case", "Finding", "Pair", "Report", "assert_parity", "compare", "read_config"]
+__all__ = [
+    "Case",
+    "Finding",
+    "ModelReport",
+    "Pair",
+    "Report",
+    "assert_models_match",
+    "assert_parity",
+    "compare",
+    "compare_models",
+    "read_config",
+]
 
 
 def __getattr__(name: str) -> Any:

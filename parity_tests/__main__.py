@@ -34,14 +34,19 @@ def _count(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="optax-parity",
-        description="Check that optimizers take the same steps in PyTorch and in Optax.",
+        description="Check that optimizers or models do the same in PyTorch and in JAX.",
         epilog="Exits 0 for a match, 1 for a mismatch, and 2 if it could not run.",
     )
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("list", help="list the built-in pairs")
     check = commands.add_parser("check", help="compare pairs step by step", epilog=parser.epilog)
     add = check.add_argument
-    add("names", nargs="*", metavar="NAME", help="a built-in pair (default: all), or module:pair")
+    add(
+        "names",
+        nargs="*",
+        metavar="NAME",
+        help="a built-in pair (default: all), module:pair or module:port",
+    )
     add("--config", action="append", default=[], metavar="FILE", help="a YAML, JSON or TOML config")
     add("--total-steps", type=_positive, metavar="N", help="of a config that counts in epochs")
     add("--steps", type=_positive, help=f"steps per case (default: {DEFAULT_STEPS})")

@@ -1,5 +1,6 @@
 """What `optax-parity check` and `optax-parity list` do and print."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +15,9 @@ from rich.text import Text
 from parity_tests._extras import require
 from parity_tests._optimizer._judge import FLOAT64_TOLERANCE
 from parity_tests._optimizer._pair import Pair
-from parity_tests._report import Report, printable, write_json
+from parity_tests._report import ModelReport, Report, printable, write_json
+
+from ._ports import Port
 
 
 @dataclass
@@ -99,19 +102,21 @@ def _prepare(json: Path | None, plot: Path | None) -> None:
             raise ValueError(f"cannot make the folder of {path}: {error.strerror}") from None
 
 
-def _run(pairs: Mapping[str, Pair], settings: Mapping[str, Any]) -> list[_Result]:
+def _progress(*columns: progress.ProgressColumn) -> progress.Progress:
     console = _console(stderr=True)
-    bar = progress.Progress(
-        progress.BarColumn(),
-        progress.MofNCompleteColumn(),
+    return progress.Progress(
+        *columns,
         progress.TimeElapsedColumn(),
         progress.TextColumn("{task.description}", markup=False),
         console=console,
         transient=True,
         disable=not console.is_terminal,
     )
+
+
+def _run(pairs: Mapping[str, Pair], settings: Mapping[str, Any]) -> list[_Result]:
     results = [_Result(name) for name in pairs]
-    with bar:
+    with _progress(progress.BarColumn(), progress.MofNCompleteColumn()) as bar:
         task = bar.add_task("", total=sum(len(pair.cases) for pair in pairs.values()))
         for result, pair in zip(results, pairs.values(), strict=True):
             bar.update(task, description=printable(result.name))
@@ -149,14 +154,45 @@ def _show(results: list[_Result], *, devices: bool) -> None:
         console.print("A match above 1e-9 has a looser bound, as for state in lower precision.")
 
 
+def _run_ports(
+    ports: Mapping[str, Port], steps: int | None
+) -> tuple[dict[str, ModelReport], list[str]]:
+    """Compare and print each pair of models. Return the reports and the errors."""
+    reports, errors = {}, []
+    for name, port in ports.items():
+        try:
+            with _progress(progress.SpinnerColumn()) as bar:
+                show = functools.partial(_describe, bar, bar.add_task(printable(name)), name)
+                reports[name] = port.compare(steps, show)
+        except (Exception, SystemExit) as error:
+            errors.append(f"{name}: {type(error).__name__}: {error}")
+        else:
+            _console().print(printable(name), style="bold", soft_wrap=True)
+            _console().print(f"{reports[name]}\n", soft_wrap=True)
+    return reports, errors
+
+
+def _describe(bar: progress.Progress, task: progress.TaskID, name: str, work: str) -> None:
+    bar.update(task, description=printable(f"{name}: {work}"))
+
+
 def check(
-    pairs: Mapping[str, Pair], settings: Mapping[str, Any], json: Path | None, plot: Path | None
+    targets: Mapping[str, Pair | Port],
+    settings: Mapping[str, Any],
+    json: Path | None,
+    plot: Path | None,
 ) -> bool:
-    """Compare every case of `pairs`, and return whether all match. Raise if one cannot run."""
+    """Compare every target, and return whether all match. Raise if one cannot run."""
+    ports = {name: target for name, target in targets.items() if isinstance(target, Port)}
+    pairs = {name: target for name, target in targets.items() if isinstance(target, Pair)}
+    if not pairs and (unused := settings.keys() - {"steps"}):
+        raise ValueError(f"--{min(unused)} is for optimizers; of the settings, models take --steps")
     _prepare(json, plot)
     results = _run(pairs, settings)
-    errors = [result.error for result in results if result.error]
+    models, errors = _run_ports(ports, settings.get("steps"))
+    errors += [result.error for result in results if result.error]
     ok = not errors and not any(result.failures or result.late for result in results)
+    ok = ok and all(models.values())
     ran = [result for result in results if result.reports]
     if ran:
         _show(results, devices="device" in settings)
@@ -166,19 +202,21 @@ def check(
             for result in results
             for case, report in result.reports
         ]
+        reports += [{"pair": name, **report.to_dict()} for name, report in models.items()]
         write_json({"ok": ok, "errors": errors, "reports": reports}, json)
-    if plot and ran:
+    if plot and (ran or models):
         from parity_tests._report._plot import save_plot
 
         panels = {result.name: result.telling_case() for result in ran}
-        save_plot({f"{name} ({case})": report for name, (case, report) in panels.items()}, plot)
+        titled = {f"{name} ({case})": report for name, (case, report) in panels.items()}
+        save_plot({**titled, **models}, plot)
     if errors:
         others = f" ({len(errors) - 1} more pairs could not run)" * (len(errors) > 1)
         raise ValueError(errors[0] + others)
     return ok
 
 
-def list_pairs(pairs: Mapping[str, Pair]) -> None:
+def list_pairs(pairs: Mapping[str, Any]) -> None:
     """Print each pair with its cases."""
     table = _table(Column("optimizer", no_wrap=True), Column("cases", justify="right"), "covers")
     for name, pair in pairs.items():

@@ -1,9 +1,9 @@
-"""Find the pairs that the command line names."""
+"""Find the pairs and the ports that the command line names."""
 
 import dataclasses
 import functools
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from parity_tests.pairs import left_out, load_pairs
 
 from ._config_target import config_target
 from ._folders import Folder, import_file
+from ._ports import Port, checked_port
 
 _OWN_HORIZON = 10_000  # Our own pairs have nothing that begins later.
 
@@ -30,7 +31,7 @@ class _UsersPair(Pair):
             return self.pair.compare(case, **settings)
 
 
-def _users_pair(target: str, folder_at: Callable[[Path], Folder]) -> Pair:
+def _users_pair(target: str, folder_at: Callable[[Path], Folder]) -> Pair | Port:
     """Load `module:name`, looking in the working folder too, or `file.py:name`."""
     module, _, name = target.rpartition(":")
     if not module or not name:
@@ -46,12 +47,14 @@ def _users_pair(target: str, folder_at: Callable[[Path], Folder]) -> Pair:
             loaded = import_file(file) if file else importlib.import_module(module)
         except (Exception, SystemExit) as error:
             raise ValueError(f"cannot import {module}: {type(error).__name__}: {error}") from error
-        pair = _as_pair(getattr(loaded, name, None), target)
+        pair = _as_target(getattr(loaded, name, None), target)
+    if isinstance(pair, Mapping):
+        return checked_port(pair, target, folder)
     sides = pair.make_torch, pair.make_optax
     return _UsersPair(*sides, cases=pair.cases, settings=pair.settings, pair=pair, folder=folder)
 
 
-def _as_pair(found: Any, target: str) -> Pair:
+def _as_target(found: Any, target: str) -> Pair | Mapping[str, Any]:
     module, _, name = target.rpartition(":")
     if found is None:
         raise ValueError(f"{module} has no attribute {name!r}")
@@ -62,10 +65,11 @@ def _as_pair(found: Any, target: str) -> Pair:
             raise ValueError(f"{target}() raised {type(error).__name__}: {error}") from error
     if type(found) in (tuple, list) and len(found) == 2:
         found = Pair(*found)
-    if not isinstance(found, Pair):
+    if not isinstance(found, Pair | Mapping):
         raise ValueError(
-            f"{target} must be a parity_tests.Pair, a tuple (make_torch, tx) or a function that "
-            f"returns one, got {type(found).__name__}"
+            f"{target} must be a parity_tests.Pair, a tuple (make_torch, tx), a dict of the "
+            f"arguments of compare_models or a function that returns one, "
+            f"got {type(found).__name__}"
         )
     return found
 
@@ -95,13 +99,13 @@ def _own_pairs(name: str) -> dict[str, Pair]:
 
 def find_pairs(
     names: Sequence[str], configs: Sequence[str], total_steps: int | None = None
-) -> dict[str, Pair]:
+) -> dict[str, Pair | Port]:
     """Return the pairs for these names and config files; or all of ours if there are none."""
     if total_steps and not configs:
         raise ValueError(
             "--total-steps goes with --config; to set the length of a check, use --steps"
         )
-    pairs = {path: config_target(path, total_steps) for path in configs}
+    pairs: dict[str, Pair | Port] = {path: config_target(path, total_steps) for path in configs}
     require("torch")
     folder_at = functools.cache(Folder)
     for name in names:

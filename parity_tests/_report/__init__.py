@@ -1,6 +1,9 @@
 """What a check found, and the forms in which it is shown. Nothing here runs an optimizer."""
 
-from ._report import Report, write_json
+from ._model_report import ModelReport
+from ._model_results import Point
+from ._report import Report
 from ._results import Finding, Kind, printable
+from ._shown import write_json
 
-__all__ = ["Finding", "Kind", "Report", "printable", "write_json"]
+__all__ = ["Finding", "Kind", "ModelReport", "Point", "Report", "printable", "write_json"]

@@ -1,4 +1,4 @@
-"""Plots of error against step."""
+"""Plots of error against step, and saving the plots of several reports as one."""
 
 import math
 import os
@@ -10,6 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from ._depth_plot import draw_depth
+from ._model_results import ModelResults
 from ._results import Results, printable
 
 _NAMED_LEAVES = 10
@@ -47,14 +49,18 @@ def _draw(axes: Axes, title: str, report: Results) -> None:
         text.set(parse_math=False, fontsize="small")
 
 
-def save_plot(reports: Mapping[str, Results], path: str | os.PathLike[str]) -> None:
+def save_plot(reports: Mapping[str, Results | ModelResults], path: str | os.PathLike[str]) -> None:
     """Save one panel for each report, under its title."""
     columns = math.ceil(math.sqrt(len(reports) / 2))
     rows = math.ceil(len(reports) / columns)
-    longest = max(len(leaf) for report in reports.values() for leaf in report.errors)
+    longest = max(len(x) for each in reports.values() for x in getattr(each, "errors", [" " * 42]))
     width = 7 + min(longest, 80) / 14
     figure = Figure(figsize=(width * columns, 4 * rows), layout="constrained")
     for index, (title, report) in enumerate(reports.items(), 1):
-        _draw(figure.add_subplot(rows, columns, index), title, report)
+        axes = figure.add_subplot(rows, columns, index)
+        if isinstance(report, ModelResults):
+            draw_depth(axes, title, report)
+        else:
+            _draw(axes, title, report)
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=120 if columns == 1 else 80)

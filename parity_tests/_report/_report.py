@@ -1,30 +1,20 @@
 """The result of a comparison, as data, text, HTML and JSON."""
 
 import dataclasses
-import html
-import json
 import os
-import textwrap
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from parity_tests._extras import require
 
 from ._results import Results, printable
+from ._shown import Shown, tagged, wrapped
 
 _LEAVES_SHOWN = 8
 
 
-def write_json(data: Any, path: str | os.PathLike[str]) -> None:
-    """Write `data` to `path`, creating its folder."""
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_text(json.dumps(data, allow_nan=False) + "\n", encoding="utf-8")
-
-
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
-class Report(Results):
+class Report(Results, Shown):
     """What `compare` found. It is true if the two sides match.
 
     Attributes:
@@ -52,18 +42,6 @@ class Report(Results):
         errors: For each leaf, its error at each recorded step.
         tolerances: For each leaf, its tolerance at each recorded step.
     """
-
-    def __bool__(self) -> bool:
-        return self.ok
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return `ok` and every attribute as plain data, with None for a non-finite number."""
-        text = json.dumps({"ok": self.ok, **vars(self)}, default=vars)
-        return json.loads(text, parse_constant=lambda _: None)  # JSON has no NaN or infinity.
-
-    def save_json(self, path: str | os.PathLike[str]) -> None:
-        """Write `to_dict()` to `path`."""
-        write_json(self.to_dict(), path)
 
     def save_plot(self, path: str | os.PathLike[str]) -> None:
         """Draw each leaf's error against the step, with the tolerance. The suffix is the format."""
@@ -108,10 +86,7 @@ class Report(Results):
     def __repr__(self) -> str:
         lines = [self._headline()]
         for note in self._notes():
-            lines += textwrap.wrap(
-                printable(note), 78, initial_indent="- ", subsequent_indent="  ",
-                break_on_hyphens=False,
-            )  # fmt: skip
+            lines += wrapped(note, "- ")
         if not self.ok:
             rows = self._rows()
             width = max(len(row[0]) for row in rows)
@@ -120,9 +95,6 @@ class Report(Results):
         return "\n".join([*lines, *self._setting()])
 
     def _repr_html_(self) -> str:
-        def tagged(tag: str, texts: Any) -> str:
-            return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
-
         header, *rows = self._rows()
         body = "".join(f"<tr>{tagged('td', row)}</tr>" for row in rows)
         return (

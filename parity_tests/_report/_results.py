@@ -35,6 +35,21 @@ class Kind(enum.StrEnum):
     ROUNDING = "Rounding"
     NOT_FINITE = "Not finite"
     NO_MOVEMENT = "No movement"
+    PADDING = "Padding"
+    ACTIVATION = "Activation"
+    NORMALISATION = "Normalisation"
+    AXES = "Order of axes"
+    ORDER = "Order of parts"
+    SCALE = "Scale"
+    CONSTANT = "Constant"
+    MASK = "Mask"
+    HEADS = "Attention heads"
+    POSITIONS = "Positions"
+    INPUT = "Input"
+    OPERATION = "Operation"
+    LOSS = "Loss"
+    GRADIENT = "Gradient"
+    FROZEN = "Frozen weight"
     UNKNOWN = "Unknown"
 
     def found(self, evidence: str, **place: Any) -> list["Finding"]:
@@ -52,6 +67,16 @@ class Finding:
         leaves: The leaves that it is confined to. Empty if it is not confined.
         step: The step, counted from 1, if the finding is about one.
         offset: For "Schedule off", the steps by which Optax's schedule is ahead.
+        cause: The finding as text if it names a cause, and None if it only says what was seen.
+        stage: "forward", "backward", "buffers" or "update". This and the rest are set by
+            `compare_models` alone.
+        module: PyTorch's dotted name for the first module with the fault. It is "" for the model's
+            own `forward` and for the loss.
+        modules: Every module that has it.
+        operation: PyTorch's name for the operation, such as "conv2d".
+        torch_source: "file:line" of that operation, in your code.
+        jax_source: The same for its counterpart in JAX.
+        size: The difference, as a share of the size of what differs.
     """
 
     kind: Kind
@@ -60,6 +85,18 @@ class Finding:
     leaves: list[str] = dataclasses.field(default_factory=list)
     step: int | None = None
     offset: int = 0
+    stage: str | None = None
+    module: str | None = None
+    modules: list[str] = dataclasses.field(default_factory=list)
+    operation: str | None = None
+    torch_source: str | None = None
+    jax_source: str | None = None
+    size: float | None = None
+    cause: str | None = dataclasses.field(init=False)
+
+    def __post_init__(self) -> None:
+        is_named = self.kind not in (Kind.UNKNOWN, Kind.NOT_FINITE)
+        object.__setattr__(self, "cause", str(self) if is_named else None)
 
     def __str__(self) -> str:
         amount = ("", " by one", " by two", " by three")[abs(self.offset)]

@@ -1,0 +1,132 @@
+"""The two public entry points."""
+
+import math
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from parity_tests._extras import require
+from parity_tests._report import ModelReport
+
+if TYPE_CHECKING:  # JAX loads late, so that the command can catch an interrupt meanwhile.
+    import optax
+
+DEFAULT_STEPS = 5
+
+
+def _check_count(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
+        raise ValueError(f"{name} must be an integer of at least 1, got {value!r}")
+
+
+def compare_models(
+    torch_model: Any,
+    jax_model: Any,
+    batches: Iterable[Any],
+    *,
+    torch_loss: Callable[[Any, Any], Any],
+    jax_loss: Callable[[Any, Any], Any],
+    make_torch: Callable[[Any], Any] | None = None,
+    tx: "optax.GradientTransformation | None" = None,
+    steps: int | None = None,
+    named: bool = False,
+    accumulate: int = 1,
+    max_grad_norm: float | None = None,
+    rename: Any = None,
+    layouts: Mapping[Any, Any] | None = None,
+    stack: Mapping[str, int] | None = None,
+    ignore: Any = None,
+    progress: Callable[[str], Any] | None = None,
+) -> ModelReport:
+    """Run a PyTorch model and its JAX port on the same weights, and find where they differ.
+
+    It works on copies, in float64, with dropout off. The stages are `forward`, `backward`,
+    `buffers` and, given the optimizers, `update`.
+
+    Args:
+        torch_model: A `torch.nn.Module`, in the mode that it is trained in.
+        jax_model: An NNX module, an Equinox module or `(module, state)`, Linen's variables, or any
+            tree of parameters. It gets PyTorch's weights.
+        batches: An iterable of batches. Each is any tree of NumPy arrays or tensors.
+        torch_loss: `(model, batch) -> scalar`.
+        jax_loss: `(model, batch) -> scalar`, where `model` is like `jax_model`. To check Linen's or
+            Equinox's batch statistics, return `(scalar, new state)`.
+        make_torch: Takes a list of parameters; returns an optimizer, or a tuple of optimizers
+            and schedulers.
+        tx: The Optax transformation for the JAX model's parameters.
+        steps: The most batches to read, and the number that `update` trains on, going round if
+            there are fewer. By default it is 5 times `accumulate`.
+        named: Give `make_torch` a dict from names to parameters instead of a list.
+        accumulate: PyTorch's loop steps once for so many batches, on the mean of their gradients.
+        max_grad_norm: PyTorch's loop calls `clip_grad_norm_` with this before each step.
+        rename: As for `optax_ext.interop.to_optax`.
+        layouts: Likewise.
+        stack: Likewise.
+        ignore: Likewise. What it names is not copied or compared.
+        progress: Called with a few words as each part of the work begins.
+
+    Raises:
+        ValueError: If the models cannot be compared. It says what to change.
+
+    Example:
+        >>> import numpy as np, torch
+        >>> from flax import nnx
+        >>> report = compare_models(
+        ...     torch.nn.LayerNorm(4),
+        ...     nnx.LayerNorm(4, rngs=nnx.Rngs(0)),
+        ...     [np.random.default_rng(0).normal(size=(3, 4))],
+        ...     torch_loss=lambda model, x: (model(x) * x).sum(),
+        ...     jax_loss=lambda model, x: (model(x) * x).sum(),
+        ... )
+        >>> print(report.findings[0].cause)
+        Eps: PyTorch's eps is 1e-05, and JAX's is 1e-06.
+    """
+    require("torch")
+    import torch
+
+    from ._batches import first_batches
+    from ._jax_side import JaxSide
+    from ._stages import run_stages
+    from ._torch_side import TorchSide
+    from ._trials import Bench
+    from ._update import Loop, UpdateStage
+
+    for name, loss in (("torch_loss", torch_loss), ("jax_loss", jax_loss)):
+        if not callable(loss):
+            raise TypeError(f"{name} must be a function of (model, batch), got {loss!r}")
+    _check_count("accumulate", accumulate)
+    _check_count("steps", steps := DEFAULT_STEPS * accumulate if steps is None else steps)
+    if (make_torch is None) != (tx is None):
+        raise ValueError("make_torch and tx go together: give both or neither")
+    if make_torch is None and (named or accumulate > 1 or max_grad_norm is not None):
+        raise ValueError("named, accumulate and max_grad_norm need make_torch and tx")
+    if make_torch is not None and not (callable(make_torch) and hasattr(tx, "update")):
+        raise TypeError(
+            "make_torch must be a function of the parameters, and tx an Optax transformation"
+        )
+    if max_grad_norm is not None and not 0 < max_grad_norm < math.inf:
+        raise ValueError(f"max_grad_norm must be a positive number, got {max_grad_norm!r}")
+    if steps < accumulate:
+        raise ValueError(f"with accumulate={accumulate}, steps must be at least that, got {steps}")
+
+    with torch.inference_mode(False), torch.random.fork_rng([]):  # A loader draws a seed.
+        ours, chosen = TorchSide(torch_model, torch_loss), first_batches(batches, steps)
+        naming = {"rename": rename, "layouts": layouts, "stack": stack, "ignore": ignore}
+        theirs = JaxSide(jax_model, jax_loss, ours.model, **naming)
+        bench, update = Bench(ours, theirs, progress or (lambda _: None)), None
+        if make_torch is not None:
+            loop = Loop(make_torch, named, accumulate, max_grad_norm)
+            update = UpdateStage(bench, loop, tx, chosen, steps)
+        with ours.settings():
+            return run_stages(bench, chosen, update)
+
+
+def assert_models_match(
+    torch_model: Any, jax_model: Any, batches: Iterable[Any], **options: Any
+) -> ModelReport:
+    """Run `compare_models`, and raise its report as an AssertionError if it has a finding."""
+    __tracebackhide__ = True  # pytest then points at the caller.
+    report = compare_models(torch_model, jax_model, batches, **options)
+    if not report.ok:
+        raise AssertionError(str(report))
+    return report

@@ -1,0 +1,35 @@
+"""The errors that float32 would make, put into a float64 run to measure what they change."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+FLOAT32_BITS = 24
+
+
+def rounded(x: Tensor, bits: int) -> Tensor:
+    """Round to so many binary digits, whatever the range."""
+    half = 2 ** (52 - bits)
+    result = ((x.contiguous().view(torch.int64) + half) & -2 * half).view(torch.float64)
+    return torch.where(result.isfinite() & x.isfinite(), result, x)
+
+
+def blurred(table: Tensor, bits: int) -> Tensor:
+    """Give a table of sines and cosines the error of its angles, which grows with the position."""
+    shape = table.squeeze().shape
+    if len(shape) < 2 or not table.numel() or table.abs().max() > 1 or not table.frac().any():
+        return table
+    rows = np.arange(shape[0]).reshape(-1, *[1] * (len(shape) - 1))
+    noise = 2.0 ** -(bits + 3) * rows * np.random.default_rng(bits).uniform(-1, 1, shape)
+    return table + torch.from_numpy(noise).to(table).view_as(table) * (table.frac() != 0)
+
+
+def round_in_place(result: Tensor, inputs: list[Tensor], bits: int, *, is_activation: bool) -> None:
+    """Round a result, unless that would change a weight, a constant or an array of the user's."""
+    address = result.untyped_storage().data_ptr()
+    others = [
+        x for x in inputs if x.layout == torch.strided and not (is_activation and x is result)
+    ]
+    is_shared = any(x.untyped_storage().data_ptr() == address for x in others)
+    if inputs and not is_shared and 0 not in result.stride():
+        result.data.copy_(rounded(result.data, bits))

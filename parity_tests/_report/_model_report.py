@@ -1,0 +1,102 @@
+"""The result of comparing two models, as text and HTML."""
+
+import dataclasses
+import os
+
+from parity_tests._extras import require
+
+from ._model_results import ModelResults
+from ._results import Finding, printable
+from ._shown import Shown, tagged, wrapped
+
+
+def _title(finding: Finding) -> str:
+    what = f"step {finding.step}" if finding.stage == "update" else finding.operation
+    parts = [finding.module or "outside any submodule", what, f"off by {finding.size:.0e}"]
+    return f"{finding.stage}: {', '.join(filter(None, parts))}"
+
+
+def _details(finding: Finding) -> list[str]:
+    others = finding.modules[1:]
+    more = f" and {len(others) - 3} more" * (len(others) > 3)
+    rows = {
+        "PyTorch": finding.torch_source,
+        "JAX": finding.jax_source,
+        "also in": ", ".join(others[:3]) + more,
+    }
+    return [f"{name + ':':8} {text}" for name, text in rows.items() if text]
+
+
+@dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
+class ModelReport(ModelResults, Shown):
+    """What `compare_models` found. It is true if the models match.
+
+    Every error is a distance as a share of the size of what is compared.
+
+    Attributes:
+        findings: The faults, by stage and then from the first layer to the last.
+        notes: What is worth knowing but is no fault, as text.
+        stages: The stages that were checked.
+        is_complete: Whether the loss and every gradient agree once PyTorch does what the findings
+            say that JAX does. If not, more faults may hide behind the last one.
+        loss_error: The error of the loss. After a match it is the worst of any batch, on the
+            given weights.
+        gradient_errors: Likewise for the gradient of each parameter.
+        forward_errors: For each result of PyTorch's forward pass, its `position`, `module`,
+            `operation` and `error`, which is against the nearest value in JAX.
+        explained_errors: The same with the causes in place, if they explain everything.
+        update_errors: The worst error of a weight after each step, against the distance travelled.
+        trial: The weights and the batch that `forward_errors` come from.
+        batches: The number of batches that were read.
+        device: Where each side ran.
+        versions: The versions of Python and the libraries.
+    """
+
+    def save_plot(self, path: str | os.PathLike[str]) -> None:
+        """Draw the error along the depth of the model. The suffix is the format."""
+        require("matplotlib")
+        from ._plot import save_plot
+
+        save_plot({"": self}, path)
+
+    def _summary(self) -> str:
+        worst = max(self.gradient_errors.values())
+        if not any(finding.stage in ("forward", "backward") for finding in self.findings):
+            text = f"The loss agrees to {self.loss_error:.0e}, and every gradient to {worst:.0e}."
+            if self.ok and self.update_errors:
+                count, error = len(self.update_errors), max(self.update_errors)
+                text += f" Over {count} steps the weights agree to {error:.0e}"
+                text += " of the distance travelled."
+            return text
+        text = f"The loss is off by {self.loss_error:.0e}, and the worst gradient by {worst:.0e}."
+        if self.is_complete:
+            return f"{text} With these causes in place, the loss and every gradient agree."
+        return f"{text} More faults may show once these are mended."
+
+    def _setting(self) -> list[str]:
+        batches = f"{self.batches} batch{'es' * (self.batches > 1)}"
+        return [
+            f"{batches}, float64, PyTorch on {self.device['torch']}, JAX on {self.device['jax']}",
+            ", ".join(f"{name} {version}" for name, version in self.versions.items()),
+        ]
+
+    def __repr__(self) -> str:
+        lines = [self._headline(), *wrapped(self._summary(), "")]
+        for number, finding in enumerate(self.findings, 1):
+            lines += ["", f"{number}. {printable(_title(finding))}", *wrapped(str(finding), "   ")]
+            lines += [f"   {printable(detail)}" for detail in _details(finding)]
+        if self.notes:
+            lines += ["", "Notes", *(line for note in self.notes for line in wrapped(note, "- "))]
+        return "\n".join([*lines, "", *self._setting()])
+
+    def _repr_html_(self) -> str:
+        findings = "".join(
+            f"<li>{tagged('strong', [_title(finding)])}{tagged('div', [str(finding)])}"
+            f"{tagged('pre', [chr(10).join(_details(finding))])}</li>"
+            for finding in self.findings
+        )
+        return (
+            f"<div>{tagged('strong', [self._headline()])}{tagged('p', [self._summary()])}"
+            f"<ol>{findings}</ol><ul>{tagged('li', self.notes)}</ul>"
+            f"{tagged('small', ['; '.join(self._setting())])}</div>"
+        )
