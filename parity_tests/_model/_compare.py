@@ -86,10 +86,11 @@ def compare_models(
 
     from ._batches import first_batches
     from ._jax_side import JaxSide
+    from ._loop import Loop
     from ._stages import run_stages
     from ._torch_side import TorchSide
     from ._trials import Bench
-    from ._update import Loop, UpdateStage
+    from ._update import UpdateStage
 
     for name, loss in (("torch_loss", torch_loss), ("jax_loss", jax_loss)):
         if not callable(loss):

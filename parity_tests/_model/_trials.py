@@ -166,7 +166,7 @@ class Trial:
         def watch(array: np.ndarray, site: Site, scalars: list[float]) -> None:
             is_weight = tuple(sorted(array.shape)) in large  # Or a weight's gradient.
             if not program.is_backward(site):
-                array = array[(*without_last(array.shape, self.lengths.jax), ...)]
+                array = np.asarray(array[without_last(array.shape, self.lengths.jax)])
             if not is_weight and (summary := fingerprint(array)) is not None:
                 watcher(
                     array, JaxValue(site, array.size, scalars, summary), program.is_backward(site)

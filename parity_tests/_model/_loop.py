@@ -1,0 +1,73 @@
+"""PyTorch's usual training loop, which accumulates and then clips, in the form of an optimizer."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from parity_tests._optimizer._torch_objects import optimizers_and_schedulers, step_scheduler
+
+
+@dataclasses.dataclass(frozen=True)
+class Loop:
+    """PyTorch's training loop. The fields after `max_grad_norm` are ways for a port to differ."""
+
+    make_torch: Callable[[Any], Any]
+    named: bool
+    accumulate: int
+    max_grad_norm: float | None
+    clips_each: bool = False
+    sums: bool = False
+    clip_eps: float = 1e-6
+
+    def __call__(self, params: Mapping[str, Any]) -> Any:
+        made = self.make_torch(dict(params) if self.named else list(params.values()))
+        optimizers, schedulers = optimizers_and_schedulers(made)
+        if self.accumulate > 1:
+            return _Accumulator(self, list(params.values()), optimizers, schedulers)
+        optimizers[0].register_step_pre_hook(
+            lambda *_: self.clip([p.grad for p in params.values()])
+        )
+        return made
+
+    def clip(self, gradients: Sequence[Any]) -> None:
+        """Clip as `clip_grad_norm_` does."""
+        if self.max_grad_norm is not None:
+            gradients = [each for each in gradients if each is not None]
+            total = torch.nn.utils.get_total_norm(gradients)
+            for gradient in gradients:
+                gradient.mul_((self.max_grad_norm / (total + self.clip_eps)).clamp(max=1))
+
+
+class _Accumulator:
+    """Stands for optimizers and schedulers that step once for several batches."""
+
+    def __init__(self, loop: Loop, params: list[Any], optimizers: Any, schedulers: Any) -> None:
+        self.loop, self.params, self.optimizers, self.schedulers = (
+            loop,
+            params,
+            optimizers,
+            schedulers,
+        )
+        self.param_groups = [group for each in optimizers for group in each.param_groups]
+        self.state, self.defaults = optimizers[0].state, optimizers[0].defaults
+        self.totals, self.count = [torch.zeros_like(p) for p in params], 0
+
+    def step(self) -> None:
+        loop, self.count = self.loop, self.count + 1
+        if loop.clips_each:
+            loop.clip([p.grad for p in self.params])
+        for p, total in zip(self.params, self.totals, strict=True):
+            total.add_(p.grad, alpha=1 if loop.sums else 1 / loop.accumulate)
+        if self.count % loop.accumulate:
+            return
+        if not loop.clips_each:
+            loop.clip(self.totals)
+        for p, total in zip(self.params, self.totals, strict=True):
+            p.grad = total
+        for optimizer in self.optimizers:
+            optimizer.step()
+        for scheduler in self.schedulers:
+            step_scheduler(scheduler, self.count // loop.accumulate, {})
+        self.totals = [torch.zeros_like(p) for p in self.params]
