@@ -12,6 +12,7 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
 
 
+@jax.custom_jvp
 def stored(tree: Any) -> Any:
     """The same values, computed once and kept in memory.
 
@@ -20,13 +21,30 @@ def stored(tree: Any) -> Any:
     """
     if not is_traced(tree):
         return tree
-    return lax.platform_dependent(tree, cpu=_through_a_branch, default=lax.optimization_barrier)
+    return lax.platform_dependent(tree, cpu=_through_a_loop, default=_barriers)
 
 
-def _through_a_branch(tree: Any) -> Any:
-    # For a CPU, XLA removes barriers before it fuses, but too late to see that this test is true.
-    always = lax.optimization_barrier(True)
-    return lax.cond(always, lambda: tree, lambda: jax.tree.map(jnp.zeros_like, tree))
+stored.defjvp(lambda primals, tangents: (stored(*primals), *tangents))
+
+
+def _barriers(tree: Any) -> Any:
+    # Under `shard_map`, one barrier for all would make every leaf vary over the same axes.
+    return jax.tree.map(lax.optimization_barrier, tree)
+
+
+def _through_a_loop(tree: Any) -> Any:
+    # For a CPU, XLA removes barriers before it fuses, but too late to see that this loop never
+    # runs. A branch would do too, but it copies what passes through it.
+    start = lax.optimization_barrier(False), tree
+    return lax.while_loop(lambda carry: carry[0], _barriers, start)[1]
+
+
+def in_one_kernel(*scalars: jax.Array) -> list[jax.Array]:
+    """The same scalars. A GPU would give each one, and each use of one, a kernel of its own."""
+    if not is_traced(scalars):
+        return list(scalars)
+    stack = jnp.stack(scalars)
+    return list(lax.platform_dependent(stack, cuda=lax.optimization_barrier, default=lambda x: x))
 
 
 @jax.custom_jvp
@@ -35,7 +53,7 @@ def unstacked(stacks: list[jax.Array]) -> list[list[jax.Array]]:
     if not is_traced(stacks):
         return _rows(stacks)
     return lax.platform_dependent(
-        stacks, cpu=_rows_at_run_time, default=lambda same: _rows(lax.optimization_barrier(same))
+        stacks, cpu=_rows_at_run_time, default=lambda same: _rows(_barriers(same))
     )
 
 
@@ -50,7 +68,7 @@ def _rows(stacks: list[jax.Array]) -> list[list[jax.Array]]:
 
 def _rows_at_run_time(stacks: list[jax.Array]) -> list[list[jax.Array]]:
     # An offset that XLA knew would be written into a kernel, and each row would need its own.
-    stacks, offsets = _through_a_branch((stacks, list(np.arange(max(map(len, stacks)), dtype="i"))))
+    stacks, offsets = _through_a_loop((stacks, list(np.arange(max(map(len, stacks)), dtype="i"))))
     return [[_row(x, k) for k in offsets[: len(x)]] for x in stacks]
 
 

@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from optax_ext._derivatives import sqrt, times
+from optax_ext._fusion import in_one_kernel
 from optax_ext._leaves import (
     Leaves,
     PyTree,
@@ -172,6 +173,7 @@ def prodigy(
             jnp.where(running, gain, 0.0)
             for gain in ((1 - b1) * d, (1 - b2) * d * d, d / d0 * (d if safeguard_warmup else a))
         )
+        gain1, gain2 = map(weak, in_one_kernel(gain1, gain2))
         mu = None if state.mu is None else accumulate(state.mu, keep1, gain1, grads)
         nu = accumulate(state.nu, keep2, gain2, [g * g for g in grads])
         sliced, now = (step.each(partial(_slice, stride=stride), x) for x in (grads, step.params))
@@ -183,6 +185,7 @@ def prodigy(
         )
         numerator = beta3 * weak(state.d_numerator) + d / d0 * a * total(progress, axis_name)
         denominator = total((jnp.sum(jnp.abs(x)) for x in s), axis_name)
+        numerator, denominator = map(weak, in_one_kernel(numerator, denominator))
         moving = running & (denominator != 0)
         d_hat = d_coef * numerator / jnp.where(moving, denominator, 1.0)
         first = state.d == jnp.asarray(d0, state.d.dtype)

@@ -117,9 +117,9 @@ TABLE: dict[str, Row] = {
         torch_options=dict(lr=1.0, d0=0.01, weight_decay=0.1, slice_p=2),
         move=Move(dict(lr=1.0, slice_p=3, d0=1e-3, use_bias_correction=True), _NO_DECAY, True),
         bounds=Bounds(
-            gpu_fusions=9,
-            reason="It keeps eight scalars, and holds them on a stopped step; stock keeps three. "
-            "On a GPU each is a kernel of one thread, however many leaves there are.",
+            gpu_fusions=2,
+            reason="It has more scalars to compute than stock, and on a GPU they take two more "
+            "kernels of a few threads, however many leaves there are.",
         ),
     ),
     "sophia": Row(

@@ -316,6 +316,18 @@ def test_shard_map_packs_the_replicated_leaves_and_refuses_a_pack_of_both_kinds(
         jax.jit(mapped(lambda p: step(tx, p, state)[0]))(params)
 
 
+def test_shard_map_follows_a_state_that_was_packed_outside_it():
+    tx, params = optax_ext.xadam(RATE, axis_name="x", pack=True), alike_params()
+    state, specs = tx.init(params), SPECS | {"c": P()}
+    state_specs = jax.tree.map(lambda x: P(None, "x") if x.shape == (2, 16, 17) else P(), state)
+    both = specs, state_specs
+    mapped = jax.shard_map(
+        partial(step, tx), mesh=mesh_of(AxisType.Auto), in_specs=both, out_specs=both
+    )
+    end, _ = jax.jit(mapped)(params, state)
+    assert_same_path(end, run(optax_ext.xadam(RATE), params, 1)[0], params)
+
+
 @pytest.mark.real_compiler
 def test_the_arithmetic_is_compiled_once_and_the_state_is_donated():
     def compiled(count):
