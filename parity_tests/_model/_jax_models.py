@@ -12,6 +12,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from optax_ext._paths import by_path
+
 Loss = Callable[[Any, Any], Any]
 
 
@@ -67,9 +69,8 @@ class Tree:
             model = {**self._collections, "params": model, **given}
         with linen.intercept_methods(self._without_dropout) if linen else contextlib.nullcontext():
             value, state = _with_state(loss(model, batch))
-        if not self.statistics or not isinstance(state, Mapping):
-            return value, None
-        return value, state.get("batch_stats", state)
+        new = state.get("batch_stats", state) if isinstance(state, Mapping) else None
+        return value, new if by_path(new).keys() == by_path(statistics).keys() else None
 
 
 class Nnx(Tree):

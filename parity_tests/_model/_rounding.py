@@ -10,8 +10,8 @@ FLOAT32_BITS = 24
 def rounded(x: Tensor, bits: int) -> Tensor:
     """Round to so many binary digits, whatever the range."""
     half = 2 ** (52 - bits)
-    result = ((x.contiguous().view(torch.int64) + half) & -2 * half).view(torch.float64)
-    return torch.where(result.isfinite() & x.isfinite(), result, x)
+    result = ((x.detach().contiguous().view(torch.int64) + half) & -2 * half).view(torch.float64)
+    return x + (result - x.detach()).nan_to_num(0, 0, 0)  # A gradient may be differentiated again.
 
 
 def blurred(table: Tensor, bits: int) -> Tensor:

@@ -32,6 +32,7 @@ class Search:
         last: The same trial with all the edits.
         reached: The position up to which the forward pass agrees with the edits.
         is_complete: Whether the gradients agree with them too.
+        stopped_by: The error that ended the search early, if one did.
     """
 
     trials: Sequence[Trial]
@@ -41,6 +42,7 @@ class Search:
     last: Comparison | None = None
     reached: float = np.inf
     is_complete: bool = False
+    stopped_by: str | None = None
     passed: list[Comparison] = dataclasses.field(default_factory=list)
 
     def _comparisons(self) -> Iterator[Comparison]:
@@ -68,8 +70,15 @@ class Search:
 
     def run(self) -> "Search":
         """Search until the sides agree, or until a fault cannot be passed."""
-        while len(self.faults) < _MOST_FAULTS and self._step():
-            pass
+        try:
+            while len(self.faults) < _MOST_FAULTS and self._step():
+                pass
+        except Exception as error:
+            if self.first is None:
+                raise
+            # The verdict stands, whatever became of the search for its place.
+            self.stopped_by = f"{type(error).__name__}: {error}"
+            self.faults, self.reached = self.faults or [_unplaced(self.first)], -1
         self.first = self.first or self.passed[0]
         same = [each for each in self.passed if each.trial is self.first.trial]
         self.last = same[0] if self.is_complete and same else None

@@ -2,21 +2,32 @@
 
 import functools
 import os
+import sys
 import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
 
-_FRAMEWORKS = {"torch", "jax", "jaxlib", "flax", "equinox", "optax", "einops", "jaxtyping"}
+_FRAMEWORKS = (
+    "torch",
+    "jax",
+    "jaxlib",
+    "flax",
+    "equinox",
+    "optax",
+    "einops",
+    "jaxtyping",
+    "parity_tests",
+)
 
 
 @functools.cache
 def _is_users(file: str) -> bool:
-    path = Path(file)
-    for folder in ("site-packages", "dist-packages"):
-        if folder in path.parts[:-1]:
-            return path.parts[path.parts.index(folder) + 1] not in _FRAMEWORKS
-    others = Path(__file__).parents[1], Path(sysconfig.get_path("stdlib"))
-    return not file.startswith(("<frozen", "<string")) and not any(map(path.is_relative_to, others))
+    path, loaded = Path(file), filter(None, map(sys.modules.get, _FRAMEWORKS))
+    if any(path.is_relative_to(folder) for module in loaded for folder in module.__path__):
+        return False
+    is_installed = bool({"site-packages", "dist-packages"}.intersection(path.parts))
+    is_pythons = path.is_relative_to(sysconfig.get_path("stdlib")) and not is_installed
+    return not is_pythons and not file.startswith(("<frozen", "<string"))
 
 
 def users_line(frames: Iterable[tuple[str, int]]) -> str | None:

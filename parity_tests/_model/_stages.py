@@ -80,6 +80,8 @@ def run_stages(bench: Bench, batches: list[Any], update: UpdateStage | None) -> 
     stages, findings = ["forward"], merged(search.faults)
     if search.is_complete or findings[-1].stage == "backward":
         stages.append("backward")
+    if search.stopped_by:
+        notes.append(f"The search for faults ended early, on {search.stopped_by}")
     if statistics := check_statistics(search):
         stages.append("buffers")
         findings += merged(statistics.faults)

@@ -323,7 +323,7 @@ class Tape(TorchFunctionMode):
             if is_watched:
                 numbers = tensor[without_last(shape, self._length)].numpy(force=True)
                 value.summary, value.sketch = fingerprint(numbers), sketch(numbers, 257)
-            if tensor.requires_grad and (is_watched or self.bits):
+            if not tensor.is_leaf and (is_watched or self.bits):
                 tensor.register_hook(functools.partial(self._on_gradient, value))
         if self.watch is not None and len(self.operations) >= self.watch.stop:
             raise Enough

@@ -314,3 +314,32 @@ def test_a_fault_is_found_behind_weights_that_start_at_zero():
     (finding,) = compare_models(**arguments).findings
     assert (finding.stage, finding.module) == ("forward", "b")
     assert "by 2" in finding.cause
+
+
+def test_a_difference_that_cannot_be_placed_still_fails(monkeypatch):
+    monkeypatch.setattr("parity_tests._model._search.explain_forward", lambda *_: 1 / 0)
+    report = compare_models(**mlp(jax.nn.relu))
+    (finding,) = report.findings
+    assert (finding.stage, finding.cause, report.is_complete) == ("forward", None, False)
+    assert "the loss is" in finding.evidence
+    assert "ZeroDivisionError" in report.notes[-1]
+
+
+@slow
+def test_a_loss_that_holds_a_gradient():
+    def torch_loss(net, x):
+        (slope,) = torch.autograd.grad(
+            net(x.requires_grad_()).square().mean(), x, create_graph=True
+        )
+        return slope.square().sum()
+
+    def jax_loss(p, x, through=lambda slope: slope):
+        return jnp.square(through(jax.grad(mlp()["jax_loss"], 1)(p, x))).sum()
+
+    def weaker(slope):  # The same values, with nine tenths of their gradient.
+        return 0.9 * slope + 0.1 * jax.lax.stop_gradient(slope)
+
+    assert_models_match(**mlp(torch_loss=torch_loss, jax_loss=jax_loss))
+    assert not compare_models(
+        **mlp(torch_loss=torch_loss, jax_loss=partial(jax_loss, through=weaker))
+    )

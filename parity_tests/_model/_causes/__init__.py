@@ -4,7 +4,8 @@ A variant is only a guess. It is run, and named as the cause only if the twins c
 teach the checker a new cause, add a function that yields variants to one of these lists.
 """
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Callable, Iterable
 
 from parity_tests._report import Kind
 
@@ -22,19 +23,27 @@ _FORWARD = (
 )
 
 
+def _gathered(
+    causes: Iterable[Callable[[Scene], Iterable[Variant]]], scene: Scene
+) -> list[Variant]:
+    variants: list[Variant] = []
+    for cause in causes:
+        with contextlib.suppress(Exception):  # An operation may be called in a form it cannot read.
+            variants.extend(cause(scene))
+    return variants
+
+
 def forward_variants(scene: Scene) -> list[Variant]:
     """Return what may explain a forward difference, the most specific first."""
-    variants = (variant for cause in _FORWARD for variant in cause(scene))
-    return sorted(variants, key=lambda variant: variant.layers > 0)
+    return sorted(_gathered(_FORWARD, scene), key=lambda variant: variant.layers > 0)
 
 
 def eps_variants(scene: Scene) -> list[Variant]:
     """Return the other values of an eps, in a norm or written out."""
-    variants = (*_layers.other_eps(scene), *_structure.other_constants(scene))
+    variants = _gathered((_layers.other_eps, _structure.other_constants), scene)
     return [variant for variant in variants if variant.kind is Kind.EPS]
 
 
-def backward_variants(scene: Scene) -> Iterator[Variant]:
-    """Yield what may explain a difference in the gradients alone."""
-    for cause in _gradients.CAUSES:
-        yield from cause(scene)
+def backward_variants(scene: Scene) -> list[Variant]:
+    """Return what may explain a difference in the gradients alone."""
+    return _gathered(_gradients.CAUSES, scene)
