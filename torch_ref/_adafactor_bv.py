@@ -9,8 +9,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torch_ref import _checks as check
+from torch_ref import _foreach as each
+from torch_ref._foreach import Tensors
 from torch_ref._optimizer import Closure, Group, Reference, with_gradients
-from torch_ref._tensors import Scalar, average_, beside, wide
+from torch_ref._paths import Paths
+from torch_ref._tensors import Scalar, average_, beside, count_, descend_, shift_, wide
 
 _DTYPES = {
     "float16": torch.float16,
@@ -18,6 +21,7 @@ _DTYPES = {
     "float32": torch.float32,
     "float64": torch.float64,
 }
+State = dict[str, Tensor]
 
 
 def _momentum_dtype(name: str, value: Any) -> torch.dtype:
@@ -30,48 +34,107 @@ def _factored_axes(shape: Sequence[int], least: int) -> tuple[int, int] | None:
     return (axes[-2], axes[-1]) if len(axes) >= 2 and shape[axes[-2]] >= least else None
 
 
-def _normalized(g: Tensor, eps: float, state: dict[str, Tensor], group: Group) -> Tensor:
-    """Update the second moment, and divide g by its root."""
-    n = state["step"].add_(1) - (0 if group["legacy"] else group["decay_offset"])
-    beta = (1 - n.clamp(min=1) ** -group["decay_rate"]).clamp(max=group["beta2_cap"])
-    q = g.square() + eps
+def _beta(n: Scalar, group: Group) -> Scalar:
+    n = n - (0 if group["legacy"] else group["decay_offset"])
+    if isinstance(n, Tensor):
+        return (1 - n.clamp(min=1) ** -group["decay_rate"]).clamp(max=group["beta2_cap"])
+    return min(1 - max(n, 1.0) ** -group["decay_rate"], group["beta2_cap"])
+
+
+def _eps(grad: Tensor, group: Group) -> float:
+    if group["eps"] is not None:
+        return group["eps"]
+    return 1e-7 if grad.dtype == torch.float16 else 1e-30
+
+
+def _row_factor(rows: Tensor, i: int, j: int, group: Group) -> Tensor:
+    """1 / √(R / mean R). The quotient itself would underflow for a zero row beside huge ones."""
+    row_mean = rows.mean(i - 1 if group["legacy"] and i > j else i, keepdim=True)
+    return rows.rsqrt().mul_(row_mean.sqrt_())
+
+
+def _normalized(grad: Tensor, state: State, beta: Scalar, group: Group) -> Tensor:
+    """Update the second moment, and divide g by its root. The result takes q's memory."""
+    g = wide(grad)
+    q = shift_(g * g, _eps(grad, group))
     axes = _factored_axes(g.shape, group["min_dim_size_to_factor"])
     if axes is None:
-        return g * average_(state["exp_avg_sq"], q, beta).rsqrt()
+        return q.copy_(average_(state["exp_avg_sq"], q, beta)).rsqrt_().mul_(g)
     i, j = axes
     rows = average_(state["exp_avg_sq_r"], q.mean(j, keepdim=True), beta)
     columns = average_(state["exp_avg_sq_c"], q.mean(i, keepdim=True), beta)
-    row_mean = rows.mean(i - 1 if group["legacy"] and i > j else i, keepdim=True)
-    # The roots are taken apart because R / mean R underflows for a zero row beside huge ones.
-    return g * rows.rsqrt() * row_mean.sqrt() * columns.rsqrt()
+    return q.copy_(g).mul_(_row_factor(rows, i, j, group)).mul_(columns.rsqrt())
 
 
-def _clipped(u: Tensor, threshold: float, legacy: bool) -> Tensor:
-    rms = u.square().mean().sqrt()
-    if legacy:
-        return u / torch.where(rms == 0, 1.0, (rms * threshold).clamp(max=1))
-    return u / (rms / threshold).clamp(min=1)
+def _clip_divisor(rms: Tensor, group: Group) -> Tensor:
+    if group["legacy"]:
+        return torch.where(rms == 0, 1.0, (rms * group["clipping_threshold"]).clamp(max=1))
+    return (rms / group["clipping_threshold"]).clamp(min=1)
 
 
-def _adafactor(param: Tensor, grad: Tensor, state: dict[str, Tensor], group: Group) -> None:
-    g, eps = wide(grad), group["eps"]
-    if eps is None:
-        eps = 1e-7 if grad.dtype == torch.float16 else 1e-30
-    u = _normalized(g, eps, state, group)
+def _adafactor(param: Tensor, grad: Tensor, state: State, n: Scalar, group: Group) -> None:
+    u = _normalized(grad, state, _beta(n, group), group)
     if group["clipping_threshold"] is not None:
-        u = _clipped(u, group["clipping_threshold"], group["legacy"])
+        u /= _clip_divisor(u.square().mean().sqrt(), group)
     if group["momentum"] is not None:
         m = state["exp_avg"]
-        m.copy_(wide(m).lerp(wide(u.to(m.dtype)), 1 - group["momentum"]))
-        u = m.to(g.dtype)
+        u.copy_(m.lerp_(u.to(m.dtype), 1 - group["momentum"]))
         if group["caution"]:
-            agrees = (u * g > 0).to(u.dtype)
-            u = u * agrees / agrees.mean().clamp(min=1e-3)
-    lr = beside(group["lr"], param)
-    update = lr * u
-    if group["weight_decay"] != 0:
-        update += (1 if group["unscaled_wd"] else lr) * group["weight_decay"] * wide(param)
-    param.sub_(update)
+            agrees = (u * grad).gt_(0)
+            u.mul_(agrees).div_(agrees.mean().clamp(min=1e-3))
+    lr = group["lr"]
+    if group["unscaled_wd"]:
+        u, lr = u.mul_(beside(lr, u)), 1.0
+    descend_(param, u, lr, group["weight_decay"])
+
+
+def _normalized_stack(grads: Tensors, states: list[State], beta: Scalar, group: Group) -> Tensor:
+    """No foreach kernel takes a mean, so leaves of one shape are stacked along a first axis."""
+
+    def averaged(key: str, values: Tensor) -> Tensor:
+        return torch.stack(each.average_([x[key] for x in states], list(values.unbind()), beta))
+
+    g = wide(torch.stack(grads))
+    q = (g * g).add_(_eps(grads[0], group))
+    axes = _factored_axes(grads[0].shape, group["min_dim_size_to_factor"])
+    if axes is None:
+        return g.mul_(averaged("exp_avg_sq", q).rsqrt_())
+    i, j = (axis + 1 for axis in axes)
+    rows = averaged("exp_avg_sq_r", q.mean(j, keepdim=True))
+    columns = averaged("exp_avg_sq_c", q.mean(i, keepdim=True))
+    return g.mul_(_row_factor(rows, i, j, group)).mul_(columns.rsqrt_())
+
+
+def _leaf_means(stack: Tensor) -> Tensor:
+    return stack.mean(tuple(range(1, stack.ndim)), keepdim=True) if stack.ndim > 1 else stack
+
+
+def _adafactor_foreach(
+    params: Tensors, grads: Tensors, states: list[State], ns: list[Scalar], group: Group
+) -> None:
+    u = _normalized_stack(grads, states, _beta(ns[0], group), group)
+    us = list(u.unbind())
+    if group["clipping_threshold"] is not None:
+        u /= _clip_divisor(_leaf_means(u.square()).sqrt(), group)
+    if group["momentum"] is not None:
+        ms = [state["exp_avg"] for state in states]
+        torch._foreach_lerp_(ms, u.to(ms[0].dtype).unbind(), 1 - group["momentum"])
+        torch._foreach_copy_(us, ms)
+        if group["caution"]:
+            agrees = (u * torch.stack(grads)).gt_(0)
+            u.mul_(agrees).div_(_leaf_means(agrees).clamp(min=1e-3))
+    lr = group["lr"]
+    if group["unscaled_wd"]:
+        us, lr = each.scale_(us, lr), 1.0
+    each.descend_(params, us, lr, group["weight_decay"])
+
+
+_STEP = Paths(
+    _adafactor,
+    _adafactor_foreach,
+    by_shard=False,
+    alike=lambda row: (row[1].shape, row[1].dtype, row[3]),  # The gradient's, and the count.
+)
 
 
 class AdafactorBigVision(Reference):
@@ -103,7 +166,7 @@ class AdafactorBigVision(Reference):
         unscaled_wd: Decay by λθ rather than γλθ.
         caution: Drop the entries of m whose sign is not g's, and rescale the rest. It has no
             effect without momentum.
-        foreach: Accepted, with no effect.
+        foreach: Step the tensors of each shape together. None does so on a GPU.
         legacy: Reproduce older timm releases: their axis for R's mean, their inverted clipping
             and their ignoring of ``decay_offset``.
 
@@ -176,11 +239,12 @@ class AdafactorBigVision(Reference):
         """Take one step, and return the closure's loss if there is a closure."""
         loss = self._begin(closure)
         for group in self.param_groups:
-            for param, grad in with_gradients([group]):
-                _adafactor(param, grad, self._state_of(param, group), group)
+            rows = [(p, g, self._state_of(p, group)) for p, g in with_gradients([group])]
+            counts = count_([state["step"] for *_, state in rows])
+            _STEP.run([(*row, n) for row, n in zip(rows, counts, strict=True)], group, group)
         return loss
 
-    def _state_of(self, param: Tensor, group: Group) -> dict[str, Tensor]:
+    def _state_of(self, param: Tensor, group: Group) -> State:
         self._counter(param, group, torch.float64)
         axes = _factored_axes(param.shape, group["min_dim_size_to_factor"])
         if axes is None:

@@ -7,39 +7,112 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torch_ref import _checks as check
+from torch_ref import _foreach as each
+from torch_ref._foreach import Tensors
+from torch_ref._norms import combined, norms_of
 from torch_ref._optimizer import Closure, Group, Reference, group_option, with_gradients
-from torch_ref._tensors import Scalar, average_, debias, descend_, total_norm, wide
+from torch_ref._paths import Paths, Row
+from torch_ref._tensors import (
+    Scalar,
+    average_,
+    average_square_,
+    count_,
+    debias,
+    descend_,
+    number,
+    operand,
+    stacked,
+    wide,
+)
 
 
-def _adamw(param: Tensor, grad: Tensor, state: dict[str, Tensor], lr: Scalar, group: Group) -> None:
-    g = -wide(grad) if group["maximize"] else wide(grad)
+def _adamw(
+    param: Tensor,
+    grad: Tensor,
+    m: Tensor,
+    v: Tensor,
+    largest: Tensor,
+    n: Scalar,
+    lr: Scalar,
+    group: Group,
+) -> None:
     beta1, beta2 = group["betas"]
-    n = state["step"].add_(1)
-    m = average_(state["exp_avg"], g, beta1)
-    v = average_(state["exp_avg_sq"], g.square(), beta2)
+    g = -wide(grad) if group["maximize"] else wide(grad)
+    average_(m, g, beta1)
+    average_square_(v, g, beta2)
+    if group["differentiable"]:  # Autograd needs the operands as they are now.
+        m, v = m.clone(), v.clone()
     if group["amsgrad"]:
-        largest = state["max_exp_avg_sq"]
-        # Autograd, if it is recording, needs the operands as they are now.
-        v = largest.copy_(torch.maximum(largest.clone(), v.clone()))
-    u = (m / debias(beta1, n)) / ((v / debias(beta2, n)).sqrt() + group["eps"])
-    descend_(param, u, lr, group["weight_decay"])
+        v = largest.clamp_(min=v)
+    # m̂ / (√v̂ + eps) = c·u. The bias corrections go into scalars, which saves two passes.
+    root = debias(beta2, n) ** 0.5
+    c = root / debias(beta1, n)
+    u = m / (v.sqrt() + operand(root * group["eps"], v))
+    descend_(param, u, c * lr, group["weight_decay"] / c)
 
 
-def _factor(params: list[Tensor], group: Group) -> Scalar:
-    """min(1, 1/‖θ‖), or its running product, which the group keeps as ``lr_factor``."""
+def _adamw_foreach(
+    params: Tensors,
+    grads: Tensors,
+    ms: Tensors,
+    vs: Tensors,
+    largest: Tensors,
+    ns: list[Scalar],
+    lr: Scalar,
+    group: Group,
+) -> None:
+    beta1, beta2 = map(number, group["betas"])
+    gs = each.gradients(grads, group["maximize"])
+    each.average_(ms, gs, beta1)
+    each.average_square_(vs, gs, beta2)
+    if group["amsgrad"]:
+        torch._foreach_maximum_(largest, vs)
+        vs = largest
+    roots = [debias(beta2, n) ** 0.5 for n in ns]
+    cs: list[Any] = [root / debias(beta1, n) for root, n in zip(roots, ns, strict=True)]
+    us = each.quotients(ms, each.roots(vs), [root * group["eps"] for root in roots])
+    torch._foreach_mul_(us, cs)
+    each.descend_(params, us, lr, group["weight_decay"])
+
+
+_STEP = Paths(_adamw, _adamw_foreach)
+
+
+def _factor(group: Group) -> Tensor:
+    """min(1, 1/‖θ‖)."""
+    params = [param for param, _ in with_gradients([group])]
     if group["differentiable"]:
         params = [param.clone() for param in params]  # Autograd needs them as they are now.
-    factor = 1 / total_norm(params).clamp(min=1)
-    if not group["compound"]:
-        return factor
-    product = group.get("lr_factor", 1.0)
-    if group["differentiable"]:
-        group["lr_factor"] = product * factor
-    elif group["capturable"]:  # A replayed graph sees only changes made in place.
-        group["lr_factor"] = torch.as_tensor(product).to(factor).mul_(factor)
-    else:
-        group["lr_factor"] = product * factor.item()
-    return group["lr_factor"]
+    return 1 / combined(norms_of(params, group)).clamp(min=1)
+
+
+def _factors(groups: list[Group]) -> list[Scalar]:
+    """Each group's factor, or its running product, which the group keeps as ``lr_factor``."""
+    factors: list[Any] = [1.0] * len(groups)
+    to_read = []
+    for index, group in enumerate(groups):
+        if not group["scale_lr"]:
+            continue
+        with torch.set_grad_enabled(group["differentiable"]):
+            factors[index] = factor = _factor(group)
+            if not group["compound"]:
+                continue
+            product = group.get("lr_factor", 1.0)
+            if group["differentiable"]:
+                group["lr_factor"] = product * factor
+            elif group["capturable"] or torch.compiler.is_compiling():
+                # A graph that is run again sees only changes made in place.
+                group["lr_factor"] = torch.as_tensor(product).to(factor).mul_(factor)
+            else:
+                to_read.append((group, factor))
+    if to_read:
+        values = stacked([factor for _, factor in to_read]).tolist()
+        for (group, _), value in zip(to_read, values, strict=True):
+            group["lr_factor"] = group.get("lr_factor", 1.0) * value
+    return [
+        group["lr_factor"] if group["scale_lr"] and group["compound"] else factor
+        for group, factor in zip(groups, factors, strict=True)
+    ]
 
 
 class AdamWScale(Reference, torch.optim.AdamW):
@@ -55,7 +128,7 @@ class AdamWScale(Reference, torch.optim.AdamW):
         weight_decay: Decoupled weight decay.
         amsgrad: Divide by the largest second moment so far.
         maximize: Ascend the gradient.
-        foreach: Accepted, with no effect.
+        foreach: Step many tensors with each kernel. None chooses as ``torch.optim`` does.
         capturable: Keep every scalar on the parameter's device, for CUDA graphs.
         differentiable: Let autograd record the step.
         fused: Accepted, with no effect.
@@ -127,14 +200,17 @@ class AdamWScale(Reference, torch.optim.AdamW):
     def step(self, closure: Closure | None = None) -> Any:
         """Take one step, and return the closure's loss if there is a closure."""
         loss = self._begin(closure)
-        for group in self.param_groups:
+        groups = [group for group in self.param_groups if with_gradients([group])]
+        for group, factor in zip(groups, _factors(groups), strict=True):
             with torch.set_grad_enabled(group["differentiable"]):
-                leaves, lr = with_gradients([group]), group["lr"]
-                if leaves and group["scale_lr"]:
-                    lr = lr * _factor([param for param, _ in leaves], group)
-                for param, grad in leaves:
-                    self._counter(param, group)
-                    for key in self._slots if group["amsgrad"] else self._slots[:2]:
-                        self._slot(key, param, group)
-                    _adamw(param, grad, self.state[param], lr, group)
+                _STEP.run(self._counted_rows(group), group, number(group["lr"] * factor), group)
         return loss
+
+    def _counted_rows(self, group: Group) -> list[Row]:
+        leaves, rows = with_gradients([group]), []
+        counts = count_([self._counter(param, group) for param, _ in leaves])
+        for (param, grad), n in zip(leaves, counts, strict=True):
+            m, v = self._slot("exp_avg", param, group), self._slot("exp_avg_sq", param, group)
+            largest = self._slot("max_exp_avg_sq", param, group) if group["amsgrad"] else None
+            rows.append((param, grad, m, v, largest, n))
+        return rows

@@ -18,3 +18,10 @@ def on_host(function: Callable[..., Result], *args: Any) -> Result:
     if torch.compiler.is_compiling():
         return torch.compiler.disable(function)(*args)
     return function(*args)
+
+
+def varying(value: Any, compiled: bool) -> Any:
+    """A number that changes between steps. A compiled step gets a tensor, and so compiles once."""
+    if compiled and not isinstance(value, torch.Tensor):
+        return torch.tensor(value, dtype=torch.float64, device="cpu")
+    return value

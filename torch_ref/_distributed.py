@@ -44,13 +44,11 @@ def copies(tensor: Tensor) -> float:
     return world_size() / math.prod(size for size, how in axes if not how.is_replicate())
 
 
-def sum_over_ranks(*values: float) -> list[float]:
+def sum_over_ranks(values: Tensor) -> Tensor:
     """Add each value over all ranks in float64, on a device that the backend serves."""
     if world_size() == 1:
-        return list(values)
+        return values
     devices = [entry.partition(":")[0] for entry in dist.get_backend_config().split(",")]
-    sums = torch.tensor(
-        values, dtype=torch.float64, device="cpu" if "cpu" in devices else devices[0]
-    )
+    sums = values.to("cpu" if "cpu" in devices else devices[0], torch.float64, copy=True)
     dist.all_reduce(sums)
-    return sums.tolist()
+    return sums

@@ -8,8 +8,33 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torch_ref import _checks as check
-from torch_ref._optimizer import Closure, Reference, with_gradients
-from torch_ref._tensors import Scalar, average_, descend_, wide
+from torch_ref import _foreach as each
+from torch_ref._foreach import Tensors
+from torch_ref._optimizer import Closure, Group, Reference, with_gradients
+from torch_ref._paths import Paths
+from torch_ref._tensors import Scalar, add, average_, descend_, wide
+
+
+def _lion(param: Tensor, grad: Tensor, m: Tensor, group: Group) -> None:
+    beta1, beta2 = group["betas"]
+    g = -wide(grad) if group["maximize"] else wide(grad)
+    blend = add(g, m, beta1 / (1 - beta1))  # It has the sign of β₁m + (1−β₁)g.
+    average_(m, g, beta2)
+    sign = blend.sign()
+    u = blend.clamp_(sign, sign)  # The sign, except that NaN stays NaN.
+    descend_(param, u, group["lr"], group["weight_decay"])
+
+
+def _lion_foreach(params: Tensors, grads: Tensors, ms: Tensors, group: Group) -> None:
+    beta1, beta2 = group["betas"]
+    gs = each.gradients(grads, group["maximize"])
+    blends = each.add(gs, ms, beta1 / (1 - beta1))
+    each.average_(ms, gs, beta2)
+    signs = torch._foreach_sign(blends)
+    each.descend_(params, each.clamp_(blends, signs, signs), group["lr"], group["weight_decay"])
+
+
+_STEP = Paths(_lion, _lion_foreach)
 
 
 @torch.no_grad()
@@ -34,25 +59,8 @@ def lion(
     """
     check.step_options(beta1=beta1, beta2=beta2, lr=lr, weight_decay=weight_decay)
     check.leaves(params, grads, exp_avgs=exp_avgs)
-    for param, grad, m in zip(params, grads, exp_avgs, strict=True):
-        _lion(param, grad, m, beta1, beta2, lr, weight_decay, maximize)
-
-
-def _lion(
-    param: Tensor,
-    grad: Tensor,
-    m: Tensor,
-    beta1: float,
-    beta2: float,
-    lr: Scalar,
-    weight_decay: float,
-    maximize: bool,
-) -> None:
-    g = -wide(grad) if maximize else wide(grad)
-    blend = beta1 * wide(m) + (1 - beta1) * g
-    u = torch.where(blend.isnan(), blend, blend.sign())  # torch.sign(nan) is 0.
-    descend_(param, u, lr, weight_decay)
-    average_(m, g, beta2)
+    group = dict(betas=(beta1, beta2), lr=lr, weight_decay=weight_decay, maximize=maximize)
+    _STEP.run(zip(params, grads, exp_avgs, strict=True), group | {"params": params}, group)
 
 
 class Lion(Reference):
@@ -69,7 +77,7 @@ class Lion(Reference):
         betas: (β₁, β₂).
         weight_decay: λ.
         maximize: Ascend the gradient.
-        foreach: Accepted, with no effect.
+        foreach: Step many tensors with each kernel. None chooses as ``torch.optim`` does.
 
     >>> import torch, torch_ref
     >>> p = torch.zeros(2, requires_grad=True)
@@ -108,9 +116,6 @@ class Lion(Reference):
         """Take one step, and return the closure's loss if there is a closure."""
         loss = self._begin(closure)
         for group in self.param_groups:
-            beta1, beta2 = group["betas"]
-            lr, weight_decay, maximize = group["lr"], group["weight_decay"], group["maximize"]
-            for param, grad in with_gradients([group]):
-                m = self._slot("exp_avg", param, group)
-                _lion(param, grad, m, beta1, beta2, lr, weight_decay, maximize)
+            rows = [(p, g, self._slot("exp_avg", p, group)) for p, g in with_gradients([group])]
+            _STEP.run(rows, group, group)
         return loss

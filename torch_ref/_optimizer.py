@@ -17,11 +17,19 @@ Closure = Callable[[], Any]
 
 def with_gradients(groups: Iterable[Group]) -> list[tuple[Tensor, Tensor]]:
     """Each parameter that has a gradient, with that gradient."""
-    return [(p, p.grad) for group in groups for p in group["params"] if p.grad is not None]
+    return [(p, g) for group in groups for p in group["params"] if (g := p.grad) is not None]
 
 
 def check_gradients(groups: Iterable[Group]) -> None:
     check.dense_and_real("gradients", (grad for _, grad in with_gradients(groups)))
+
+
+def evaluated(closure: Closure | None) -> Any:
+    """The closure's loss, with autograd on."""
+    if closure is None:
+        return None
+    with torch.enable_grad():
+        return closure()
 
 
 def check_last_group(groups: list[Group]) -> None:
@@ -94,10 +102,7 @@ class Reference(torch.optim.Optimizer):
 
     def _begin(self, closure: Closure | None) -> Any:
         """Run the closure and check the gradients: all that comes before the first change."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
+        loss = evaluated(closure)
         check_gradients(self.param_groups)
         return loss
 

@@ -2,29 +2,50 @@
 Learner". It replaces ``prodigyopt.Prodigy``."""
 
 import math
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torch_ref import _checks as check
-from torch_ref._compiling import on_host
-from torch_ref._distributed import copies, is_dtensor, local, sharded_like, sum_over_ranks
-from torch_ref._optimizer import Closure, Group, Reference, with_gradients
-from torch_ref._tensors import average_, descend_, wide
+from torch_ref import _foreach as each
+from torch_ref._compiling import on_host, varying
+from torch_ref._distributed import (
+    copies,
+    is_dtensor,
+    local,
+    sharded_like,
+    sum_over_ranks,
+    world_size,
+)
+from torch_ref._foreach import Tensors
+from torch_ref._optimizer import Closure, Group, Reference, check_gradients, evaluated, with_gradients
+from torch_ref._paths import Paths, Row
+from torch_ref._tensors import (
+    Scalar,
+    add,
+    add_,
+    average_,
+    average_square_,
+    descend_,
+    scale_,
+    shift_,
+    stacked,
+    wide,
+)
 
 # These define the one d that serves all groups, so they are read from the first group.
 _SHARED = ("betas", "beta3", "decouple", "use_bias_correction", "d_coef", "growth_rate", "d0")
-_Leaf = tuple[Tensor, Tensor, dict[str, Any], Group]  # With its gradient, state and options.
 _Sums = tuple[Tensor, Tensor]
 
 
 def _sliced(x: Tensor, slice_p: int) -> Tensor:
     """[x]: every ``slice_p``-th entry, row-major."""
     if not is_dtensor(x):
-        return x.flatten()[::slice_p]
+        return x.flatten() if slice_p == 1 else x.flatten()[::slice_p]
     if slice_p == 1:
         return x
     # Flattening would gather the shards, so the other entries are zeroed instead.
@@ -36,25 +57,22 @@ def _sliced(x: Tensor, slice_p: int) -> Tensor:
 def _gradient(param: Tensor, grad: Tensor, group: Group) -> Tensor:
     if group["decouple"] or group["weight_decay"] == 0:
         return wide(grad)
-    return wide(grad) + group["weight_decay"] * wide(param)
+    return add(wide(grad), wide(param), group["weight_decay"])
 
 
-def _accumulate(
-    param: Tensor, g: Tensor, state: dict[str, Any], group: Group, d: float, a: float
-) -> _Sums:
-    """Update m, v and s. Return this rank's Σ [g]·[θ₀ − θ] and Σ|s| for the leaf."""
+def _moments(param: Tensor, grad: Tensor, m: Tensor, v: Tensor, group: Group, d: Scalar) -> None:
     beta1, beta2 = group["betas"]
+    g = _gradient(param, grad, group)
     if beta1 > 0:
-        average_(state["exp_avg"], d * g, beta1)
-    average_(state["exp_avg_sq"], (d * g).square(), beta2)
-    sliced_g, sliced_param = _sliced(g, group["slice_p"]), _sliced(wide(param), group["slice_p"])
-    weight = d / group["d0"] * (d if group["safeguard_warmup"] else a)
-    s = state["s"].mul_(_beta3(group))
-    if torch.compiler.is_compiling():  # Each new `alpha` would be compiled anew.
-        s.add_(weight * sliced_g)
-    else:
-        s.add_(sliced_g, alpha=weight)
-    return local(sliced_g * (state["p0"] - sliced_param)).sum(), local(s).abs().sum()
+        average_(m, g, beta1, d)
+    average_square_(v, g, beta2, d)
+
+
+def _sums(param: Tensor, grad: Tensor, s: Tensor, p0: Tensor, group: Group, w: Scalar) -> _Sums:
+    """s ← β₃s + w·g, on sliced tensors. Return this rank's ⟨g, θ₀ − θ⟩ and ‖s‖₁."""
+    g = _gradient(param, grad, group)
+    add_(scale_(s, _beta3(group)), g, w)
+    return local((p0 - param).mul_(g)).sum(), local(s).abs().sum()
 
 
 def _estimate(group: Group, a: float, progress: float, s_norm: float) -> Group:
@@ -71,15 +89,74 @@ def _estimate(group: Group, a: float, progress: float, s_norm: float) -> Group:
 
 
 def _descend(
-    param: Tensor, grad: Tensor, state: dict[str, Any], group: Group, d: float, a: float
+    param: Tensor, grad: Tensor, m: Tensor, v: Tensor, group: Group, d: Scalar, a: Scalar
 ) -> None:
-    m = state["exp_avg"] if group["betas"][0] > 0 else d * _gradient(param, grad, group)
-    u = m / (state["exp_avg_sq"].sqrt() + d * group["eps"])
+    if group["betas"][0] == 0:
+        m = d * _gradient(param, grad, group)
+    u = m / shift_(v.sqrt(), d * group["eps"])
     descend_(param, u, a, group["weight_decay"] if group["decouple"] else 0)
 
 
 def _beta3(group: Group) -> float:
     return math.sqrt(group["betas"][1]) if group["beta3"] is None else group["beta3"]
+
+
+def _gradients(params: Tensors, grads: Tensors, group: Group) -> Tensors:
+    if group["decouple"] or group["weight_decay"] == 0:
+        return each.wide(grads)
+    return each.add(each.wide(grads), each.wide(params), group["weight_decay"])
+
+
+def _moments_foreach(
+    params: Tensors, grads: Tensors, ms: Tensors, vs: Tensors, group: Group, d: float
+) -> None:
+    beta1, beta2 = group["betas"]
+    gs = _gradients(params, grads, group)
+    if beta1 > 0:
+        each.average_(ms, gs, beta1, d)
+    each.average_square_(vs, gs, beta2, d)
+
+
+def _sums_foreach(
+    params: Tensors, grads: Tensors, ss: Tensors, p0s: Tensors, group: Group, w: float
+) -> _Sums:
+    def joined(tensors: Sequence[Tensor]) -> Tensor:  # No foreach kernel takes a plain sum.
+        return torch.cat([tensor.flatten() for tensor in tensors])
+
+    gs = _gradients(params, grads, group)
+    each.add_(each.scale_(ss, _beta3(group)), gs, w)
+    products = torch._foreach_sub(p0s, each.wide(params))
+    torch._foreach_mul_(products, gs)
+    return joined(products).sum(), joined(ss).abs_().sum()
+
+
+def _descend_foreach(
+    params: Tensors, grads: Tensors, ms: Tensors, vs: Tensors, group: Group, d: float, a: float
+) -> None:
+    if group["betas"][0] == 0:
+        ms = each.mul(_gradients(params, grads, group), d)
+    us = each.quotients(ms, each.roots(vs), d * group["eps"])
+    each.descend_(params, us, a, group["weight_decay"] if group["decouple"] else 0)
+
+
+_MOMENTS = Paths(_moments, _moments_foreach)
+_SUMS = Paths(_sums, _sums_foreach)
+_DESCEND = Paths(_descend, _descend_foreach)
+
+
+class _Part(NamedTuple):
+    """The parameters of one group that will move, and that equally many ranks hold."""
+
+    group: Group
+    holders: float
+    rows: list[Row]  # θ, g, m and v.
+    states: list[dict[str, Any]]
+
+    def sliced_rows(self) -> Iterator[Row]:
+        """[θ], [g], s and [θ₀]."""
+        slice_p = self.group["slice_p"]
+        for (param, grad, _, _), state in zip(self.rows, self.states, strict=True):
+            yield _sliced(param, slice_p), _sliced(grad, slice_p), state["s"], state["p0"]
 
 
 class Prodigy(Reference):
@@ -113,6 +190,7 @@ class Prodigy(Reference):
         fsdp_in_use: Each rank holds different parameters, so the sums are added over ranks.
             FSDP's parameters and ``DTensor``s are detected without it.
         slice_p: Estimate d from every ``slice_p``-th entry of each tensor, to save memory.
+        foreach: Step many tensors with each kernel. None chooses as ``torch.optim`` does.
 
     >>> import torch, torch_ref
     >>> p = torch.ones(3, requires_grad=True)
@@ -139,6 +217,7 @@ class Prodigy(Reference):
         "growth_rate": check.number("a number >= 1", lambda x: x >= 1),
         "fsdp_in_use": check.flag,
         "slice_p": check.integer(1),
+        "foreach": check.optional(check.flag),
     }
 
     # What fairseq asks of an optimizer before it wraps it.
@@ -161,6 +240,8 @@ class Prodigy(Reference):
         growth_rate: float = math.inf,
         fsdp_in_use: bool = False,
         slice_p: int = 1,
+        *,
+        foreach: bool | None = None,
     ) -> None:
         defaults = dict(
             lr=lr,
@@ -176,6 +257,7 @@ class Prodigy(Reference):
             growth_rate=growth_rate,
             fsdp_in_use=fsdp_in_use,
             slice_p=slice_p,
+            foreach=foreach,
         )
         super().__init__(params, defaults)
 
@@ -194,21 +276,26 @@ class Prodigy(Reference):
 
     def step(self, closure: Closure | None = None) -> Any:
         """Take one step, and return the closure's loss if there is a closure."""
-        loss = self._begin(closure)
+        loss = evaluated(closure)
         with torch.no_grad():  # torch.compile passes over a method whose body never names torch.
-            leaves, d, a = on_host(self._plan)
-            sums = [
-                _accumulate(param, _gradient(param, grad, group), state, group, d, a)
-                for param, grad, state, group in leaves
-            ]
-            estimate = on_host(self._advance, [param for param, *_ in leaves], a, sums)
-            if estimate is not None:
-                for param, grad, state, group in leaves:
-                    _descend(param, grad, state, group, estimate["d"], a)
+            compiled = torch.compiler.is_compiling()
+            parts, d, a = on_host(self._plan, compiled)
+            sums = []
+            for part in parts:
+                group = part.group
+                w = d / group["d0"] * (d if group["safeguard_warmup"] else a)
+                _MOMENTS.run(part.rows, group, group, d)
+                sums.append(_SUMS.run(part.sliced_rows(), group, group, w))
+            new_d = on_host(self._advance, parts, a, sums, compiled)
+            if new_d is not None:
+                for part in parts:
+                    _DESCEND.run(part.rows, part.group, part.group, new_d, a)
         return loss
 
-    def _plan(self) -> tuple[list[_Leaf], float, float]:
+    def _plan(self, compiled: bool) -> tuple[list[_Part], Scalar, Scalar]:
         """The parameters that will move, then d and a."""
+        # Not in `step`: compiled code that looks at the groups is compiled again when d changes.
+        check_gradients(self.param_groups)
         rates = [float(group["lr"]) for group in self.param_groups]
         if len(set(rates) - {0.0}) > 1:
             raise ValueError(f"lr must be the same in every group, or 0 to freeze one, got {rates}")
@@ -218,53 +305,70 @@ class Prodigy(Reference):
         a = d * max(rates)
         if first["use_bias_correction"]:
             a *= math.sqrt(1 - beta2**n) / (1 - beta1**n)
-        groups = [group | shared for group in self.param_groups if group["lr"] != 0]
-        leaves = [
-            (param, grad, self._state_of(param, group), group)
-            for group in groups
-            for param, grad in with_gradients([group])
-        ]
-        return leaves, d, a
+        moving = [g | shared for g, rate in zip(self.param_groups, rates, strict=True) if rate]
+        plain_holders = world_size() if self._sharding() == "dtensor" else 1
+        parts = [part for group in moving for part in self._parts(group, plain_holders)]
+        return parts, varying(d, compiled), varying(a, compiled)
 
-    def _advance(self, params: list[Tensor], a: float, sums: list[_Sums]) -> Group | None:
-        """Store the next d and count the step, unless there is nothing to estimate d from."""
-        if not any(group["lr"] for group in self.param_groups):
+    def _parts(self, group: Group, plain_holders: int) -> Iterable[_Part]:
+        parts: dict[float, _Part] = {}
+        for param, grad in with_gradients([group]):
+            holders = copies(param) if is_dtensor(param) else plain_holders
+            if holders not in parts:
+                parts[holders] = _Part(group, holders, [], [])
+            state = self._state_of(param, group)
+            parts[holders].rows.append((param, grad, state.get("exp_avg"), state["exp_avg_sq"]))
+            parts[holders].states.append(state)
+        return parts.values()
+
+    def _advance(
+        self, parts: list[_Part], a: Scalar, sums: list[list[_Sums]], compiled: bool
+    ) -> Scalar | None:
+        """Count the step and return the next d, unless there is nothing to estimate it from."""
+        if not parts and not any(group["lr"] for group in self.param_groups):
             return None
-        progress, s_norm = self._totals(params, sums)
+        progress, s_norm = self._totals(parts, sums)
         if s_norm == 0:
             return None
-        estimate = _estimate(self.param_groups[0], a, progress, s_norm)
+        estimate = _estimate(self.param_groups[0], float(a), progress, s_norm)
         for group in self.param_groups:
             group.update(estimate)
-        for param in params:
-            self.state[param]["step"] += 1
-        return estimate
+        for part in parts:
+            for state in part.states:
+                state["step"] += 1
+        return varying(estimate["d"], compiled)
 
-    def _totals(self, params: list[Tensor], sums: list[_Sums]) -> list[float]:
-        """The two sums, over leaves and ranks."""
-        # A rank with no gradients must still join the sum, so this looks at every parameter.
-        everything = [param for group in self.param_groups for param in group["params"]]
-        plain_shards = any(group["fsdp_in_use"] for group in self.param_groups) or any(
-            hasattr(param, "_fsdp_flattened") for param in everything
-        )
-        sharded = plain_shards or any(is_dtensor(param) for param in everything)
+    def _sharding(self) -> str | None:
+        """How the ranks divide the parameters. One with no gradients must still join the sums."""
+        if world_size() == 1:
+            return None
+        params = [param for group in self.param_groups for param in group["params"]]
+        flagged = any(group["fsdp_in_use"] for group in self.param_groups)
+        if flagged or any(hasattr(param, "_fsdp_flattened") for param in params):
+            return "plain"
+        return "dtensor" if any(map(is_dtensor, params)) else None
 
-        progress = s_norm = 0.0
-        for param, (leaf_progress, leaf_norm) in zip(params, sums, strict=True):
-            may_repeat = is_dtensor(param) or (sharded and not plain_shards)
-            holders = copies(param) if may_repeat else 1
-            progress += leaf_progress.item() / holders
-            s_norm += leaf_norm.item() / holders
-        return sum_over_ranks(progress, s_norm) if sharded else [progress, s_norm]
+    def _totals(self, parts: list[_Part], sums: list[list[_Sums]]) -> list[float]:
+        """The two sums, over leaves and ranks. This is the step's one read from the device."""
+        scalars = [
+            x if part.holders == 1 else x.double() / part.holders
+            for part, pairs in zip(parts, sums, strict=True)
+            for pair in pairs
+            for x in pair
+        ]
+        table = stacked(scalars).view(-1, 2) if scalars else torch.zeros(0, 2, device="cpu")
+        if self._sharding():
+            return sum_over_ranks(table.double().sum(0)).tolist()
+        return table.cpu().double().sum(0).tolist()
 
     def _state_of(self, param: Tensor, group: Group) -> dict[str, Any]:
         state = self.state[param]
         if "step" not in state:
             p0 = _sliced(wide(param), group["slice_p"]).clone()
             state.update(step=0, s=torch.zeros_like(p0), p0=p0)
-        if group["betas"][0] > 0:
-            self._slot("exp_avg", param, group)
-        self._slot("exp_avg_sq", param, group)
+        for key in self._slots if group["betas"][0] > 0 else self._slots[1:]:
+            if key not in state:
+                self._slot(key, param, group)
         return state
 
     def _loaded(self, key: str, value: Any, param: Tensor, group: Group) -> Any:

@@ -1,7 +1,7 @@
 """SAM, from Foret et al. 2020, "Sharpness-Aware Minimization for Efficiently Improving
 Generalization", and ASAM, from Kwon et al. 2021."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,10 +10,14 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from torch_ref import _checks as check
+from torch_ref import _foreach as each
+from torch_ref._foreach import Tensors
 from torch_ref._lightning import accumulated_batches
+from torch_ref._norms import combined, norm, norm_foreach
 from torch_ref._optimizer import Closure, Group, check_gradients, check_last_group, with_gradients
+from torch_ref._paths import Paths
 from torch_ref._replay import remember
-from torch_ref._tensors import total_norm, wide
+from torch_ref._tensors import Scalar, add_, number, wide
 
 _RULES = {"rho": check.non_negative, "sam_rho": check.non_negative, "adaptive": check.flag}
 _REMEDY = (
@@ -22,12 +26,45 @@ _REMEDY = (
 )
 
 
-def _ascend(leaves: Sequence[tuple[Tensor, Tensor, float, bool]]) -> None:
-    """θ ← θ + ρ·w²·g / (‖w·g‖ + 1e-12), for leaves of (θ, g, ρ, adaptive)."""
-    scaled = [wide(g) * p.abs() if adaptive else wide(g) for p, g, _, adaptive in leaves]
-    norm = total_norm(scaled) + 1e-12
-    for (p, _, rho, adaptive), wg in zip(leaves, scaled, strict=True):
-        p.add_(rho / norm.to(p.device) * (wg * p.abs() if adaptive else wg))
+def _weighted_norm(param: Tensor, grad: Tensor, adaptive: bool) -> Tensor:
+    """‖w·g‖."""
+    return norm(wide(grad) * param if adaptive else grad)
+
+
+def _ascend(param: Tensor, grad: Tensor, adaptive: bool, scale: Scalar) -> None:
+    """θ ← θ + scale·w²·g, rounded once."""
+    theta = wide(param)
+    add_(theta, (wide(grad) * theta).mul_(theta) if adaptive else wide(grad), scale)
+    if theta is not param:
+        param.copy_(theta)
+
+
+def _weighted_norm_foreach(params: Tensors, grads: Tensors, adaptive: bool) -> Tensor:
+    gs = each.wide(grads)
+    return norm_foreach(list(torch._foreach_mul(gs, each.wide(params))) if adaptive else gs)
+
+
+def _ascend_foreach(params: Tensors, grads: Tensors, adaptive: bool, scale: Scalar) -> None:
+    thetas, gs = each.wide(params), each.wide(grads)
+    if adaptive:
+        gs = list(torch._foreach_mul(gs, thetas))
+        torch._foreach_mul_(gs, thetas)
+    each.add_(thetas, gs, scale)
+    if thetas is not params:
+        torch._foreach_copy_(params, thetas)
+
+
+_NORMS = Paths(_weighted_norm, _weighted_norm_foreach, by_shard=False)
+_ASCEND = Paths(_ascend, _ascend_foreach)
+
+
+def _perturb(groups: list[Group]) -> None:
+    """θ ← θ + ρ·w²·g / (‖w·g‖ + 1e-12)."""
+    parts = (_NORMS.run(with_gradients([group]), group, group["adaptive"]) for group in groups)
+    length = number(combined([x for norms in parts for x in norms])) + 1e-12
+    for group in groups:
+        rho = group.get("sam_rho", group["rho"])
+        _ASCEND.run(with_gradients([group]), group, group["adaptive"], rho / length)
 
 
 def _checked_closure(closure: Any) -> Closure:
@@ -61,7 +98,7 @@ class SAM(Optimizer):
         base_optimizer: An optimizer class, or a function of the same arguments.
         rho: ρ, the size of the perturbation.
         adaptive: Use ASAM, which wants a ρ about ten times as large.
-        **base_kwargs: Passed to ``base_optimizer``.
+        **base_kwargs: Passed to ``base_optimizer``. The perturbation follows its ``foreach``.
 
     >>> import torch, torch_ref
     >>> p = torch.ones(1, requires_grad=True)
@@ -132,13 +169,8 @@ class SAM(Optimizer):
         if self._origins is not None:
             raise RuntimeError("first_step was called twice: call second_step or restore between")
         check_gradients(self.param_groups)
-        leaves = [
-            (param, grad, group.get("sam_rho", group["rho"]), group["adaptive"])
-            for group in self.param_groups
-            for param, grad in with_gradients([group])
-        ]
-        self._origins = {param: param.clone() for param, *_ in leaves}
-        _ascend(leaves)
+        self._origins = {param: param.clone() for param, _ in with_gradients(self.param_groups)}
+        _perturb(self.param_groups)
         if zero_grad:
             self.zero_grad()
 

@@ -9,23 +9,75 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torch_ref import _checks as check
+from torch_ref import _foreach as each
 from torch_ref._distributed import gathered
+from torch_ref._foreach import Tensors
 from torch_ref._optimizer import Closure, Group, Reference, check_gradients, with_gradients
-from torch_ref._tensors import Scalar, average_, beside, debias, descend_, wide
+from torch_ref._paths import Paths
+from torch_ref._tensors import (
+    Scalar,
+    average_,
+    average_square_,
+    count_,
+    debias,
+    descend_,
+    number,
+    scale_,
+    shift_,
+    stacked,
+    wide,
+)
 
 
-def _sophia_direction(m: Tensor, h: Tensor, n: Tensor, beta1: float, rho: float) -> Tensor:
-    return (m / debias(beta1, n) / h.abs().clamp(min=1e-8).sqrt()).clamp(-rho, rho)
+def _sophia_g(param: Tensor, grad: Tensor, m: Tensor, h: Tensor, n: Scalar, group: Group) -> None:
+    average_(m, wide(grad), group["betas"][0], -1.0 if group["maximize"] else 1.0)
+    denominator = shift_(scale_(h.clamp(min=0), group["rho"] * group["bs"]), 1e-15)
+    u = (m / denominator).clamp_(-1, 1)  # sign(m)·min(|m|/…, 1), but NaN stays NaN.
+    descend_(param, u, group["lr"], group["weight_decay"])
 
 
-def _sophia_g_direction(m: Tensor, h: Tensor, rho: float, bs: Scalar) -> Tensor:
-    # This is sign(m)·min(|m|/…, 1), in a form that lets NaN through.
-    return (m / (rho * bs * h.clamp(min=0) + 1e-15)).clamp(-1, 1)
+def _sophia(param: Tensor, grad: Tensor, m: Tensor, h: Tensor, n: Scalar, group: Group) -> None:
+    beta1, rho = group["betas"][0], group["rho"]
+    average_(m, wide(grad), beta1, -1.0 if group["maximize"] else 1.0)
+    root = wide(h).abs().clamp_(min=1e-8).sqrt_()
+    u = (m / root).div_(debias(beta1, n)).clamp_(-rho, rho)
+    descend_(param, u, group["lr"], group["weight_decay"])
 
 
-def _accumulate(m: Tensor, n: Tensor, grad: Tensor, beta1: float, maximize: bool) -> None:
-    n += 1
-    average_(m, -wide(grad) if maximize else wide(grad), beta1)
+def _estimate(h: Tensor, grad: Tensor, beta2: float) -> None:
+    average_square_(h, wide(grad), beta2)
+
+
+def _sophia_g_foreach(
+    params: Tensors, grads: Tensors, ms: Tensors, hs: Tensors, ns: list[Scalar], group: Group
+) -> None:
+    each.average_(ms, each.wide(grads), group["betas"][0], -1.0 if group["maximize"] else 1.0)
+    curvatures = each.scale_(list(torch._foreach_clamp_min(hs, 0)), group["rho"] * group["bs"])
+    us = each.clamp_(each.quotients(ms, curvatures, 1e-15), -1, 1)
+    each.descend_(params, us, group["lr"], group["weight_decay"])
+
+
+def _sophia_foreach(
+    params: Tensors, grads: Tensors, ms: Tensors, hs: Tensors, ns: list[Scalar], group: Group
+) -> None:
+    beta1, rho = number(group["betas"][0]), group["rho"]
+    each.average_(ms, each.wide(grads), beta1, -1.0 if group["maximize"] else 1.0)
+    roots = torch._foreach_abs(each.wide(hs))
+    torch._foreach_clamp_min_(roots, 1e-8)
+    torch._foreach_sqrt_(roots)
+    us = list(torch._foreach_div(ms, roots))
+    corrections: list[Any] = [debias(beta1, n) for n in ns]
+    torch._foreach_div_(us, corrections)
+    each.descend_(params, each.clamp_(us, -rho, rho), group["lr"], group["weight_decay"])
+
+
+def _estimate_foreach(hs: Tensors, grads: Tensors, beta2: float) -> None:
+    each.average_square_(hs, each.wide(grads), beta2)
+
+
+_SOPHIA_G = Paths(_sophia_g, _sophia_g_foreach)
+_SOPHIA = Paths(_sophia, _sophia_foreach)
+_ESTIMATE = Paths(_estimate, _estimate_foreach)
 
 
 @torch.no_grad()
@@ -62,14 +114,15 @@ def sophia(
     check.leaves(params, grads, exp_avgs=exp_avgs, hessians=hessians, state_steps=state_steps)
     if not all(isinstance(n, Tensor) for n in state_steps):
         raise TypeError(f"state_steps must be one-element tensors, got {state_steps!r}")
-    for param, grad, m, h, n in zip(params, grads, exp_avgs, hessians, state_steps, strict=True):
-        _accumulate(m, n, grad, beta1, maximize)
-        descend_(param, _sophia_direction(wide(m), wide(h), n, beta1, rho), lr, weight_decay)
+    group = dict(betas=(beta1, beta2), rho=rho, lr=lr, weight_decay=weight_decay, maximize=maximize)
+    rows = zip(params, grads, exp_avgs, hessians, count_(state_steps), strict=True)
+    _SOPHIA.run(rows, group | {"params": params}, group)
 
 
 class _SophiaBase(Reference):
-    """All that the two variants share: they differ only in ``_direction``."""
+    """All that the two variants share: they differ only in ``_step``."""
 
+    _step: ClassVar[Paths]
     _slots = ("exp_avg", "hessian")
     _rules: ClassVar = {
         "lr": check.non_negative,
@@ -79,6 +132,7 @@ class _SophiaBase(Reference):
         "maximize": check.flag,
         "capturable": check.flag,
         "bs": check.positive,
+        "foreach": check.optional(check.flag),
         "skipped_estimates": check.integer(0),
     }
 
@@ -93,6 +147,7 @@ class _SophiaBase(Reference):
         maximize: bool = False,
         capturable: bool = False,
         bs: float = 5120,
+        foreach: bool | None = None,
     ) -> None:
         defaults = dict(
             lr=lr,
@@ -102,6 +157,7 @@ class _SophiaBase(Reference):
             maximize=maximize,
             capturable=capturable,
             bs=bs,
+            foreach=foreach,
             skipped_estimates=0,
         )
         super().__init__(params, defaults)
@@ -115,15 +171,16 @@ class _SophiaBase(Reference):
         """
         check_gradients(self.param_groups)
         grads = (grad for _, grad in with_gradients(self.param_groups))
-        if not all(gathered(wide(grad).square().isfinite().all()) for grad in grads):
+        # 0·g² is NaN where g² is not finite, and a sum keeps a NaN on every device and rank.
+        zeros = [gathered(wide(grad).square().mul_(0).sum()) for grad in grads]
+        if zeros and stacked(zeros).sum().isnan():
             skipped = self.param_groups[0]["skipped_estimates"] + 1
             for group in self.param_groups:
                 group["skipped_estimates"] = skipped
             return
         for group in self.param_groups:
-            for param, grad in with_gradients([group]):
-                _, h, _ = self._state_of(param, group)
-                average_(h, wide(grad).square(), group["betas"][1])
+            rows = [(self._state_of(p, group)[1], grad) for p, grad in with_gradients([group])]
+            _ESTIMATE.run(rows, group, group["betas"][1])
 
     @torch.no_grad()
     def step(self, closure: Closure | None = None, bs: Scalar | None = None) -> Any:
@@ -135,19 +192,15 @@ class _SophiaBase(Reference):
             check.positive("bs", bs)
         loss = self._begin(closure)
         for group in self.param_groups:
-            for param, grad in with_gradients([group]):
-                m, h, n = self._state_of(param, group)
-                _accumulate(m, n, grad, group["betas"][0], group["maximize"])
-                u = self._direction(m, h, n, group, group["bs"] if bs is None else bs)
-                descend_(param, u, group["lr"], group["weight_decay"])
+            leaves = [(p, grad, *self._state_of(p, group)) for p, grad in with_gradients([group])]
+            counts = count_([leaf[-1] for leaf in leaves])
+            rows = [(*leaf[:-1], n) for leaf, n in zip(leaves, counts, strict=True)]
+            self._step.run(rows, group, group if bs is None else group | {"bs": bs})
         return loss
 
     def _state_of(self, param: Tensor, group: Group) -> tuple[Tensor, Tensor, Tensor]:
         n = self._counter(param, group)
         return self._slot("exp_avg", param, group), self._slot("hessian", param, group), n
-
-    def _direction(self, m: Tensor, h: Tensor, n: Tensor, group: Group, bs: Scalar) -> Tensor:
-        raise NotImplementedError
 
 
 class SophiaG(_SophiaBase):
@@ -170,6 +223,7 @@ class SophiaG(_SophiaBase):
         maximize: Ascend the gradient.
         capturable: Keep the step count on the parameter's device, for CUDA graphs.
         bs: The number of examples or tokens in the mean loss behind the Hessian estimate.
+        foreach: Step many tensors with each kernel. None chooses as ``torch.optim`` does.
 
     >>> import torch, torch_ref
     >>> p = torch.zeros(1, requires_grad=True)
@@ -181,8 +235,7 @@ class SophiaG(_SophiaBase):
     -0.25
     """
 
-    def _direction(self, m: Tensor, h: Tensor, n: Tensor, group: Group, bs: Scalar) -> Tensor:
-        return _sophia_g_direction(m, h, group["rho"], beside(bs, m))
+    _step = _SOPHIA_G
 
 
 class Sophia(_SophiaBase):
@@ -207,5 +260,4 @@ class Sophia(_SophiaBase):
     -0.25
     """
 
-    def _direction(self, m: Tensor, h: Tensor, n: Tensor, group: Group, bs: Scalar) -> Tensor:
-        return _sophia_direction(m, h, n, group["betas"][0], group["rho"])
+    _step = _SOPHIA

@@ -1,13 +1,15 @@
-"""The few tensor operations that every optimizer shares."""
+"""The few tensor operations that every optimizer shares. A trailing underscore means in place."""
 
+import functools
 from collections.abc import Sequence
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
-
-from torch_ref._distributed import gathered
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 Scalar = float | Tensor
+_WIDE = (torch.float32, torch.float64)
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -17,38 +19,108 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def wide(tensor: Tensor) -> Tensor:
     """``tensor`` in at least float32. It may be ``tensor`` itself: do not write to it."""
-    return tensor.to(wide_dtype(tensor.dtype))
+    return tensor if tensor.dtype in _WIDE else tensor.float()
 
 
 def beside(scalar: Scalar, tensor: Tensor) -> Scalar:
     """``scalar`` where ``tensor`` can use it. One that is on the host can be used anywhere."""
-    if isinstance(scalar, Tensor) and scalar.device.type != "cpu":
+    if isinstance(scalar, Tensor) and not scalar.is_cpu:
         return scalar.to(tensor.device)
     return scalar
 
 
-def average_(mean: Tensor, value: Tensor, beta: Scalar) -> Tensor:
-    """mean ← β·mean + (1−β)·value, in place."""
-    if isinstance(beta, Tensor):  # `alpha` would read it back to the host.
-        return mean.mul_(beta).add_((1 - beta) * value)
-    return mean.mul_(beta).add_(value, alpha=1 - beta)
+def number(scalar: Scalar) -> Scalar:
+    """A Python number, which is quicker to compute with, if that costs no wait and no gradient."""
+    if isinstance(scalar, Tensor) and scalar.is_cpu:
+        return scalar if scalar.requires_grad or is_compiling() else scalar.item()
+    return scalar
 
 
-def descend_(param: Tensor, direction: Tensor, lr: Scalar, weight_decay: float) -> None:
-    """θ ← θ − γ·(u + λθ), in place, rounded once to the parameter's dtype."""
-    if weight_decay != 0:
-        direction = direction.add(wide(param), alpha=weight_decay)
-    param.sub_(beside(lr, param) * direction)
+def _is_plain(scalar: Scalar) -> TypeGuard[float]:
+    """As an ``alpha``, a tensor would be read back, and each new number would be compiled anew."""
+    return type(scalar) is float and not is_dynamo_compiling()
 
 
-def total_norm(tensors: Sequence[Tensor]) -> Tensor:
-    """The Euclidean norm of all entries together, in at least float32."""
-    if not tensors:
-        return torch.zeros(())
-    norms = [gathered(torch.linalg.vector_norm(wide(tensor))) for tensor in tensors]
-    return torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]))
+@functools.lru_cache(maxsize=64)
+def _constant(value: float, dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.tensor(value, dtype=dtype, device="cpu")
 
 
-def debias(beta: Scalar, step: Tensor) -> Tensor:
+def operand(scalar: Scalar, x: Tensor) -> Scalar:
+    """``scalar``, to be multiplied with x or added to it.
+
+    On a CPU, PyTorch makes two tensors of a number in each call, which takes longer than the
+    arithmetic on a small leaf. So the tensor is made once.
+    """
+    if type(x) is Tensor and x.is_cpu and x.dtype in _WIDE and _is_plain(scalar):
+        return _constant(scalar, x.dtype)
+    return beside(scalar, x)
+
+
+def add(x: Tensor, y: Tensor, scale: Scalar) -> Tensor:
+    """x + scale·y."""
+    return x.add(y, alpha=scale) if _is_plain(scale) else x + beside(scale, y) * y
+
+
+def add_(x: Tensor, y: Tensor, scale: Scalar) -> Tensor:
+    """x ← x + scale·y."""
+    return x.add_(y, alpha=scale) if _is_plain(scale) else x.add_(beside(scale, y) * y)
+
+
+def scale_(x: Tensor, scale: Scalar) -> Tensor:
+    """x ← scale·x."""
+    return x.mul_(operand(scale, x))
+
+
+def shift_(x: Tensor, shift: Scalar) -> Tensor:
+    """x ← x + shift."""
+    return x.add_(operand(shift, x))
+
+
+def average_(mean: Tensor, x: Tensor, beta: Scalar, scale: Scalar = 1.0) -> Tensor:
+    """mean ← β·mean + (1−β)·scale·x. ``lerp_`` would turn an infinite mean into NaN."""
+    return add_(scale_(mean, beta), x, (1 - beta) * scale)
+
+
+def average_square_(mean: Tensor, x: Tensor, beta: Scalar, scale: Scalar = 1.0) -> Tensor:
+    """mean ← β·mean + (1−β)·(scale·x)²."""
+    weight = (1 - beta) * scale * scale
+    if _is_plain(weight):
+        return scale_(mean, beta).addcmul_(x, x, value=weight)
+    return scale_(mean, beta).addcmul_(beside(weight, x) * x, x)
+
+
+def descend_(param: Tensor, u: Tensor, lr: Scalar, weight_decay: Scalar) -> None:
+    """θ ← θ − γ·(u + λθ), rounded once to the parameter's dtype. It overwrites u."""
+    theta = wide(param)
+    if type(weight_decay) is Tensor or weight_decay != 0:
+        add_(u, theta, weight_decay)
+    add_(theta, u, -lr)
+    if theta is not param:
+        param.copy_(theta)
+
+
+def count_(steps: Sequence[Tensor]) -> list[Scalar]:
+    """Add one to each step count, and return the new counts."""
+    if is_compiling():
+        return [step.add_(1) for step in steps]
+    if on_device := [step for step in steps if not step.is_cpu]:
+        torch._foreach_add_(on_device, 1)
+    return [
+        shift_(step, 1.0 if step.is_floating_point() else 1).item() if step.is_cpu else step
+        for step in steps
+    ]
+
+
+def debias(beta: Scalar, n: Scalar) -> Scalar:
     """1 − βⁿ, without reading n back to the host. float32 would lose three digits of it."""
-    return 1 - beta ** step.reshape(()).double()
+    if isinstance(n, Tensor):
+        return 1 - beta ** n.reshape(()).double()
+    return 1 - (beta.double() if isinstance(beta, Tensor) else beta) ** n
+
+
+def stacked(scalars: Sequence[Tensor]) -> Tensor:
+    """0-d tensors from any devices as one vector, which can be read back at once."""
+    device = scalars[0].device
+    return torch.stack([x if x.device == device else x.to(device) for x in scalars])

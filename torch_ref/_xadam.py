@@ -9,13 +9,63 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torch_ref import _checks as check
-from torch_ref._compiling import on_host
+from torch_ref import _foreach as each
+from torch_ref._compiling import on_host, varying
 from torch_ref._distributed import sum_over_ranks, world_size
+from torch_ref._foreach import Tensors
+from torch_ref._norms import combined, norms_of
 from torch_ref._optimizer import Closure, Group, Reference, with_gradients
+from torch_ref._paths import Paths, Row
 from torch_ref._schedules import CYCLES, XADAM_SCHEDULES, xadam_factor
-from torch_ref._tensors import Scalar, average_, descend_, total_norm, wide, wide_dtype
+from torch_ref._tensors import Scalar, average_, average_square_, descend_, wide
 
 _EPS_INSIDE, _EPS_OUTSIDE = 0, 1
+
+
+def _xadam(
+    param: Tensor,
+    grad: Tensor,
+    m: Tensor,
+    v: Tensor,
+    divisor: Scalar,
+    lr: Scalar,
+    group: Group,
+    eps_mode: int = _EPS_OUTSIDE,
+) -> None:
+    g = wide(grad) / divisor
+    average_(m, g, group["b1"])
+    if group["opt_type"] == "admax":
+        u = m / (v.mul_(group["b2"]).clamp_(min=g.abs_()) + group["e"])
+    elif eps_mode == _EPS_OUTSIDE:
+        u = m / average_square_(v, g, group["b2"]).sqrt().add_(group["e"])
+    else:
+        average_square_(v, g, group["b2"])
+        u = m / (v + group["e"]).sqrt_() if eps_mode == _EPS_INSIDE else m.clone()
+    descend_(param, wide(u), lr, group["weight_decay_rate"])
+
+
+def _xadam_foreach(
+    params: Tensors,
+    grads: Tensors,
+    ms: Tensors,
+    vs: Tensors,
+    divisor: float,
+    lr: Scalar,
+    group: Group,
+) -> None:
+    gs = each.wide(grads)
+    if divisor != 1:
+        gs = list(torch._foreach_div(gs, divisor))
+    each.average_(ms, gs, group["b1"])
+    if group["opt_type"] == "admax":
+        torch._foreach_maximum_(each.scale_(vs, group["b2"]), torch._foreach_abs(gs))
+        us = list(torch._foreach_div(ms, torch._foreach_add(vs, group["e"])))
+    else:
+        us = each.quotients(ms, each.roots(each.average_square_(vs, gs, group["b2"])), group["e"])
+    each.descend_(params, us, lr, group["weight_decay_rate"])
+
+
+_STEP = Paths(_xadam, _xadam_foreach)
 
 
 def _opt_type(name: str, value: Any) -> str:
@@ -44,26 +94,6 @@ def _rectification(n: int, beta1: float, beta2: float, threshold: float) -> floa
         return 0.0
     variance = (rho - 4) * (rho - 2) * rho_inf / ((rho_inf - 4) * (rho_inf - 2) * rho)
     return math.sqrt(filled) / (1 - beta1**n) * math.sqrt(variance)
-
-
-def _xadam(
-    param: Tensor,
-    g: Tensor,
-    m: Tensor,
-    v: Tensor,
-    lr: Scalar,
-    group: Group,
-    eps_mode: int = _EPS_OUTSIDE,
-) -> None:
-    average_(m, g, group["b1"])
-    if group["opt_type"] == "admax":
-        u = m / (v.copy_(torch.maximum(group["b2"] * v, g.abs())) + group["e"])
-    elif eps_mode == _EPS_OUTSIDE:
-        u = m / (average_(v, g.square(), group["b2"]).sqrt() + group["e"])
-    else:
-        average_(v, g.square(), group["b2"])
-        u = m / (v + group["e"]).sqrt() if eps_mode == _EPS_INSIDE else m
-    descend_(param, u, lr, group["weight_decay_rate"])
 
 
 @torch.no_grad()
@@ -106,26 +136,24 @@ def adamw(
         lr = lr * bias_correction
     kind = "admax" if admax else "adam"
     group = dict(b1=beta1, b2=beta2, e=eps, weight_decay_rate=weight_decay, opt_type=kind)
-    _xadam(data, wide(grad) / grad_scale, next_m, next_v, lr, group, mode)
+    _xadam(data, grad, next_m, next_v, grad_scale, lr, group, mode)
     if out_data is not None and out_data.numel() > 0:
         out_data.copy_(data)
 
 
 class _Update(NamedTuple):
-    """One parameter's step. The numbers that change are tensors, so that it compiles once."""
+    """The step of those parameters of a group that have the same rate."""
 
-    param: Tensor
-    grad: Tensor
-    state: dict[str, Any]
+    rows: list[Row]
     group: Group
-    divisor: Tensor
-    lr: Tensor
+    divisor: Scalar
+    lr: Scalar
 
     def apply(self) -> None:
-        m, v = self.state["next_m"], self.state["next_v"]
-        _xadam(self.param, wide(self.grad) / self.divisor, m, v, self.lr, self.group)
-        if (out_data := getattr(self.param, "out_data", None)) is not None:
-            out_data.copy_(self.param)
+        _STEP.run(self.rows, self.group, self.divisor, self.lr, self.group)
+        for param, *_ in self.rows:
+            if (out_data := getattr(param, "out_data", None)) is not None:
+                out_data.copy_(param)
 
 
 def _schedule_factor(group: Group, t: int) -> float:
@@ -135,8 +163,9 @@ def _schedule_factor(group: Group, t: int) -> float:
     return xadam_factor(group["schedule"], t, group["t_total"], warmup, group["lr_ends"])
 
 
-def _gradient_norm(groups: list[Group]) -> float:
-    return total_norm([grad for _, grad in with_gradients(groups)]).item()
+def _gradient_norm(groups: list[Group]) -> Tensor:
+    parts = (norms_of((grad for _, grad in with_gradients([group])), group) for group in groups)
+    return combined([norm for norms in parts for norm in norms])
 
 
 class XAdam(Reference):
@@ -171,6 +200,7 @@ class XAdam(Reference):
         opt_type: ``"adam"`` (or None or ``""``), or ``"admax"`` (or ``"adamax"``).
         rank: This process's rank. If it is not -1, a group with a ``rank`` is updated by that
             rank alone, which alone holds its state, and is then broadcast.
+        foreach: Step many tensors with each kernel. None chooses as ``torch.optim`` does.
 
     >>> import torch, torch_ref
     >>> p = torch.zeros(2, requires_grad=True)
@@ -196,6 +226,7 @@ class XAdam(Reference):
         "radam_th": check.number("a finite number >= 4", lambda x: 4 <= x < math.inf),
         "opt_type": _opt_type,
         "rank": check.integer(-1),
+        "foreach": check.optional(check.flag),
     }
 
     last_grad_scale: float = 1
@@ -220,6 +251,8 @@ class XAdam(Reference):
         radam_th: float = 4,
         opt_type: str | None = None,
         rank: int = -1,
+        *,
+        foreach: bool | None = None,
     ) -> None:
         defaults = dict(
             lr=lr,
@@ -236,6 +269,7 @@ class XAdam(Reference):
             radam_th=radam_th,
             opt_type=opt_type,
             rank=-1,  # A group's owner, not this process.
+            foreach=foreach,
         )
         self.rank: int = check.integer(-1)("rank", rank)
         super().__init__(params, defaults)
@@ -280,7 +314,7 @@ class XAdam(Reference):
         scales = on_host(_scales, grad_scale if is_scale else 1, lr_scale)
         owned = self._owned_groups()
         self._begin(closure)
-        updates, factor = on_host(self._plan, owned, *scales)
+        updates, factor = on_host(self._plan, owned, *scales, torch.compiler.is_compiling())
         for update in updates:
             update.apply()
         for group in owned:
@@ -309,10 +343,12 @@ class XAdam(Reference):
         if (grad := param.grad) is not None:
             check.dense_and_real("gradients", [grad])
             factor = self.get_group_lr_sch(group, int(self.get_state(param)["step"]))
-            self._count(group, param, grad, grad_scale, group["lr"] * factor * lr_scale).apply()
+            lr = group["lr"] * factor * lr_scale
+            for c, rows in self._count(group, [(param, grad)]).items():
+                _Update(rows, group, grad_scale, lr * c).apply()
 
     def _plan(
-        self, owned: list[Group], grad_scale: float, lr_scale: Scalar
+        self, owned: list[Group], grad_scale: float, lr_scale: Scalar, compiled: bool
     ) -> tuple[list[_Update], float]:
         """Count the step. Return what it does to each parameter, and the schedule's factor."""
         t = self.state.get("global_step", 0)  # type: ignore[call-overload]
@@ -324,22 +360,23 @@ class XAdam(Reference):
                 continue
             limit, lr = group["max_grad_norm"], group["lr"] * factor * lr_scale
             clip = max(norm / limit, 1.0) if limit > 0 else 1.0  # A NaN norm stays NaN.
-            for param, grad in with_gradients([group]):
-                updates.append(self._count(group, param, grad, grad_scale * clip, lr))
+            divisor = varying(grad_scale * clip, compiled)
+            for c, rows in self._count(group, with_gradients([group])).items():
+                updates.append(_Update(rows, group, divisor, varying(lr * c, compiled)))
         self.state["global_step"] = t + 1  # type: ignore[index]
         self.last_grad_scale = grad_scale
         return updates, factor
 
-    def _count(
-        self, group: Group, param: Tensor, grad: Tensor, divisor: float, lr: Scalar
-    ) -> _Update:
-        """Count one parameter's step, and return it."""
-        state = self.get_state(param)
-        state["step"] = n = int(state["step"]) + 1
-        if group["with_radam"]:
-            lr = lr * _rectification(n, group["b1"], group["b2"], group["radam_th"])
-        numbers = (torch.as_tensor(x, dtype=wide_dtype(param.dtype)) for x in (divisor, lr))
-        return _Update(param, grad, state, group, *numbers)
+    def _count(self, group: Group, leaves: list[tuple[Tensor, Tensor]]) -> dict[float, list[Row]]:
+        """Count these parameters' steps. Return their rows, by the factor c."""
+        rows: dict[float, list[Row]] = {}
+        for param, grad in leaves:
+            state, c = self.get_state(param), 1.0
+            state["step"] = n = int(state["step"]) + 1
+            if group["with_radam"]:
+                c = float(_rectification(n, group["b1"], group["b2"], group["radam_th"]))
+            rows.setdefault(c, []).append((param, grad, state["next_m"], state["next_v"]))
+        return rows
 
     def _owner(self, group: Group) -> int | None:
         return group["rank"] if self.rank >= 0 and group["rank"] >= 0 else None
@@ -363,10 +400,10 @@ class XAdam(Reference):
         if not any(group["max_grad_norm"] > 0 for group in self.param_groups):
             return 0.0
         if not owned:
-            return _gradient_norm(self.param_groups)
+            return _gradient_norm(self.param_groups).item()
         mine = _gradient_norm([group for group in owned if group["rank"] == self.rank])
         common = _gradient_norm([group for group in self.param_groups if group["rank"] < 0])
-        return math.sqrt(sum_over_ranks(mine * mine)[0] + common * common)
+        return combined([sum_over_ranks(mine.double().square()).sqrt(), common]).item()
 
     def _checked(self, group: Group) -> Group:
         options = super()._checked(group)

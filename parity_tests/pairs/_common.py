@@ -97,9 +97,9 @@ def torch_factory(name: str) -> Callable[..., Any]:
 
 
 def optax_factory(factory: Callable[..., Any]) -> Callable[..., Any]:
-    """A pair's `make_optax`, with the same `ramp_steps`."""
+    """A pair's `make_optax`, with the same `ramp_steps`. Only PyTorch reads `foreach`."""
 
-    def make(ramp_steps: int = 0, **options: Any) -> Any:
+    def make(ramp_steps: int = 0, foreach: bool | None = None, **options: Any) -> Any:
         if ramp_steps:
             peak = options.pop("learning_rate", None)
             if peak is None:

@@ -58,6 +58,10 @@ PAIRS = {
                 settings=common.FLOAT32_STATE,
             ),
             common.packed(**_SMALL, clipping_threshold=0.8, caution=True),
+            Case(
+                "foreach kernels",
+                dict(_SMALL, clipping_threshold=0.8, caution=True, weight_decay=0.1, foreach=True),
+            ),
         ],
         bad_inputs=common.refused(
             learning_rate=common.NEGATIVE,

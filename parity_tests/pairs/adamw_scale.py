@@ -33,6 +33,7 @@ PAIRS = {
             Case("compounding", dict(learning_rate=0.1, compound=True), settings=common.FEW_LEAVES),
             Case("float32 state", dict(state_dtype="float32"), settings=common.FLOAT32_STATE),
             common.packed(amsgrad=True, weight_decay_mask=None),
+            Case("foreach kernels", dict(learning_rate=0.03, amsgrad=True, foreach=True)),
         ],
         bad_inputs=common.refused(
             **common.ADAM_LIKE,

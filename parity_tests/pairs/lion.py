@@ -34,6 +34,7 @@ PAIRS = {
                 settings=common.FLOAT32_STATE,
             ),
             common.packed(learning_rate=1e-3),
+            Case("foreach kernels", dict(learning_rate=3e-3, weight_decay=0.1, foreach=True)),
         ],
         bad_inputs=common.refused(**common.ADAM_LIKE, maximize=common.NOT_A_FLAG),
     )

@@ -39,6 +39,7 @@ PAIRS = {
             ),
             Case("float32 state", dict(state_dtype="float32"), settings=common.FLOAT32_STATE),
             common.packed(slice_p=5),
+            Case("foreach kernels", dict(_DECAY, eps=1e-4, slice_p=2, foreach=True)),
         ],
         bad_inputs=common.refused(
             **common.ADAM_LIKE,

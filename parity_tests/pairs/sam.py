@@ -37,7 +37,7 @@ def _make_torch(
 
 def _make_optax(base: str = "adamw_scale", mask: Any = None, **options: Any) -> Any:
     own, rest = _split(options)
-    return optax_ext.sam(getattr(optax_ext, base)(**rest), mask=mask, **own)
+    return optax_ext.sam(common.optax_factory(getattr(optax_ext, base))(**rest), mask=mask, **own)
 
 
 PAIRS = {
@@ -58,6 +58,7 @@ PAIRS = {
                 settings={**common.FEW_LEAVES, **common.hessian_every(10)},
             ),
             common.packed(scale_lr=False),
+            Case("foreach kernels", dict(rho=2.0, adaptive=True, learning_rate=3e-3, foreach=True)),
         ],
         bad_inputs=common.refused(rho=common.NEGATIVE, adaptive=common.NOT_A_FLAG),
     )

@@ -33,6 +33,7 @@ PAIRS = {
                 settings=common.FLOAT32_STATE,
             ),
             common.packed(**_UNCLIPPED),
+            Case("foreach kernels", dict(_UNCLIPPED, foreach=True)),
         ],
         bad_inputs=common.refused(
             **common.ADAM_LIKE, rho=common.NEGATIVE, batch_size=[0], maximize=common.NOT_A_FLAG

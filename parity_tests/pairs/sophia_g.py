@@ -43,6 +43,7 @@ PAIRS = {
                 settings={"leaves": {"zero": (6, 4)}, "gradients": _vanishing},
             ),
             common.packed(learning_rate=3e-3, batch_size=512),
+            Case("foreach kernels", dict(learning_rate=3e-3, batch_size=512, foreach=True)),
         ],
         bad_inputs=common.refused(
             **common.ADAM_LIKE, rho=common.NEGATIVE, batch_size=[0, -1], maximize=common.NOT_A_FLAG

@@ -57,6 +57,7 @@ PAIRS = {
                 for name in XADAM_SCHEDULES
             ),
             common.packed(**_RATE, max_grad_norm=0.1),
+            Case("foreach kernels", dict(_RATE, max_grad_norm=0.1, foreach=True)),
         ],
         bad_inputs=[
             *common.refused(

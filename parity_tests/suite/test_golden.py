@@ -56,7 +56,7 @@ def test_no_recording_has_gone_missing():
     assert {case["name"].split("-")[0] for case in CASES} == RECORDED
 
 
-@pytest.mark.parametrize("side", [TorchRunner, OptaxRunner], ids=["torch", "optax"])
+@pytest.mark.parametrize("side", ["per-tensor", "foreach", "optax"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_a_recorded_run_is_reproduced(case, side, device):
     assert_reproduced(case, side, device, START, gradients)
@@ -79,20 +79,28 @@ def test_a_recorded_run_is_reproduced_when_packed(case, device):
     def with_idle(params, step):
         return gradients({name: params[name] for name in START}, step) | idle
 
-    assert_reproduced(case, OptaxRunner, device, START | idle, with_idle, pack=True)
+    assert_reproduced(case, "optax", device, START | idle, with_idle, pack=True)
 
 
 def assert_reproduced(case, side, device, start, gradients, **options):
     name, tolerance = case["name"], case["tolerance"]
     pair, options = PAIRS[name.split("-")[0]], pair_options(case) | options
+
+    def make_torch(params):
+        made = pair.make_torch(params, **options)
+        for group in (made[0] if isinstance(made, tuple) else made).param_groups:
+            group["foreach"] = side == "foreach"
+        return made
+
     sides = Sides(
-        lambda params: pair.make_torch(params, **options),
+        make_torch,
         pair.make_optax(**options),
         named=True,
         closure="sam" in case or options.get("optimizer") == "sam_adamw",
         **(hessian_every(case["hessian_every"]) if "hessian_every" in case else {}),
     )
-    steps = trajectory(side, sides, start, gradients, case["steps"], device)
+    runner = OptaxRunner if side == "optax" else TorchRunner
+    steps = trajectory(runner, sides, start, gradients, case["steps"], device)
     path = np.array([flatten(params) for params in steps])
 
     distances = TRACES[f"distance/{name}"]

@@ -20,6 +20,9 @@ OPTIMIZERS = {
         torch_ref.SAM, base_optimizer=torch_ref.SophiaG, lr=0.02, adaptive=True, bs=500
     ),
 }
+ON_BOTH_PATHS = OPTIMIZERS | {
+    f"{name}_foreach": partial(make, foreach=True) for name, make in OPTIMIZERS.items()
+}
 SHAPES = ((5, 4), (3, 6), (7,), ())
 
 

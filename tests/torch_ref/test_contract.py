@@ -9,6 +9,7 @@ import torch
 
 import torch_ref
 from tests.torch_ref.problem import (
+    ON_BOTH_PATHS,
     OPTIMIZERS,
     assert_equal,
     assert_same_path,
@@ -21,9 +22,9 @@ from tests.torch_ref.problem import (
 HALVES = [torch.bfloat16, torch.float16]
 
 
-@pytest.fixture(params=OPTIMIZERS)
+@pytest.fixture(params=ON_BOTH_PATHS)
 def make(request):
-    return OPTIMIZERS[request.param]
+    return ON_BOTH_PATHS[request.param]
 
 
 def snapshot(optimizer):
@@ -306,9 +307,6 @@ def test_a_sparse_gradient_is_refused_before_anything_changes(make):
 @pytest.mark.parametrize(
     ("name", "option"),
     [
-        ("lion", "foreach"),
-        ("adafactor_bv", "foreach"),
-        ("adamw_scale", "foreach"),
         ("adamw_scale", "fused"),
         ("adamw_scale_compound", "capturable"),
         ("sophia", "capturable"),
@@ -323,10 +321,11 @@ def test_execution_options_do_not_change_the_result(name, option):
 
 
 @pytest.mark.parametrize("name", ["sophia", "sophia_g", "adamw_scale", "adamw_scale_compound"])
-def test_a_capturable_step_reads_nothing_back(name):
+@pytest.mark.parametrize("foreach", [False, True])
+def test_a_capturable_step_reads_nothing_back(name, foreach):
     # Reading a value from a tensor on the meta device raises.
     params = [torch.nn.Parameter(p.to("meta")) for p in make_params()]
-    optimizer = OPTIMIZERS[name](params, capturable=True)
+    optimizer = OPTIMIZERS[name](params, capturable=True, foreach=foreach)
     optimizer.param_groups[0]["lr"] = torch.ones((), device="meta")
     for param in params:
         param.grad = torch.ones_like(param)

@@ -141,11 +141,12 @@ def test_adamw_scale_is_an_adamw_whose_scaling_can_be_switched_off():
 
 
 @pytest.mark.parametrize("name", ["adamw_scale", "sam", "lion", "sophia_g", "adafactor_bv"])
-def test_a_group_may_span_two_devices(name):
+@pytest.mark.parametrize("foreach", [False, True])
+def test_a_group_may_span_two_devices(name, foreach):
     # These tensors have a device and no data, so mixing devices raises as it would with two GPUs.
     with FakeTensorMode():
         params = [torch.ones(3, 3, device=device) for device in ("meta", "cpu")]
-        optimizer = OPTIMIZERS[name](params)
+        optimizer = OPTIMIZERS[name](params, foreach=foreach)
         optimizer.param_groups[0]["lr"] = torch.ones((), device="meta")
 
         def backward():

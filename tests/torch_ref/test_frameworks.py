@@ -230,6 +230,9 @@ COMPILED = OPTIMIZERS | {
     "xadam_radam": partial(
         torch_ref.XAdam, lr=0.02, t_total=7.5, warmup=0.2, schedule="warmup_cosine", with_radam=True
     ),
+    "lion_foreach": partial(OPTIMIZERS["lion"], foreach=True),
+    "prodigy_foreach": partial(OPTIMIZERS["prodigy"], foreach=True),
+    "prodigy_late": torch_ref.Prodigy,  # Its d stays at d0 for the first steps.
     "prodigy_corrected": partial(torch_ref.Prodigy, d0=0.01, use_bias_correction=True),
 }
 
@@ -253,7 +256,8 @@ def test_a_compiled_step_equals_the_plain_one_and_stops_compiling(name, backend)
 
             backward()
             refresh(optimizer)
-            with torch.compiler.set_stance("fail_on_recompile" if t > 5 else "default"):
+            # The second step finds the state made, and learns that the rate changes.
+            with torch.compiler.set_stance("fail_on_recompile" if t > 1 else "default"):
                 step(backward) if isinstance(optimizer, torch_ref.SAM) else step()
             scheduler.step()
         return params_of(optimizer)

@@ -20,14 +20,14 @@ from tests.torch_ref.problem import (
 SOPHIA = "lr=0.0001, betas=(0.965, 0.99), rho=0.04, weight_decay=0.1, maximize=False, "
 SIGNATURES = {
     "Lion": "lr=0.0001, betas=(0.9, 0.99), weight_decay=0.0, maximize=False, foreach=None",
-    "Sophia": SOPHIA + "capturable=False, bs=5120",
-    "SophiaG": SOPHIA + "capturable=False, bs=5120",
+    "Sophia": SOPHIA + "capturable=False, bs=5120, foreach=None",
+    "SophiaG": SOPHIA + "capturable=False, bs=5120, foreach=None",
     "AdafactorBigVision": "lr=1.0, min_dim_size_to_factor=16, decay_rate=0.8, decay_offset=0, "
     "beta2_cap=0.999, momentum=0.9, momentum_dtype=torch.bfloat16, eps=None, weight_decay=0.0, "
     "clipping_threshold=None, unscaled_wd=False, caution=False, foreach=False, legacy=False",
     "XAdam": "lr, warmup=-1, t_total=-1, schedule='warmup_linear', b1=0.9, b2=0.999, e=1e-08, "
     "weight_decay_rate=0.01, lr_ends=0.0, max_grad_norm=1.0, with_radam=False, radam_th=4, "
-    "opt_type=None, rank=-1",
+    "opt_type=None, rank=-1, foreach=None",
     "AdamWScale": "lr=0.001, betas=(0.9, 0.999), eps=1e-08, weight_decay=0.01, amsgrad=False, "
     "maximize=False, foreach=None, capturable=False, differentiable=False, fused=None, "
     "scale_lr=True, compound=False",

@@ -66,7 +66,7 @@ def test_the_source_continues_from_our_checkpoint(source, ours, options):
     assert_same_path(train(mine, range(15, 30)), train(theirs, range(15, 30)), middle)
 
 
-def test_prodigy_has_prodigyopt_s_arguments_and_keys():
+def test_prodigy_has_prodigyopt_s_arguments_and_keys_and_foreach():
     def describe(kind):
         optimizer = kind(make_params())
         train(optimizer, [0])
@@ -74,7 +74,9 @@ def test_prodigy_has_prodigyopt_s_arguments_and_keys():
         arguments = [(a.name, a.default) for a in inspect.signature(kind).parameters.values()]
         return arguments, saved["state"][0].keys(), saved["param_groups"][0].keys()
 
-    assert describe(torch_ref.Prodigy) == describe(prodigyopt.Prodigy)
+    arguments, state, group = describe(prodigyopt.Prodigy)
+    expected = [*arguments, ("foreach", None)], state, {*group, "foreach"}
+    assert describe(torch_ref.Prodigy) == expected
 
 
 SOPHIA_KEYS = "lr betas rho weight_decay maximize capturable"

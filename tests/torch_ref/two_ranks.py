@@ -5,6 +5,7 @@ A scenario returns (start, end on two ranks, end in one process), each a list of
 
 import copy
 import datetime
+import itertools
 import sys
 import traceback
 from functools import partial
@@ -18,6 +19,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import torch_ref
 from tests.torch_ref.problem import (
+    ON_BOTH_PATHS,
     OPTIMIZERS,
     assert_equal,
     bowl,
@@ -54,7 +56,7 @@ def fsdp2(name, rank):
 
 
 def fit(name, model, batch):
-    optimizer = OPTIMIZERS[name](model.parameters())
+    optimizer = ON_BOTH_PATHS[name](model.parameters())
 
     def closure():
         optimizer.zero_grad()
@@ -88,8 +90,9 @@ def sam_accumulation(as_bucket_view, rank):
     return *run(wrap, slice(rank, None, 2)), run(lambda model: model, slice(None))[1]
 
 
-def prodigy_dtensor(slice_p, rank):
+def prodigy_dtensor(case, rank):
     """Uneven rows, columns, a replicated DTensor and a plain tensor, with a reload half way."""
+    slice_p, foreach = case
     mesh = init_device_mesh("cpu", (2,))
 
     def split(tensor):
@@ -100,7 +103,7 @@ def prodigy_dtensor(slice_p, rank):
         return param.detach() - split(pattern(param.shape, step % 3 + 9))
 
     params = [torch.nn.Parameter(split(p.detach())) for p in make_params()]
-    first, second = prodigy(params, slice_p=slice_p), prodigy(params)
+    first, second = prodigy(params, slice_p=slice_p, foreach=foreach), prodigy(params)
     train(first, STEPS[:6], gradient)
     second.load_state_dict(first.state_dict())
     end = [p.full_tensor() if p.ndim else p for p in train(second, STEPS[6:], gradient)]
@@ -168,9 +171,9 @@ SCENARIOS = {
     f"{scenario.__name__}-{case}": partial(scenario, case)
     for scenario, cases in {
         data_parallel: OPTIMIZERS,
-        fsdp2: OPTIMIZERS,
+        fsdp2: ON_BOTH_PATHS,
         sam_accumulation: (False, True),
-        prodigy_dtensor: (1, 3),
+        prodigy_dtensor: itertools.product((1, 3), (False, True)),
         prodigy_shards: ("ordinary", "zero", "missing", "detected"),
         xadam_owners: ("all_gradients", "own_gradients", "out_data"),
     }.items()

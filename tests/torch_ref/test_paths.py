@@ -1,0 +1,178 @@
+"""The foreach path and the blocks against the per-tensor functions, and what a step costs."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import torch_ref
+from tests.torch_ref.problem import (
+    OPTIMIZERS,
+    SHAPES,
+    assert_equal,
+    assert_same_path,
+    bowl,
+    make_params,
+    params_of,
+    train,
+)
+from torch_ref import _paths
+
+
+def variant(name, **options):
+    return partial(OPTIMIZERS[name], **options)
+
+
+VARIANTS = OPTIMIZERS | {
+    "lion_ascent": variant("lion", maximize=True),
+    "sophia_ascent": variant("sophia", maximize=True),
+    "sophia_g_ascent": variant("sophia_g", maximize=True),
+    "adamw_scale_ascent": variant("adamw_scale", maximize=True, amsgrad=False),
+    "prodigy_coupled": variant("prodigy", decouple=False, betas=(0.0, 0.9), slice_p=1),
+    "xadam_admax": variant("xadam", opt_type="admax", max_grad_norm=-1),
+    "xadam_radam": variant("xadam", with_radam=True, b2=0.9),
+    "adafactor_cautious": variant(
+        "adafactor_bv", momentum_dtype="float64", caution=True, clipping_threshold=0.5
+    ),
+    "adafactor_legacy": variant(
+        "adafactor_bv",
+        legacy=True,
+        clipping_threshold=0.5,
+        momentum=None,
+        unscaled_wd=True,
+        weight_decay=0.01,
+    ),
+}
+LEAVES = (*SHAPES, *SHAPES, (3, 1, 4, 5))
+
+
+def sometimes(param, step):
+    """Some leaves miss a step, so that counts differ within a batch."""
+    return None if step == 1 and param.detach().sum() > 0 else bowl(param, step)
+
+
+@pytest.mark.parametrize(("foreach", "block"), [(True, 2**18), (True, 8), (False, 8)])
+@pytest.mark.parametrize("name", VARIANTS)
+def test_every_path_takes_the_per_tensor_steps(name, foreach, block, monkeypatch):
+    def run(**options):
+        return train(VARIANTS[name](make_params(shapes=LEAVES), **options), range(9), sometimes)
+
+    expected = run(foreach=False)
+    monkeypatch.setattr(_paths, "CPU_BLOCK", block)
+    assert_same_path(run(foreach=foreach), expected, make_params(shapes=LEAVES), 1e-12)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize("name", [name for name in VARIANTS if not name.startswith("sam")])
+def test_a_half_precision_step_is_the_float32_step_rounded_once(name, foreach, dtype):
+    def run(dtype):
+        optimizer = VARIANTS[name](make_params(dtype), foreach=foreach)
+        if "adafactor" in name:
+            optimizer.param_groups[0]["eps"] = 1e-7
+        return train(optimizer, [0])
+
+    assert_equal(run(dtype), [p.to(dtype) for p in run(torch.float32)])
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize("name", ["lion", "sophia", "sophia_g"])
+def test_a_bounded_step_survives_an_infinite_gradient(name, foreach):
+    optimizer = OPTIMIZERS[name](make_params(), foreach=foreach)
+    train(optimizer, [1], lambda p, _: torch.full_like(p, torch.inf))
+    assert all(p.isfinite().all() for p in train(optimizer, range(2, 4)))
+
+
+class Watch(TorchDispatchMode):
+    """Names every operation, and counts reads from the meta device, which it answers with ones."""
+
+    def __init__(self):
+        super().__init__()
+        self.names, self.reads = [], 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, op.overloadpacket.__name__
+        self.names.append(name)
+        to_host = name == "_to_copy" and kwargs.get("device") == torch.device("cpu")
+        if (to_host or name == "_local_scalar_dense") and args[0].is_meta:
+            self.reads += 1
+            return op(torch.ones_like(args[0], device="cpu"), **kwargs)
+        return op(*args, **kwargs)
+
+
+def on_device(name, copies=1, **options):
+    """An optimizer of two groups, whose tensors are on the meta device, after its first step."""
+    params = [torch.nn.Parameter(torch.ones(s, device="meta")) for s in SHAPES[:3] * 2 * copies]
+    optimizer = VARIANTS[name]([{"params": params[::2]}, {"params": params[1::2]}], **options)
+    grads = [torch.ones_like(param) for param in params]
+
+    def backward():
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad
+
+    def watch(method="step"):
+        backward()
+        with Watch() as seen:
+            optimizer.step(closure=backward) if method == "step" else getattr(optimizer, method)()
+        return seen
+
+    watch()
+    return watch
+
+
+READERS = {"prodigy", "prodigy_coupled", "xadam", "xadam_radam", "adamw_scale_compound"}
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_step_reads_from_the_device_once_or_never(name, foreach):
+    assert on_device(name, foreach=foreach)().reads == (name in READERS)
+
+
+def test_a_hessian_estimate_reads_from_the_device_once():
+    assert on_device("sophia_g")("update_hessian").reads == 1
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_foreach_is_the_default_on_its_devices_alone(name, monkeypatch):
+    def uses_foreach(**options):
+        return any(op.startswith("_foreach_mul") for op in on_device(name, **options)().names)
+
+    assert not uses_foreach(foreach=None)
+    monkeypatch.setattr(_paths, "FOREACH_DEVICES", ("meta",))
+    assert uses_foreach(foreach=None)
+    assert not uses_foreach(foreach=False)
+    assert uses_foreach() == (name != "adafactor_bv")  # timm's default is False.
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_more_leaves_take_no_more_arithmetic_calls_with_foreach(name):
+    def calls(copies):
+        names = on_device(name, copies, foreach=True)().names
+        arithmetic = ("_foreach", "mul", "div", "sqrt", "rsqrt", "sum", "mean", "linalg", "lerp")
+        return sum(op.startswith(arithmetic) for op in names)
+
+    assert 0 < calls(1) == calls(3)
+
+
+def test_a_differentiable_step_ignores_foreach():
+    param = torch.ones(3, requires_grad=True).clone()
+    param.grad = torch.ones(3)
+    with Watch() as seen:
+        torch_ref.AdamWScale([param], differentiable=True, foreach=True).step()
+    assert not any(op.startswith("_foreach") for op in seen.names)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_checkpoint_without_foreach_keeps_the_constructor_s(name):
+    original = OPTIMIZERS[name](make_params())
+    middle = train(original, range(3))
+    saved = copy.deepcopy(original.state_dict())
+    del saved["param_groups"][0]["foreach"]
+    resumed = OPTIMIZERS[name]([torch.nn.Parameter(p.clone()) for p in middle], foreach=True)
+    resumed.load_state_dict(saved)
+    assert resumed.param_groups[0]["foreach"] is True
+    train(original, range(3, 6))
+    assert_same_path(train(resumed, range(3, 6)), params_of(original), middle)
