@@ -17,7 +17,7 @@ Closure = Callable[[], Any]
 
 def with_gradients(groups: Iterable[Group]) -> list[tuple[Tensor, Tensor]]:
     """Each parameter that has a gradient, with that gradient."""
-    return [(p, g) for group in groups for p in group["params"] if (g := p.grad) is not None]
+    return [(p, p.grad) for group in groups for p in group["params"] if p.grad is not None]
 
 
 def check_gradients(groups: Iterable[Group]) -> None:

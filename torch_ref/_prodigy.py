@@ -22,7 +22,14 @@ from torch_ref._distributed import (
     world_size,
 )
 from torch_ref._foreach import Tensors
-from torch_ref._optimizer import Closure, Group, Reference, check_gradients, evaluated, with_gradients
+from torch_ref._optimizer import (
+    Closure,
+    Group,
+    Reference,
+    check_gradients,
+    evaluated,
+    with_gradients,
+)
 from torch_ref._paths import Paths, Row
 from torch_ref._tensors import (
     Scalar,

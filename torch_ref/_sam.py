@@ -63,7 +63,7 @@ def _perturb(groups: list[Group]) -> None:
     parts = (_NORMS.run(with_gradients([group]), group, group["adaptive"]) for group in groups)
     length = number(combined([x for norms in parts for x in norms])) + 1e-12
     for group in groups:
-        rho = group.get("sam_rho", group["rho"])
+        rho = group["sam_rho" if "sam_rho" in group else "rho"]
         _ASCEND.run(with_gradients([group]), group, group["adaptive"], rho / length)
 
 

@@ -265,3 +265,15 @@ def test_a_compiled_step_equals_the_plain_one_and_stops_compiling(name, backend)
     torch.compiler.reset()
     compiled = run(partial(torch.compile, backend=backend))
     assert_same_path(compiled, run(lambda step: step), make_params(shapes=[(5, 4), (7,)]))
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in OPTIMIZERS if not name.startswith(("xadam", "prodigy", "sam"))]
+)
+def test_a_step_that_reads_nothing_back_is_one_graph(name):
+    optimizer = OPTIMIZERS[name](make_params(shapes=[(5, 4), (7,)]))
+    for param in params_of(optimizer):
+        param.grad = bowl(param, 0)
+    torch.compiler.reset()
+    torch.compile(optimizer.step, backend="eager", fullgraph=True)()
+    assert not torch.equal(params_of(optimizer)[0], make_params()[0])
