@@ -64,7 +64,8 @@ test-ports: .venv/.dev .ports/.installed
 accelerators: .venv/.examples
 	$(BIN)/python -m benchmarks.accelerators
 
-bench: .venv/.examples
+# It times torch_ref beside its sources, which the tests' packages include.
+bench: .venv/.dev
 	$(BIN)/python -m benchmarks.speed
 
 claims: .venv/.examples

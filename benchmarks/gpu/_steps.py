@@ -15,8 +15,7 @@ from benchmarks.gpu._jobs import Job, Record
 from benchmarks.gpu._table import installed, kernels
 from benchmarks.speed._jax_side import JaxSide
 from benchmarks.speed._models import MODELS, QUICK, Shape
-from benchmarks.speed._results import ADD_TRAFFIC
-from benchmarks.speed._timing import Contender, Figures, interleave
+from benchmarks.speed._timing import ADD_TRAFFIC, Contender, Figures, interleave
 from benchmarks.speed._torch_side import TorchSide, eager, wait
 from tests.optimizer_table import TABLE
 
@@ -59,15 +58,17 @@ def _turn_back(jax_side: JaxSide, torch_side: TorchSide, start: list[jax.Array])
 
 
 def _in_torch(name: str, params: list[torch.Tensor]) -> Iterator[tuple[str, Contender]]:
-    """The kernels of torch.optim that this device has, or else the class's loop over tensors."""
+    """The kernels that the class has on this device, and its loop unless it is torch.optim's."""
     row = TABLE[name]
     make = functools.partial(row.torch_class, params, lr=row.peer.rate, **row.peer.options)
-    offered = kernels(name, params[0].device.type) if row.is_twin else set()
+    offered = kernels(name, params[0].device.type)
     if "foreach" not in offered:
         yield "loop", eager(make())
         return
     yield "foreach", eager(make(foreach=True))
-    if "fused" in offered:
+    if not row.is_twin:
+        yield "loop", eager(make(foreach=False))
+    elif "fused" in offered:
         yield "fused", eager(make(fused=True))
 
 

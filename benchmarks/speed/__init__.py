@@ -1,4 +1,4 @@
-"""Time every optimizer's step beside stock Optax, PyTorch and the memory bandwidth."""
+"""Time steps and compiles beside stock Optax, and torch_ref beside the classes that it replaces."""
 
 import os
 

@@ -10,11 +10,9 @@ import jax
 import numpy as np
 import optax
 
-from benchmarks._optimizers import Match, jit_step
+from benchmarks._optimizers import jit_step
 from benchmarks.speed._models import Shape
 from benchmarks.speed._timing import Contender, Figures
-
-_CLOSE = 0.2  # Compile times that differ by less than this share are measured again.
 
 
 class JaxSide:
@@ -28,25 +26,20 @@ class JaxSide:
 
         self.params, self.grads = draw(0.1), draw(0.01)
         self._programs: dict[optax.GradientTransformation, Any] = {}
-        self._compile_seconds: dict[optax.GradientTransformation, list[float]] = {}
+        self._compile_seconds: dict[optax.GradientTransformation, float] = {}
         self._add = optax.identity()
-        self._compile(self._add)  # The first compile also starts the compiler, so it is this one.
+        jax.block_until_ready(jax.jit(abs)(self.grads[0]))  # The first compile starts the compiler.
 
     def add(self) -> Contender:
         """θ ← θ + g in place, which measures the bandwidth."""
-        return self.contender(self._add)
+        return self.contenders(add=self._add)["add"]
 
-    def contenders(self, match: Match, compiles: int) -> dict[str, Contender]:
-        """Ours and stock Optax's. A compile time is the least of up to `compiles` tries."""
-        pair = {"ours": match.ours, "stock": match.stock}
-        for tries in range(1, compiles + 1):
-            for tx in pair.values():
-                if len(self._compile_seconds.get(tx, [])) < tries:
-                    self._compile(tx)
-            ours, stock = (min(self._compile_seconds[tx]) for tx in pair.values())
-            if ours < (1 - _CLOSE) * stock or (tries > 1 and ours > (1 + _CLOSE) * stock):
-                break
-        return {name: self.contender(tx) for name, tx in pair.items()}
+    def contenders(self, **txs: optax.GradientTransformation) -> dict[str, Contender]:
+        """One for each transformation. One that was compiled before keeps its compile time."""
+        for tx in txs.values():
+            if tx not in self._programs:
+                self._programs[tx], self._compile_seconds[tx] = self.compile(tx)
+        return {name: self.contender(tx) for name, tx in txs.items()}
 
     def compile_together(self, txs: Iterable[optax.GradientTransformation]) -> None:
         """Compile on every core at once. That is quicker, but gives no compile times."""
@@ -58,14 +51,13 @@ class JaxSide:
         state = jax.eval_shape(tx.init, self.params) if state is None else state
         return jit_step(tx).lower(self.params, state, self.grads)
 
-    def _compile(self, tx: optax.GradientTransformation) -> None:
-        """Trace, lower and compile, with nothing left from earlier programs."""
+    def compile(self, tx: optax.GradientTransformation) -> tuple[Any, float]:
+        """The program, and the seconds to trace, lower and compile it from empty caches."""
         state = jax.eval_shape(tx.init, self.params)
         jax.clear_caches()
         gc.collect()
         start = time.perf_counter()
-        self._programs[tx] = self._lower(tx, state).compile()
-        self._compile_seconds.setdefault(tx, []).append(time.perf_counter() - start)
+        return self._lower(tx, state).compile(), time.perf_counter() - start
 
     def contender(self, tx: optax.GradientTransformation) -> Contender:
         """A transformation that has been compiled, with a new state."""
@@ -86,6 +78,6 @@ class JaxSide:
         figures = Figures(
             state_bytes=sum(x.nbytes for x in jax.tree.leaves(state)),
             temporary_bytes=program.memory_analysis().temp_size_in_bytes,
-            compile_seconds=min(self._compile_seconds.get(tx, []), default=None),
+            compile_seconds=self._compile_seconds.get(tx),
         )
         return Contender(step, figures, wait)

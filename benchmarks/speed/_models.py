@@ -1,5 +1,6 @@
 """The parameter shapes of the measured models."""
 
+from itertools import cycle, islice
 from typing import NamedTuple
 
 Shape = tuple[int, ...]
@@ -7,8 +8,7 @@ Shape = tuple[int, ...]
 
 class Model(NamedTuple):
     shapes: list[Shape]
-    rounds: int  # How many steps each contender is timed for.
-    compiles: int  # The most times that a program is compiled, when the comparison is close.
+    rounds: int = 0  # How many steps each contender is timed for.
 
 
 def transformer(layers: int, width: int, vocabulary: int, context: int) -> list[Shape]:
@@ -23,14 +23,36 @@ def transformer(layers: int, width: int, vocabulary: int, context: int) -> list[
     return [(vocabulary, width), (context, width), *(attention + mlp) * layers, *norm]
 
 
+def adapters(leaves: int) -> list[Shape]:
+    """LoRA's two matrices of rank 8, for each of the seven projections of a Llama's layers."""
+    width, keys, hidden, rank = 576, 192, 1536, 8
+    attention = [(width, width), (width, keys), (width, keys), (width, width)]
+    projections = [*attention, (width, hidden), (width, hidden), (hidden, width)]
+    layer = [
+        shape for inputs, outputs in projections for shape in [(inputs, rank), (rank, outputs)]
+    ]
+    return list(islice(cycle(layer), leaves))
+
+
 MODELS = {
-    "base": Model(transformer(6, 512, 16384, 1024), rounds=11, compiles=3),
-    "large": Model(transformer(6, 1600, 57344, 1024), rounds=3, compiles=1),
-    "many": Model(transformer(48, 64, 1024, 128), rounds=15, compiles=2),
+    "base": Model(transformer(6, 512, 16384, 1024), rounds=9),
+    "large": Model(transformer(6, 1600, 57344, 1024), rounds=3),
+    "many": Model(adapters(560), rounds=21),
+}
+
+# These are compiled or weighed, and no step on them is timed.
+GROWTH = ("before growth", "after growth")
+OTHERS = {
+    GROWTH[0]: Model(adapters(500)),
+    GROWTH[1]: Model(adapters(2000)),
+    "one leaf": Model([(2048, 2048)]),
 }
 
 QUICK = {
-    "base": Model(transformer(0, 32, 64, 16), rounds=3, compiles=2),
-    "large": Model(transformer(0, 32, 784, 34), rounds=3, compiles=1),
-    "many": Model(transformer(1, 16, 32, 16), rounds=3, compiles=1),
+    "base": Model(transformer(0, 32, 64, 16), rounds=3),
+    "large": Model(transformer(0, 32, 784, 34), rounds=3),
+    "many": Model(adapters(4), rounds=3),
+    GROWTH[0]: Model(adapters(1)),
+    GROWTH[1]: Model(adapters(4)),
+    "one leaf": Model([(64, 64)]),
 }

@@ -1,130 +1,176 @@
-"""A run as JSON, as Markdown and as a plot."""
+"""A run's figures as the tables of docs/performance.md. A figure that misses its target is bold."""
 
-import json
-from dataclasses import asdict
-from pathlib import Path
+import math
+from collections.abc import Callable, Mapping
 from statistics import median
-from typing import Any
-
-from matplotlib.figure import Figure
 
 from benchmarks._markdown import table
 from benchmarks._optimizers import MATCHES
-from benchmarks.speed._results import FLOOR, Result, Verdict
+from benchmarks.speed._models import GROWTH, Model
+from benchmarks.speed._sources import SOURCES
+from benchmarks.speed._timing import ADD_TRAFFIC, Figures
+from tests.optimizer_table import TABLE
 
-COLOURS = {
-    "ours": "#0072b2",
-    "stock": "#e69f00",
-    "torch_ref": "#bbbbbb",
-    "torch.compile": "#cc79a7",
-    "fused AdamW": "#009e73",
-}
+Part = Mapping[str, Mapping[str, Figures]]  # By optimizer, then by contender.
 
-METHOD = """\
-Step times are medians. An optimizer's contenders take turns, each once the threads of the last are
-idle. The floor is the least traffic of a step, at the bandwidth of an in-place add in the same
-rounds. Compile time is trace, lower and compile with no cache; a close comparison is repeated, and
-the least time kept. `torch.compile` is given the whole step of `torch_ref`, and its compile time is
-that of its first two steps. It is not judged on the model with many leaves. PyTorch does not
-report its temporaries."""
+PACKED_STEP, PACKED_COMPILE, UNPACKED_COMPILE = 0.45, 0.3, 0.9
+MOST_GROWTH, OVER_FUSED = 5.0, 1.3
+BYTES = {"float32": 4, "bfloat16": 2}
 
 
-def _by_model(results: list[Result]) -> dict[str, list[Result]]:
-    return {r.model: [x for x in results if x.model == r.model] for r in results}
+def _judged(value: float, target: float) -> str:
+    return f"{value:.2f}" if round(value, 2) <= target else f"**{value:.2f}**"
 
 
-def _title(results: list[Result]) -> str:
-    whole = max(results, key=lambda result: result.parameters)
-    return f"{whole.model}: {whole.parameters:,} parameters, {whole.leaves} leaves"
+def _ms(figures: Figures) -> str:
+    return f"{1e3 * figures.seconds:.1f}"
 
 
-def _number(value: float | None, divisor: float = 1, digits: int = 2) -> str:
-    return "" if value is None else f"{value / divisor:.{digits}f}"
+def _compile(figures: Figures) -> float:
+    assert figures.compile_seconds is not None
+    return figures.compile_seconds
 
 
-def figures_table(results: list[Result]) -> str:
-    """Every contender's time, memory and compile time."""
-    header = ["optimizer", "contender", "step ms", "range ms", "× floor"]
+def _temporary(figures: Figures) -> int:
+    assert figures.temporary_bytes is not None
+    return figures.temporary_bytes
+
+
+def _size(model: Model) -> int:
+    return sum(map(math.prod, model.shapes))
+
+
+def _label(name: str) -> str:
+    return "`prodigy(slice_p=11)`" if name == "prodigy_slice_11" else f"`{name}`"
+
+
+def _stock(name: str) -> str:
+    return ", ".join(f"`{part}`" for part in MATCHES[name].stock_name.split(" + "))
+
+
+def _class(name: str) -> str:
+    return f"`{TABLE[name].torch_name.removeprefix('torch_ref.')}`"
+
+
+def _over_stock(name: str, x: Mapping[str, Figures]) -> list[str]:
+    target = MATCHES[name].ratio or 1.0
+    ratio = _judged(x["ours"].seconds / x["stock"].seconds, target)
+    return [_label(name), _stock(name), _ms(x["ours"]), ratio, str(target)]
+
+
+def _own(part: Part, model: Model) -> str:
+    part = {name: x for name, x in part.items() if MATCHES[name].reference}
+    header = ["Optimizer", "Stock Optax", "ms", "Over stock", "Target", "Over the floor"]
+    header += ["Compile time over stock", "Temporary bytes per parameter, and stock's"]
+    compiled = any("torch.compile" in x for x in part.values())
+    rows = []
+    for name, x in part.items():
+        ours, floor = x["ours"], x["add"].seconds * (MATCHES[name].traffic or 0) / ADD_TRAFFIC
+        memory = ", ".join(f"{_temporary(x[key]) / _size(model):.2f}" for key in ("ours", "stock"))
+        ratios = ours.seconds / floor, _compile(ours) / _compile(x["stock"])
+        rows.append([*_over_stock(name, x), *(f"{ratio:.2f}" for ratio in ratios), memory])
+        if compiled:
+            rows[-1].append(f"{ours.seconds / x['torch.compile'].seconds:.2f}")
+    return table(header + ["Over `torch.compile`"] * compiled, rows) if rows else ""
+
+
+def _twins(part: Part) -> str:
+    rows = []
+    for name, x in part.items():
+        if not MATCHES[name].reference:
+            rows.append(_over_stock(name, x))
+        if "fused AdamW" in x:
+            ratio = _judged(x["ours"].seconds / x["fused AdamW"].seconds, OVER_FUSED)
+            rows.append([_label(name), "PyTorch's, fused", _ms(x["ours"]), ratio, str(OVER_FUSED)])
+    return table(["Twin", "Peer", "ms", "Over the peer", "Target"], rows) if rows else ""
+
+
+def _many(part: Part) -> str:
+    header = ["Optimizer", "Stock's step, ms", "Stock's compile, s"]
+    header += [f"Packed step (target {PACKED_STEP})", f"Packed compile (target {PACKED_COMPILE})"]
+    header += ["Unpacked step", f"Unpacked compile (target {UNPACKED_COMPILE})"]
     rows = [
         [
-            result.optimizer if name == "ours" else "",
-            f"optax {MATCHES[result.optimizer].stock_name}" if name == "stock" else name,
-            _number(x.seconds, 1e-3),
-            f"{1e3 * min(x.samples):.1f}–{1e3 * max(x.samples):.1f}",
-            _number(x.seconds, result.floor) if result.floor else "",
-            _number(x.temporary_bytes, result.parameters),
-            _number(x.state_bytes, result.parameters),
-            _number(x.compile_seconds),
+            _label(name),
+            _ms(x["stock"]),
+            f"{_compile(x['stock']):.1f}",
+            _judged(x["packed"].seconds / x["stock"].seconds, PACKED_STEP),
+            _judged(_compile(x["packed"]) / _compile(x["stock"]), PACKED_COMPILE),
+            f"{x['unpacked'].seconds / x['stock'].seconds:.2f}",
+            _judged(_compile(x["unpacked"]) / _compile(x["stock"]), UNPACKED_COMPILE),
         ]
-        for result in results
-        for name, x in result.contenders.items()
-        if name in COLOURS
+        for name, x in part.items()
     ]
-    return table([*header, "temporary B/param", "state B/param", "compile s"], rows)
+    return table(header, rows)
 
 
-def _verdict_table(verdicts: list[Verdict]) -> str:
-    cells: dict[str, dict[str, str]] = {}
-    for v in verdicts:
-        text = f"{v.value:.2f} ≤ {v.limit:.2g}" if v.met else f"**{v.value:.2f} > {v.limit:.2g}**"
-        cells.setdefault(v.optimizer, {})[v.target] = text
-    targets = list(dict.fromkeys(v.target for v in verdicts))
-    rows = [[name, *(row.get(target, "") for target in targets)] for name, row in cells.items()]
-    return table(["optimizer", *targets], rows)
+def _growth(part: Part, models: Mapping[str, Model]) -> str:
+    header = [f"{len(models[key].shapes):,} leaves, s" for key in GROWTH]
+    rows = []
+    for name, x in part.items():
+        few, many = _compile(x["few"]), _compile(x["many"])
+        rows.append([_label(name), f"{few:.1f}", f"{many:.1f}", _judged(many / few, MOST_GROWTH)])
+    return table(["Optimizer", *header, f"Growth (target {MOST_GROWTH:g})"], rows)
 
 
-def markdown(results: list[Result], verdicts: list[Verdict], about: dict[str, str]) -> str:
-    """For each model, the figures and then the verdicts, with misses in bold."""
-    firm = [v.met for v in verdicts if v.target != FLOOR]
-    parts = ["# Speed", "\n".join(f"- {key}: {value}" for key, value in about.items()), METHOD]
-    for model, group in _by_model(results).items():
-        parts += [
-            f"## {_title(group)}",
-            f"An in-place add streams {median(r.bandwidth for r in group) / 1e9:.1f} GB/s.",
-            figures_table(group),
-            _verdict_table([v for v in verdicts if v.model == model]),
-        ]
-    summary = f"{sum(firm)} of {len(firm)} targets are met, apart from the stretch goal."
-    return "\n\n".join([*parts, summary]) + "\n"
+def _references(parts: Mapping[str, Part]) -> str:
+    header = ["Class", "Source", "Model", "Source's step, ms", "Per-tensor", "Foreach", "Target"]
+    rows = []
+    for name, source in SOURCES.items():
+        for model, part in parts.items():
+            if x := part.get(name):
+                ratios = (x[key].seconds / x["source"].seconds for key in ("per-tensor", "foreach"))
+                judged = [_judged(ratio, source.ratio) for ratio in ratios]
+                names = [_class(name), source.name, model]
+                rows.append([*names, _ms(x["source"]), *judged, str(source.ratio)])
+    return table(header, rows)
 
 
-def plot(results: list[Result], path: Path) -> None:
-    """A panel for each model, with step times over stock Optax's and a mark at the floor."""
-    models, names = _by_model(results), list(dict.fromkeys(r.optimizer for r in results))
-    figure = Figure((2 + 4.5 * len(models), 1.5 + 0.5 * len(names)), layout="constrained")
-    panels = figure.subplots(1, len(models), sharey=True, squeeze=False)[0]
-    legend: dict[str, Any] = {}
-    edge = 2.5  # Longer bars are cut here, and their labels say so.
-    for axes, group in zip(panels, models.values(), strict=True):
-        for result in group:
-            y, unit = names.index(result.optimizer), result.contenders["stock"].seconds
-            shown = [name for name in COLOURS if name in result.contenders]
-            for k, name in enumerate(shown):
-                seconds, offset = result.contenders[name].seconds, 0.21 * (k - (len(shown) - 1) / 2)
-                legend[name] = bar = axes.barh(
-                    y + offset, min(seconds / unit, edge), 0.2, color=COLOURS[name]
+def _temporaries(parts: Mapping[str, Part], model: Model) -> str:
+    rows = []
+    for name in SOURCES:
+        for dtype, part in parts.items():
+            if x := part.get(name):
+                leaves = {k: _temporary(v) / (BYTES[dtype] * _size(model)) for k, v in x.items()}
+                # Half precision is stepped in float32, and may take one such leaf more.
+                target = round(leaves["source"] + (4 / BYTES[dtype] if BYTES[dtype] < 4 else 0), 2)
+                judged = [_judged(leaves[key], target) for key in ("per-tensor", "foreach")]
+                rows.append(
+                    [_class(name), dtype, f"{leaves['source']:.2f}", *judged, f"{target:.2f}"]
                 )
-                cut = "… " if seconds > edge * unit else ""
-                axes.bar_label(bar, [f"{cut}{1e3 * seconds:,.1f} ms"], padding=2, fontsize=6)
-            if result.floor:
-                reach = 0.105 * len(shown)
-                legend["floor"] = axes.vlines(result.floor / unit, y - reach, y + reach, "black")
-        axes.set(xlim=(0, 1.15 * edge), xlabel="step time / stock Optax's")
-        axes.set_title(_title(group), fontsize=10)
-        axes.spines[["top", "right"]].set_visible(False)
-    panels[0].set_yticks(range(len(names)), names)
-    panels[0].set_ylim(len(names) - 0.5, -0.5)
-    figure.legend(legend.values(), legend, loc="outside upper center", ncols=6, frameon=False)
-    figure.savefig(path, dpi=130)
+    return table(
+        ["Class", "Parameters", "Source's leaves", "Per-tensor", "Foreach", "Target"], rows
+    )
 
 
-def write(results: list[Result], verdicts: list[Verdict], about: dict[str, str], out: Path) -> None:
-    """Write speed.json, speed.md and speed.png."""
-    data = {
-        "about": about,
-        "results": [asdict(r) | {"floor_seconds": r.floor} for r in results],
-        "verdicts": [v._asdict() | {"met": v.met} for v in verdicts],
+def bandwidth(part: Part, model: Model) -> float:
+    """Bytes a second of the in-place add that took turns with the steps."""
+    adds = (x["add"].seconds for name, x in part.items() if not MATCHES[name].matrices_only)
+    return ADD_TRAFFIC * _size(model) / median(adds)
+
+
+def markdown(parts: Mapping[str, Part], models: Mapping[str, Model], about: dict[str, str]) -> str:
+    """The tables of the parts that ran, under the page's headings."""
+
+    def each(prefix: str, draw: Callable[[Mapping[str, Part]], str]) -> list[str]:
+        found = {k.removeprefix(prefix): x for k, x in parts.items() if k.startswith(prefix)}
+        return [draw(found)] if found else []
+
+    def large(key: str) -> list[str]:
+        return [_own(parts[key], models[key]), _twins(parts[key])] if key in parts else []
+
+    sections = {
+        "Method": [table(list(about), [list(about.values())])],
+        "Large leaves": large("base"),
+        "The tenfold model": large("large"),
+        "Many small leaves": [_many(parts["many"])] if "many" in parts else [],
+        "Compile time": [_growth(parts["growth"], models)] if "growth" in parts else [],
+        "torch_ref": [
+            *each("torch_ref, ", _references),
+            *each("temporaries, ", lambda found: _temporaries(found, models["one leaf"])),
+        ],
     }
-    (out / "speed.json").write_text(json.dumps(data, indent=1))
-    (out / "speed.md").write_text(markdown(results, verdicts, about), encoding="utf-8")
-    plot(results, out / "speed.png")
+    blocks = [
+        [f"## {title}", *filter(None, tables)] for title, tables in sections.items() if tables
+    ]
+    return "\n\n".join(text for block in blocks for text in block) + "\n"

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from statistics import median
 
 PATIENCE = 10.0  # Seconds after which three rounds are enough.
+ADD_TRAFFIC = 12  # Bytes per parameter of θ ← θ + g, which measures the bandwidth.
 
 
 @dataclass

@@ -1,6 +1,4 @@
-"""The contenders in PyTorch: `torch_ref`, its step under `torch.compile`, and fused AdamW."""
-
-from functools import partial
+"""The contenders in PyTorch: fused AdamW, and `torch_ref`'s step under `torch.compile`."""
 
 import jax
 import numpy as np
@@ -11,12 +9,6 @@ from benchmarks.speed._timing import Contender, Figures
 from tests.optimizer_table import BENCHMARK_RATE
 
 ON_GPU = torch.cuda.is_available()
-
-
-def describe() -> dict[str, str]:
-    """The version of PyTorch, and the device that it uses."""
-    device = torch.cuda.get_device_name() if ON_GPU else f"cpu, {torch.get_num_threads()} threads"
-    return {"torch": torch.__version__, "torch device": device}
 
 
 def wait() -> None:
@@ -60,17 +52,11 @@ class TorchSide:
 
     def contenders(self, name: str) -> dict[str, Contender]:
         """Those that stand beside one of our optimizers."""
-        torch.cuda.empty_cache()
         found = {}
-        if self.same_device:
-            add = partial(torch._foreach_add_, self.params, self.grads)
-            found["add in torch"] = Contender(add, Figures(), wait)
         if name == "torch_optim.adamw":
             fused = torch.optim.AdamW(self.params, BENCHMARK_RATE, fused=True)
             found["fused AdamW"] = eager(fused)
-        if reference := MATCHES[name].reference:
+        if self.compiled and (reference := MATCHES[name].reference):
             optimizer = reference(self.params)
-            found["torch_ref"] = plain = eager(optimizer)
-            if self.compiled:
-                found["torch.compile"] = _compiled(optimizer, plain.figures.state_bytes)
+            found["torch.compile"] = _compiled(optimizer, eager(optimizer).figures.state_bytes)
         return found

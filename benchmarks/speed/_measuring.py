@@ -1,0 +1,71 @@
+"""The parts of a run. Each yields an optimizer's name, then its contenders' figures by name."""
+
+import gc
+from collections.abc import Iterator
+
+from benchmarks._optimizers import MATCHES
+from benchmarks.speed import _sources
+from benchmarks.speed._jax_side import JaxSide
+from benchmarks.speed._models import Model
+from benchmarks.speed._timing import Contender, Figures, interleave
+from benchmarks.speed._torch_side import TorchSide
+from tests.optimizer_table import TABLE
+
+Measured = Iterator[tuple[str, dict[str, Figures]]]
+
+TIMED = [name for name, match in MATCHES.items() if match.ratio]
+ON_MANY_LEAVES = [n for n, row in TABLE.items() if not row.is_twin or n == "torch_optim.adamw"]
+
+
+def _timed(contenders: dict[str, Contender], model: Model) -> dict[str, Figures]:
+    """Take the samples, and free the contenders' states before the next are made."""
+    interleave(list(contenders.values()), model.rounds)
+    figures = {name: contender.figures for name, contender in contenders.items()}
+    contenders.clear()
+    gc.collect()
+    return figures
+
+
+def large_leaves(model: Model, names: list[str], compiled: bool) -> Measured:
+    """Ours beside stock Optax and an add. Muon's products are slow, so it gets four matrices."""
+    matrices = [shape for shape in model.shapes if len(shape) == 2][-4:]
+    for shapes, matrices_only in (model.shapes, False), (matrices, True):
+        chosen = [n for n in TIMED if n in names and MATCHES[n].matrices_only == matrices_only]
+        if not chosen:
+            continue
+        jax_side = JaxSide(shapes)
+        torch_side = TorchSide(jax_side.params, jax_side.grads, compiled)
+        for name in chosen:
+            contenders = jax_side.contenders(ours=MATCHES[name].ours, stock=MATCHES[name].stock)
+            contenders |= {"add": jax_side.add(), **torch_side.contenders(name)}
+            yield name, _timed(contenders, model)
+
+
+def many_leaves(model: Model, names: list[str]) -> Measured:
+    """Ours, packed and not, beside stock Optax."""
+    side = JaxSide(model.shapes)
+    for name in (name for name in ON_MANY_LEAVES if name in names):
+        row, match = TABLE[name], MATCHES[name]
+        packed = row.factory(row.peer.rate, **row.peer.options, pack=True)
+        txs = {"packed": packed, "unpacked": match.ours, "stock": match.stock}
+        yield name, _timed(side.contenders(**txs), model)
+
+
+def growth(few: Model, many: Model, names: list[str]) -> Measured:
+    """The compile times of ours, unpacked, on two numbers of leaves."""
+    sides = {"few": JaxSide(few.shapes), "many": JaxSide(many.shapes)}
+    for name in (name for name in ON_MANY_LEAVES if name in names):
+        times = {key: side.compile(MATCHES[name].ours)[1] for key, side in sides.items()}
+        yield name, {key: Figures(compile_seconds=seconds) for key, seconds in times.items()}
+
+
+def references(model: Model, names: list[str]) -> Measured:
+    """Both paths of `torch_ref` beside the class that it replaces."""
+    for name in (name for name in _sources.SOURCES if name in names):
+        yield name, _timed(_sources.contenders(name, model.shapes), model)
+
+
+def temporaries(model: Model, dtype: str, names: list[str]) -> Measured:
+    """The memory that those steps take, beyond the parameters, gradients and state."""
+    for name in (name for name in _sources.SOURCES if name in names):
+        yield name, _sources.temporaries(name, model.shapes, dtype)
