@@ -130,7 +130,7 @@ PAIRS = {
                 beta2=[-0.1, 1.5, math.nan],
                 eps=[-0.1],
                 weight_decay=[-0.1],
-                warmup_steps=[-1, 0.5],
+                warmup_steps=[-1, 1.5],
                 total_steps=[10],
                 optimizer_kwargs=["amsgrad"],
             ),
