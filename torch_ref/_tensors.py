@@ -107,10 +107,10 @@ def count_(steps: Sequence[Tensor]) -> list[Scalar]:
         return [step.add_(1) for step in steps]
     if on_device := [step for step in steps if not step.is_cpu]:
         torch._foreach_add_(on_device, 1)
-    return [
-        shift_(step, 1.0 if step.is_floating_point() else 1).item() if step.is_cpu else step
-        for step in steps
-    ]
+    for step in steps:
+        if step.is_cpu:
+            shift_(step, 1.0 if step.is_floating_point() else 1)
+    return [step.item() if step.is_cpu else step.reshape(()) for step in steps]
 
 
 def debias(beta: Scalar, n: Scalar) -> Scalar:

@@ -36,7 +36,7 @@ def parts(
     args: argparse.Namespace, models: Mapping[str, Model]
 ) -> Iterator[tuple[str, measure.Measured]]:
     """Each chosen part, under the name that its figures are kept by."""
-    names = args.optimizers
+    names = args.optimizers or measure.TIMED
     for part in args.parts:
         if part == "torch_ref":
             yield "torch_ref, Large leaves", measure.references(models["base"], names)
@@ -46,7 +46,8 @@ def parts(
         elif part == "many":
             yield part, measure.many_leaves(models[part], names)
         elif part == "growth":
-            yield part, measure.growth(models[GROWTH[0]], models[GROWTH[1]], names)
+            few, many = (models[key] for key in GROWTH)
+            yield part, measure.growth(few, many, args.optimizers or measure.GROWING)
         else:
             yield part, measure.large_leaves(models[part], names, args.torch_compile)
 
@@ -76,7 +77,6 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "--optimizers",
         nargs="+",
         choices=timed,
-        default=timed,
         metavar="NAME",
         help=", ".join(timed),
     )

@@ -15,6 +15,8 @@ Measured = Iterator[tuple[str, dict[str, Figures]]]
 
 TIMED = [name for name, match in MATCHES.items() if match.ratio]
 ON_MANY_LEAVES = [n for n, row in TABLE.items() if not row.is_twin or n == "torch_optim.adamw"]
+# Compiling 2,000 leaves is slow. These take sums over all leaves, and Lion stands for the rest.
+GROWING = ["lion", "prodigy", "xadam", "adamw_scale"]
 
 
 def _timed(contenders: dict[str, Contender], model: Model) -> dict[str, Figures]:
