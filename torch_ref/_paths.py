@@ -1,7 +1,7 @@
 """The two ways to run a step: one tensor at a time, or on lists of tensors with foreach kernels.
 
 A row holds one parameter, then its gradient and state. A large row is cut into blocks, and small
-ones are gathered into batches of the same size, so that no temporary grows with the model.
+ones are gathered into batches of bounded size, so that no temporary grows with the model.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -72,7 +72,7 @@ class Paths:
             first = row[0]
             key = first.device, first.dtype, self.alike and self.alike(row)
             size = sizes.get(key, 0) + first.numel()
-            if size > _block_size(first) and key in batches:
+            if size > _batch_size(first) and key in batches:
                 yield self.foreach(*_columns(batches.pop(key)), *args)
                 size = first.numel()
             batches.setdefault(key, []).append(row)
@@ -83,6 +83,11 @@ class Paths:
 
 def _block_size(tensor: Tensor) -> int:
     return CPU_BLOCK if tensor.is_cpu else ACCELERATOR_BLOCK
+
+
+def _batch_size(tensor: Tensor) -> int:
+    """Smaller on a CPU, whose allocator would hand a large batch's memory back each time."""
+    return CPU_BLOCK // 4 if tensor.is_cpu else ACCELERATOR_BLOCK
 
 
 def _blocks(rows: Iterable[Row]) -> Iterator[Row]:

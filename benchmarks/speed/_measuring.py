@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from benchmarks._optimizers import MATCHES
 from benchmarks.speed import _sources
 from benchmarks.speed._jax_side import JaxSide
-from benchmarks.speed._models import Model
+from benchmarks.speed._models import Model, Shape
 from benchmarks.speed._timing import Contender, Figures, interleave
 from benchmarks.speed._torch_side import TorchSide
 from tests.optimizer_table import TABLE
@@ -30,7 +30,7 @@ def _timed(contenders: dict[str, Contender], model: Model) -> dict[str, Figures]
 
 def large_leaves(model: Model, names: list[str], compiled: bool) -> Measured:
     """Ours beside stock Optax and an add. Muon's products are slow, so it gets four matrices."""
-    matrices = [shape for shape in model.shapes if len(shape) == 2][-4:]
+    matrices: list[Shape] = [shape for shape in model.shapes if len(shape) == 2][-4:]
     for shapes, matrices_only in (model.shapes, False), (matrices, True):
         chosen = [n for n in TIMED if n in names and MATCHES[n].matrices_only == matrices_only]
         if not chosen:

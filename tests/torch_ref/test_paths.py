@@ -53,7 +53,7 @@ def sometimes(param, step):
     return None if step == 1 and param.detach().sum() > 0 else bowl(param, step)
 
 
-@pytest.mark.parametrize(("foreach", "block"), [(True, 2**18), (True, 8), (False, 8)])
+@pytest.mark.parametrize(("foreach", "block"), [(True, 2**18), (True, 128), (True, 8), (False, 8)])
 @pytest.mark.parametrize("name", VARIANTS)
 def test_every_path_takes_the_per_tensor_steps(name, foreach, block, monkeypatch):
     def run(**options):
