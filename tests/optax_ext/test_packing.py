@@ -89,6 +89,17 @@ def test_a_step_keeps_its_types_and_lowers_for_accelerators(name, dtype):
     assert "custom_call" not in exported.mlir_module()
 
 
+@each_form
+def test_leaves_of_mixed_precision_keep_their_own(name):
+    dtypes = dict(a="bfloat16", b="float16", c="bfloat16", d="float64", e="float16", f="float32")
+    params = {key: x.astype(dtypes[key]) for key, x in alike_params().items()}
+    grads = jax.jit(gradient)(params)  # Fused into a step, they might not be rounded.
+    both = (TRANSFORMS[name](weight_decay=0.5, mask=MASK, pack=pack) for pack in (True, False))
+    found, wanted = (jax.jit(partial(step, tx))(params, tx.init(params), grads)[0] for tx in both)
+    assert types(found) == types(params)
+    assert_same_path(found, wanted, params, 1e-5)
+
+
 def test_only_small_leaves_of_one_shape_and_dtype_are_packed():
     kinds = {
         "small": ((2**18 - 1,), "float32"),
@@ -262,11 +273,15 @@ def test_nnx_optimizer_leaves_a_sharded_variable_alone(name):
         optimizer = nnx.Optimizer(model := Weights(), TRANSFORMS[name](pack=True), wrt=nnx.Param)
         for _ in range(3):
             advance(model, optimizer)
+        assert optimizer.opt_state.mu.rest["c"][...].sharding.spec[0] == "x"
+        saved = nnx.to_pure_dict(nnx.state(optimizer))
+        optimizer = nnx.Optimizer(model, optimizer.tx, wrt=nnx.Param)
+        like = nnx.to_pure_dict(nnx.state(optimizer))
+        nnx.update(optimizer, serialization.from_bytes(like, serialization.to_bytes(saved)))
         plain = nnx.Optimizer(model, TRANSFORMS[name](), wrt=nnx.Param)
         plain.opt_state = repack(optimizer.opt_state, plain.opt_state)
         advance(model, plain)
     assert groups(optimizer.opt_state.mu) == [["a", "f"], ["b", "e"]]
-    assert optimizer.opt_state.mu.rest["c"][...].sharding.spec[0] == "x"
     assert_same_path(
         nnx.state(model), run(TRANSFORMS[name](), alike_params(), 4)[0], alike_params()
     )

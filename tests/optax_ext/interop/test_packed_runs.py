@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import equinox as eqx
 import jax
 import pytest
 import torch
@@ -76,6 +77,16 @@ def test_a_packed_run_under_a_plateau_is_saved_and_loaded(tmp_path):
     loaded = optax_ext.load_run(tmp_path / "run", params)
     assert_identical(loaded.opt_state, state)
     assert_identical(loaded.packed().opt_state, state)
+
+
+def test_a_run_in_an_equinox_module_is_packed():
+    model, _, _ = make(SETUPS["lion"], 0)
+    like = [eqx.nn.Linear(5, 4, key=jax.random.key(0)) for _ in model]
+    moved = interop.to_optax(model, optim.Adam(model.parameters()), like=like, trial=False)
+    packed = moved.packed()
+    found, wanted = (run(x.tx, x.params, 1, x.opt_state)[0] for x in (packed, moved))
+    assert len(packed.opt_state.mu.packs) == 2
+    assert_same_path(found, wanted, moved.params)
 
 
 def test_a_groups_label_named_pack_is_no_option():
