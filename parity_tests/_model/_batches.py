@@ -55,6 +55,8 @@ def first_batches(batches: Any, count: int) -> list[Any]:
     """Return up to `count` batches, in NumPy."""
     if isinstance(batches, Mapping) or hasattr(batches, "shape") or isinstance(batches, str):
         raise TypeError("batches must be an iterable of batches; put a single one in a list")
+    if isinstance(batches, tuple) and len({x.ndim for x in batches if hasattr(x, "shape")}) > 1:
+        raise TypeError("batches seems to be one batch, as (inputs, labels) is; put it in a list")
     chosen = [
         mapped(lambda leaf: copy.copy(as_array(leaf)), batch)
         for batch in itertools.islice(batches, count)

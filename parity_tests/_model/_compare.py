@@ -29,6 +29,7 @@ def compare_models(
     make_torch: Callable[[Any], Any] | None = None,
     tx: "optax.GradientTransformation | None" = None,
     steps: int | None = None,
+    horizon: int | None = None,
     named: bool = False,
     accumulate: int = 1,
     max_grad_norm: float | None = None,
@@ -56,6 +57,8 @@ def compare_models(
         tx: The Optax transformation for the JAX model's parameters.
         steps: The most batches to read, and the number that `update` trains on, going round if
             there are fewer. By default it is 5 times `accumulate`.
+        horizon: The length of the real run in steps. Rates that part before then are a finding.
+            Without it they are a note, since they may part only after the run has ended.
         named: Give `make_torch` a dict from names to parameters instead of a list.
         accumulate: PyTorch's loop steps once for so many batches, on the mean of their gradients.
         max_grad_norm: PyTorch's loop calls `clip_grad_norm_` with this before each step.
@@ -95,13 +98,19 @@ def compare_models(
     for name, loss in (("torch_loss", torch_loss), ("jax_loss", jax_loss)):
         if not callable(loss):
             raise TypeError(f"{name} must be a function of (model, batch), got {loss!r}")
+    if horizon is not None:
+        _check_count("horizon", horizon)
+        if accumulate > 1:
+            raise ValueError(
+                "steps cannot be skipped under accumulate; in place of horizon, give steps"
+            )
     _check_count("accumulate", accumulate)
     _check_count("steps", steps := DEFAULT_STEPS * accumulate if steps is None else steps)
     if (make_torch is None) != (tx is None):
         raise ValueError("make_torch and tx go together: give both or neither")
-    if make_torch is None and (named or accumulate > 1 or max_grad_norm is not None):
-        raise ValueError("named, accumulate and max_grad_norm need make_torch and tx")
-    if make_torch is not None and not (callable(make_torch) and hasattr(tx, "update")):
+    if make_torch is None and (named or accumulate > 1 or horizon or max_grad_norm is not None):
+        raise ValueError("horizon, named, accumulate and max_grad_norm need make_torch and tx")
+    if make_torch is not None and not (callable(make_torch) and hasattr(tx, "init")):
         raise TypeError(
             "make_torch must be a function of the parameters, and tx an Optax transformation"
         )
@@ -117,7 +126,7 @@ def compare_models(
         bench, update = Bench(ours, theirs, progress or (lambda _: None)), None
         if make_torch is not None:
             loop = Loop(make_torch, named, accumulate, max_grad_norm)
-            update = UpdateStage(bench, loop, tx, chosen, steps)
+            update = UpdateStage(bench, loop, tx, chosen, steps, horizon)
         with ours.settings():
             return run_stages(bench, chosen, update)
 

@@ -125,6 +125,8 @@ def unexplained(blame: Blame, first: Value) -> Fault:
                 target is not place
             )
             break
+    else:
+        text += " If the port only takes another route here, the fault lies further on."
 
     ours, theirs = blame.run.loss, blame.comparison.trial.jax.loss
     if not np.isfinite(theirs):

@@ -24,6 +24,13 @@ class Loop:
     def __call__(self, params: Mapping[str, Any]) -> Any:
         made = self.make_torch(dict(params) if self.named else list(params.values()))
         optimizers, schedulers = optimizers_and_schedulers(made)
+        own = set(map(id, params.values()))
+        groups = (group for each in optimizers for group in each.param_groups)
+        if any(id(p) not in own for group in groups for p in group["params"]):
+            raise ValueError(
+                "make_torch must use the parameters that it is given, which are a copy's, and not "
+                "those of your model"
+            )
         if self.accumulate > 1:
             return _Accumulator(self, list(params.values()), optimizers, schedulers)
         optimizers[0].register_step_pre_hook(

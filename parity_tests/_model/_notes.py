@@ -51,7 +51,12 @@ def dropout(bench: Bench, tape: Tape) -> Iterator[str]:
     if ours or theirs or bench.torch.stochastic:
         yield (
             f"Dropout was switched off, and is not checked. Its rates were {ours or 'none'} "
-            f"in PyTorch, and {theirs or 'none'} in JAX."
+            f"in PyTorch, and {theirs or 'none'} in JAX. "
+            + (
+                "Check that each layer is applied, and in the same place."
+                if ours == theirs
+                else "Since they differ, so will training."
+            )
         )
 
 

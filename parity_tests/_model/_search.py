@@ -15,7 +15,7 @@ from ._fault import Fault, with_edits
 from ._forward import explain_forward
 from ._graft import unexplained
 from ._torch_tape import Edits
-from ._trials import COARSE, EXACT, GIVEN, LARGE, Comparison, Trial
+from ._trials import COARSE, EXACT, GIVEN, HUGE, LARGE, Comparison, Trial
 from ._twins import gap
 
 _MOST_FAULTS, _MOST_GRAFTS, _TRIALS_PER_FAULT = 24, 6, 3
@@ -50,7 +50,9 @@ class Search:
             trial.bench.progress(f"comparing on {trial.name}")
             comparison = Comparison(trial, self.edits)
             # A naive softmax or sigmoid may overflow on large weights that training never reaches.
-            if comparison.run.is_finite and (trial.weights != LARGE or trial.jax.is_finite):
+            if comparison.run.is_finite and (
+                trial.weights not in (LARGE, HUGE) or trial.jax.is_finite
+            ):
                 yield comparison
             elif trial.weights == GIVEN and not self.edits:
                 raise ValueError(f"PyTorch's own loss or gradient is not finite on {trial.name}")
@@ -98,8 +100,9 @@ class Search:
         if not blames:
             return self._below_rounding()
         if forward := [blame for blame in blames if any(blame.suspects())]:
+            before = dataclasses.replace(self, faults=list(self.faults))
             self._past_unknown(min(forward, key=lambda each: next(each.suspects()).position))
-            return False
+            return self._without_detours(before)
         backward = (explain_backward(blame) for blame in blames if blame.wrong_gradients)
         fault = next(backward, None) or _unplaced(blames[0].comparison)
         self._add(fault if fault.edits else _faint_difference(blames) or fault)
@@ -114,6 +117,19 @@ class Search:
                 return True
         self.is_complete = True
         return False
+
+    def _without_detours(self, before: "Search") -> bool:
+        """Drop the unknown differences if the causes found after them explain everything.
+
+        Those were only places where the port takes another route, with nothing to vouch for it.
+        """
+        known = [x for x in self.faults[len(before.faults) :] if x.finding.cause and x.edits]
+        for fault in known:
+            before._add(fault)
+        if not known or not Comparison(self.trials[0], before.edits).agrees(COARSE):
+            return False
+        vars(self).update(vars(before))
+        return True
 
     def _past_unknown(self, blame: Blame) -> None:
         """Bridge differences with JAX's values. Those fit one trial, and its forward pass only."""

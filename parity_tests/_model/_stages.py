@@ -17,9 +17,11 @@ from ._jaxpr import host_platform
 from ._last_position import aligned_trial
 from ._search import Search
 from ._statistics import check_statistics
-from ._trials import COARSE, LARGE, PERTURBED, SMALL, Bench, Comparison, Trial
+from ._trials import COARSE, HUGE, LARGE, PERTURBED, SMALL, Bench, Comparison, Trial
 from ._twins import gap, norm
 from ._update import Update, UpdateStage
+
+_CAPS = ("relu6", "hardtanh", "clamp", "clamp_max", "clamp_min", "clip")
 
 
 def _forward_points(comparison: Comparison | None) -> list[Point]:
@@ -68,6 +70,12 @@ def _first_look(trial: Trial) -> list[str]:
     ]
 
 
+def _has_cap(trial: Trial) -> bool:
+    """Whether PyTorch bounds some value, which usual weights may never bring to the bound."""
+    operations = trial.torch({}, backward=False).tape.operations
+    return any(each.name.rstrip("_") in _CAPS for each in operations)
+
+
 def run_stages(bench: Bench, batches: list[Any], update: UpdateStage | None) -> ModelReport:
     """Compare the two sides of a bench."""
     bench.progress("tracing the models")
@@ -75,7 +83,12 @@ def run_stages(bench: Bench, batches: list[Any], update: UpdateStage | None) -> 
     perturbed = [Trial(bench, PERTURBED, x.batch, i, x.lengths) for i, x in enumerate(given)]
     small, large = (Trial(bench, x, batches[0], 0, given[0].lengths) for x in (SMALL, LARGE))
     notes = _first_look(given[0])
-    search = Search([perturbed[0], small, *perturbed[1:], large, *given]).run()
+    if given[0].jax.loss == perturbed[0].jax.loss == small.jax.loss and given[0].jax.is_finite:
+        raise ValueError(
+            "jax_loss does not depend on the model that it is given: use its first argument"
+        )
+    huge = [Trial(bench, HUGE, batches[0], 0, given[0].lengths)] * _has_cap(given[0])
+    search = Search([perturbed[0], small, *perturbed[1:], large, *huge, *given]).run()
     assert search.first
     stages, findings = ["forward"], merged(search.faults)
     if search.is_complete or findings[-1].stage == "backward":

@@ -43,6 +43,7 @@ GIVEN = Weights("the given weights")
 PERTURBED = Weights("perturbed weights", 0.5)  # Zero biases and unit scales hide faults.
 SMALL = Weights("small weights", 0.5, 0.1, 0.1)  # An eps counts for more.
 LARGE = Weights("large weights", 0.5, 6.0, 1.5)  # A cap on an activation is reached.
+HUGE = Weights("huge weights", 0.5, 12.0, 8.0)
 
 
 class Lengths(NamedTuple):

@@ -76,10 +76,13 @@ class Update(NamedTuple):
 class UpdateStage:
     """Both optimizers, on some batches."""
 
-    def __init__(self, bench: Bench, loop: Loop, tx: Any, batches: list[Any], steps: int) -> None:
-        self.bench, self.loop, self.tx = bench, loop, tx
+    def __init__(
+        self, bench: Bench, loop: Loop, tx: Any, batches: list[Any], steps: int, horizon: int | None
+    ) -> None:
+        self.bench, self.loop, self.tx, self.horizon = bench, loop, tx, horizon
         self.batches = list(itertools.islice(itertools.cycle(batches), steps))
         self._rounding: dict[str, float] = {}  # What an optimizer in low precision is allowed.
+        self._moved_tables: list[str] = []
 
     def _compare(self, loop: Loop, **options: Any) -> Report:
         side, mapped = self.bench.torch, {link.name for link in self.bench.trained}
@@ -108,7 +111,10 @@ class UpdateStage:
             text = "JAX sums the gradients of the batches, and PyTorch takes their mean."
             yield Kind.ACCUMULATION, text, dataclasses.replace(loop, sums=True)
         if loop.max_grad_norm:
-            text = f"PyTorch clips to a norm of {loop.max_grad_norm:g}, and JAX does not."
+            text = (
+                f"PyTorch clips to a norm of {loop.max_grad_norm:g}, and JAX does not clip the "
+                "gradient. In optax.chain, clipping must come before the optimizer."
+            )
             yield Kind.CLIPPING, text, dataclasses.replace(loop, max_grad_norm=None)
             for limit in sorted({0.1, 0.5, 1.0, 2.0, 5.0, 10.0} - {loop.max_grad_norm}):
                 text = f"PyTorch clips to a norm of {loop.max_grad_norm:g}, and JAX to {limit:g}."
@@ -133,10 +139,10 @@ class UpdateStage:
                     "PyTorch adds 1e-6 to the norm when it clips, and optax.clip_by_global_norm "
                     "does not. That was allowed for."
                 )
-        report = self._compare(loop)
+        report = self._compare(loop, horizon=self.horizon)
         self._rounding = {name: 4 * max(each) for name, each in report.tolerances.items()}
         if report.ok:
-            return Update([], notes + [f"Beyond these steps. {x}" for x in report.findings], [])
+            return self._ahead(report.findings, notes)
         variants = (
             Finding(kind, text) for kind, text, x in self._loop_variants() if self._matches(x)
         )
@@ -151,6 +157,18 @@ class UpdateStage:
             notes.append(f"{report.twin} is the exact twin of this PyTorch optimizer.")
         leaf, step = str(report.first_bad_leaf), report.first_bad_step
         return Update([_placed(x, leaf, step, report.max_error) for x in causes], notes, [])
+
+    def _ahead(self, found: list[Finding], notes: list[str]) -> Update:
+        """Judge what `compare` saw beyond these steps. Rates may part after the run has ended."""
+        findings, first = [], self.bench.trained[0].name
+        for each in found:
+            is_late = each.kind in (Kind.SCHEDULE, Kind.LATE_STEPS)
+            if each.kind is Kind.CLIPPING or (is_late and self.horizon):
+                findings.append(_placed(each, first, None, None))
+            elif not is_late or self.loop.accumulate == 1:  # Skipping cannot reach its schedulers.
+                remedy = " If the run gets there it is a fault: give its length as horizon."
+                notes.append(f"Beyond these steps. {each}{remedy * is_late}")
+        return Update(findings, notes, [])
 
     def _torch_path(self, bits: int) -> Iterator[dict[str, np.ndarray]]:
         bench = self.bench
@@ -187,6 +205,7 @@ class UpdateStage:
             with jax.enable_x64(True), host():
                 params, state = step(params, state, gradients)
             leaves = side.leaves(jax.tree.map(np.asarray, params))
+            self._moved_tables = [x for x, old in side.tables.items() if (leaves[x] != old).any()]
             yield {link.name: sketch(joined(link, leaves)) for link in self.bench.links}
 
     def _on_own_gradients(self) -> tuple[list[Finding], list[float]]:
@@ -221,8 +240,14 @@ class UpdateStage:
         if frozen := [name for name in names if not links[name].tensor.requires_grad]:
             text = f"{frozen[0]} is frozen in PyTorch, and tx moves it."
             return Finding(Kind.FROZEN, text, leaves=frozen)
+        if tables := self._moved_tables:
+            text = f"{tables[0]} is a constant in PyTorch, and tx moves it."
+            return Finding(Kind.FROZEN, text, leaves=tables)
         if summed := [name for name in names if links[name].second is not None]:
-            text = f"{summed[0]} parts: PyTorch trains two biases, and JAX their sum as one."
+            text = (
+                f"{summed[0]} parts: PyTorch trains two biases, and JAX their sum as one. To have "
+                "them train alike, freeze bias_hh."
+            )
             return Finding(Kind.UNKNOWN, text, leaves=summed)
         text = f"with each side on its own gradients, {names[0]} parts, and no known cause fits."
         return Finding(Kind.UNKNOWN, text, leaves=names)
@@ -239,7 +264,7 @@ class UpdateStage:
         return Update(findings, result.notes, errors)
 
 
-def _placed(finding: Finding, leaf: str, step: int | None, size: float) -> Finding:
+def _placed(finding: Finding, leaf: str, step: int | None, size: float | None) -> Finding:
     modules = list(dict.fromkeys(name.rpartition(".")[0] for name in finding.leaves or [leaf]))
     return dataclasses.replace(
         finding, stage="update", module=modules[0], modules=modules, operation="optimizer.step",

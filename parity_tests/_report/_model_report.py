@@ -12,7 +12,9 @@ from ._shown import Shown, tagged, wrapped
 
 def _title(finding: Finding) -> str:
     what = f"step {finding.step}" if finding.stage == "update" else finding.operation
-    parts = [finding.module or "outside any submodule", what, f"off by {finding.size:.0e}"]
+    parts = [finding.module or "outside any submodule", what]
+    if finding.size is not None:
+        parts.append(f"off by {finding.size:.0e}")
     return f"{finding.stage}: {', '.join(filter(None, parts))}"
 
 

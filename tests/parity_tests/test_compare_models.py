@@ -343,3 +343,89 @@ def test_a_loss_that_holds_a_gradient():
     assert not compare_models(
         **mlp(torch_loss=torch_loss, jax_loss=partial(jax_loss, through=weaker))
     )
+
+
+class Block(nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        self.a, self.b, self.run = nn.Linear(3, 3), nn.Linear(3, 3), forward
+
+    def forward(self, x):
+        return self.run(self, x)
+
+
+def block(theirs, ours, **changes):
+    """Two dense layers, and how each side uses them."""
+    torch.manual_seed(0)
+    rngs = nnx.Rngs(0)
+    net = nnx.Dict(a=nnx.Linear(3, 3, rngs=rngs), b=nnx.Linear(3, 3, rngs=rngs))
+    return (
+        mlp(
+            torch_model=Block(theirs),
+            jax_model=net,
+            jax_loss=lambda m, x: jnp.square(ours(m, x)).mean(),
+        )
+        | changes
+    )
+
+
+@slow
+def test_a_forgotten_residual_is_not_taken_for_an_activation():
+    arguments = block(lambda m, x: m.b(x + m.a(x).relu()), lambda m, x: m.b(nnx.relu(m.a(x))))
+    (finding,) = compare_models(**arguments).findings
+    assert "leaves out the first term of this sum" in finding.cause
+
+
+@slow
+def test_a_cap_is_reached_with_huge_weights():
+    def port(activation):
+        arguments = block(
+            lambda m, x: m.b(nn.functional.relu6(m.a(x))), lambda m, x: m.b(activation(m.a(x)))
+        )
+        return compare_models(**arguments | {"batches": arguments["batches"][:1]})
+
+    assert port(nnx.relu6).ok
+    assert "relu where PyTorch uses relu6" in port(nnx.relu).findings[0].cause
+
+
+@slow
+def test_clipping_that_these_steps_do_not_reach_is_still_a_finding():
+    report = compare_models(**mlp(make_torch=SGD, tx=optax.sgd(0.1), max_grad_norm=500.0))
+    assert [(x.stage, x.kind) for x in report.findings] == [("update", "Clipping")]
+    assert "Clipping" in str(report)
+
+
+@slow
+def test_a_later_rate_is_a_finding_within_the_horizon_and_a_note_without_one():
+    def make_torch(params):
+        return (optimizer := SGD(params)), torch.optim.lr_scheduler.StepLR(optimizer, 30)
+
+    arguments = mlp(make_torch=make_torch, tx=optax.sgd(0.1))
+    assert "give its length as horizon" in " ".join(assert_models_match(**arguments).notes)
+    assert compare_models(**arguments, horizon=25).ok
+    assert [x.step for x in compare_models(**arguments, horizon=100).findings] == [31]
+
+
+@slow
+def test_a_constant_that_jax_trains_is_named():
+    arguments = block(lambda m, x: m.b(m.a(x) + m.table), lambda m, x: m.b(m.a(x) + m.table[...]))
+    arguments["torch_model"].register_buffer("table", torch.ones(3))
+    arguments["jax_model"].table = nnx.Param(jnp.ones(3))
+    (finding,) = compare_models(**arguments, make_torch=SGD, tx=optax.sgd(0.1)).findings
+    assert "table is a constant in PyTorch, and tx moves it" in finding.cause
+
+
+@slow
+@pytest.mark.parametrize(
+    ("changes", "text"),
+    [
+        (dict(jax_loss=lambda p, x: x.mean()), "jax_loss does not depend on the model"),
+        (dict(batches=(np.ones((5, 3)), np.ones(5))), "seems to be one batch"),
+        (dict(make_torch=SGD, tx={}), "tx an Optax transformation"),
+        (dict(make_torch=lambda _: SGD([torch.ones(1)]), tx=optax.sgd(0.1)), "that it is given"),
+        (dict(make_torch=SGD, tx=optax.sgd(0.1), accumulate=2, horizon=9), "in place of horizon"),
+    ],
+)
+def test_a_slip_in_the_call_is_named(changes, text):
+    with pytest.raises((TypeError, ValueError), match=text):
+        compare_models(**mlp(**changes))

@@ -130,7 +130,9 @@ def _written_out(scene: Scene) -> Iterator[Variant]:
 
     before = list(itertools.takewhile(is_inside, reversed(scene.operations[: first.position])))
     inside = before[::-1] + list(itertools.takewhile(is_inside, scene.operations[first.position :]))
-    if len(inside) < 2 or any(each.has_weights for each in inside):
+    prefix = f"{first.module}.".lstrip(".")  # A block with layers in it is no activation.
+    below = (each for each in scene.operations if f"{each.module}.".startswith(prefix))
+    if len(inside) < 2 or any(each.has_weights for each in below):
         return
     held: list[Tensor] = []
 
@@ -143,7 +145,7 @@ def _written_out(scene: Scene) -> Iterator[Variant]:
             inside[0]: hold,
             inside[-1]: lambda *_, f=function, **k: f(held[0]),
         }
-        text = f"JAX uses {'exact gelu' if name == 'gelu' else name}, which this module is not."
+        text = f"JAX uses {'exact gelu' if name == 'gelu' else name} in place of this module."
         yield Variant(Kind.ACTIVATION, text, edits, layers=1)
 
 
