@@ -11,6 +11,8 @@ import pytest
 
 import optax_ext
 from optax_ext import torch_optim
+from optax_ext._paths import by_path
+from optax_ext._per_layer import layers_apart
 from tests.optimizer_table import TABLE
 
 # Each takes a learning rate and options.
@@ -30,6 +32,14 @@ TRANSFORMS = {
     "master_weights": partial(optax_ext.master_weights, optax_ext.xadam(RATE)),
     "in_layout": partial(
         optax_ext.in_layout, optax_ext.xadam(RATE), partial(jax.tree.map, jnp.transpose)
+    ),
+    # The tests' trees have many names, so this is `per_layer` with another way to find the stacks.
+    "per_layer": partial(
+        layers_apart,
+        optax_ext.xadam(RATE),
+        lambda tree: {
+            path: 0 for path, x in by_path(tree).items() if len(x.shape) > 1 and x.shape[0] <= 4
+        },
     ),
     "torch_optim.reduce_lr_on_plateau": partial(
         torch_optim.reduce_lr_on_plateau, torch_optim.adam, learning_rate=RATE

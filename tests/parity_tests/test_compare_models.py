@@ -11,7 +11,7 @@ import numpy as np
 import optax
 import pytest
 import torch
-from flax import nnx
+from flax import linen, nnx
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -429,3 +429,28 @@ def test_a_constant_that_jax_trains_is_named():
 def test_a_slip_in_the_call_is_named(changes, text):
     with pytest.raises((TypeError, ValueError), match=text):
         compare_models(**mlp(**changes))
+
+
+@slow
+def test_another_route_is_not_blamed_when_a_later_cause_explains_everything():
+    """Packed sequences hold other numbers than padded ones, and the faulty loss cannot vouch."""
+    x, lengths = np.random.default_rng(0).normal(size=(3, 5, 4)), np.array([3, 5, 5])
+    labels = np.where(np.arange(5) < lengths[:, None], 1, -100)
+    torch.manual_seed(0)
+    net = nn.ModuleDict({"gru": nn.GRU(4, 5, batch_first=True), "out": nn.Linear(5, 3)})
+
+    def torch_loss(net, x):
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False)
+        hidden, _ = nn.utils.rnn.pad_packed_sequence(net.gru(packed)[0], True)
+        return nn.functional.cross_entropy(net.out(hidden).mT, torch.tensor(labels))
+
+    class Port(linen.Module):
+        def setup(self):
+            self.gru, self.out = linen.RNN(linen.GRUCell(5)), linen.Dense(3)
+
+        def __call__(self, x):
+            return (-jax.nn.log_softmax(self.out(self.gru(x)))[..., 1] * (labels > 0)).mean()
+
+    params = jax.eval_shape(Port().init, jax.random.key(0), x)
+    report = compare_models(net, params, [x], torch_loss=torch_loss, jax_loss=Port().apply)
+    assert [finding.kind for finding in report.findings] == ["Loss"]
