@@ -105,6 +105,7 @@ def test_inject_hyperparams(name):
     structural = {
         "prodigy-sliced": "slice_p",
         "in_layout": "view",
+        "per_layer": "axes_of",
         "torch_optim.reduce_lr_on_plateau": ("optimizer", "patience", "cooldown"),
     }.get(name, ())
     tx = optax.inject_hyperparams(factory.func, structural)(*factory.args, **factory.keywords)
@@ -115,8 +116,11 @@ def test_inject_hyperparams(name):
 def test_map_params_finds_the_state_that_belongs_to_parameters(name):
     tx, params = TRANSFORMS[name](), make_params()
     state = jax.eval_shape(tx.init, params)
+    keys = {k: k for k in params}
+    if name == "per_layer":  # Its state has a tuple of layers for each stacked leaf.
+        keys["thin"] = ("thin",) * len(params["thin"])
     owners = optax.tree.map_params(
-        tx, lambda _, key: key, state, {k: k for k in params}, transform_non_params=lambda _: ""
+        tx, lambda _, key: key, state, keys, transform_non_params=lambda _: ""
     )
     for leaf, owner in zip(jax.tree.leaves(state), jax.tree.leaves(owners), strict=True):
         assert leaf.size <= params[owner].size if owner else leaf.shape == ()

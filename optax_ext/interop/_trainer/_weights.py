@@ -27,15 +27,14 @@ class Weights(NamedTuple):
 
 
 def read_weights(folder: Path, model: nn.Module | None, problems: Problems) -> Weights:
-    adapters = list(getattr(model, "peft_config", ()))
+    configs = getattr(model, "peft_config", {})
+    adapters = list(configs)
     if len(adapters) > 1:
         problems.append(f"the model has several adapters, {some(adapters)}; pass the live Trainer")
     elif adapters:
         own = folder / adapters[0]  # Any but the default one is saved in a folder of its name.
         path = (own if own.is_dir() else folder) / _ADAPTER_FILE
-        _check_adapter(
-            path.with_name("adapter_config.json"), model.peft_config[adapters[0]], problems
-        )  # type: ignore[union-attr,index]
+        _check_adapter(path.with_name("adapter_config.json"), configs[adapters[0]], problems)
         return Weights(read_tensors(path, problems), adapters[0])
     elif any(folder.rglob("adapter_config.json")):
         problems.append(
