@@ -30,8 +30,8 @@ def _timed(contenders: dict[str, Contender], model: Model) -> dict[str, Figures]
 
 def large_leaves(model: Model, names: list[str], compiled: bool) -> Measured:
     """Ours beside stock Optax and an add. Muon's products are slow, so it gets four matrices."""
-    matrices: list[Shape] = [shape for shape in model.shapes if len(shape) == 2][-4:]
-    for shapes, matrices_only in (model.shapes, False), (matrices, True):
+    matrices: list[Shape] = [tuple(shape) for shape in model.shapes if len(shape) == 2]
+    for shapes, matrices_only in (model.shapes, False), (matrices[-4:], True):
         chosen = [n for n in TIMED if n in names and MATCHES[n].matrices_only == matrices_only]
         if not chosen:
             continue

@@ -33,7 +33,7 @@ def arguments(name):
 
 
 NUMBERS = [(n, key) for n in TRANSFORMS for key, x in arguments(n).items() if isinstance(x, float)]
-WRAPPERS = {"sam": "base", "master_weights": "tx", "in_layout": "tx"}
+WRAPPERS = {"sam": "base", "master_weights": "tx", "in_layout": "tx", "per_layer": "tx"}
 
 
 @pytest.mark.parametrize("name", dict(NUMBERS))

@@ -111,6 +111,7 @@ class EquinoxNet(eqx.Module):
 
 
 @pytest.mark.parametrize("optimizer", [optim.AdamW, optim.Adafactor])
+@pytest.mark.slow
 def test_a_run_goes_on_in_equinox_and_comes_back(optimizer):
     def make(seed):
         model = randomized(TorchNet(), seed)
@@ -150,6 +151,7 @@ def test_a_run_goes_on_in_equinox_and_comes_back(optimizer):
     assert error(weights(back[0]), weights(stayed[0]), start) < 1e-9
 
 
+@pytest.mark.slow
 def test_equinox_layers_may_be_stacked():
     model = randomized(nn.ModuleDict({"layers": nn.ModuleList(nn.Linear(3, 3) for _ in range(3))}))
     layers = eqx.filter_vmap(lambda key: eqx.nn.Linear(3, 3, key=key))(jax.random.split(KEY, 3))
@@ -240,6 +242,7 @@ def test_the_gru_of_nnx_is_refused_unless_the_bias_that_it_lacks_is_zero():
     assert_close([found, output(other, x, x)], [output(module, x, x)] * 2)
 
 
+@pytest.mark.slow
 def test_a_deep_bidirectional_lstm_is_a_list_of_cells():
     def layer(inputs):
         cell = lambda: nnx.OptimizedLSTMCell(inputs, 2, **WIDE, rngs=nnx.Rngs(0))  # noqa: E731
@@ -266,6 +269,7 @@ def test_two_biases_cannot_be_trained_as_one():
 
 
 @pytest.mark.parametrize("kind", ["LSTMCell", "GRUCell"])
+@pytest.mark.slow
 def test_a_cell_whose_second_bias_is_frozen_goes_on_and_comes_back(kind):
     def make(seed):
         model = randomized(getattr(nn, kind)(3, 3), seed)
@@ -298,6 +302,7 @@ def test_a_cell_whose_second_bias_is_frozen_goes_on_and_comes_back(kind):
     assert_close(output(back[0], x), output(stayed[0], x))
 
 
+@pytest.mark.slow
 def test_a_constant_buffer_may_be_a_frozen_leaf_of_like():
     model = nn.ModuleDict({"embed": nn.Embedding(3, 2, padding_idx=0)})
     model.register_buffer("positions", torch.arange(2.0))
@@ -321,6 +326,7 @@ def test_a_cell_that_keeps_both_biases_trains_as_pytorchs():
 
 
 @pytest.mark.parametrize("transpose_kernel", [False, True])
+@pytest.mark.slow
 def test_conv_transpose_is_told_by_its_shape_or_draws_a_warning(transpose_kernel):
     def moved(channels, **options):
         module, x = randomized(nn.ConvTranspose2d(2, channels, 3, stride=2)), noise(1, 2, 4, 4)
@@ -343,6 +349,7 @@ def test_conv_transpose_is_told_by_its_shape_or_draws_a_warning(transpose_kernel
     assert moved(2, layouts={"weight": layout})
 
 
+@pytest.mark.slow
 def test_prelu_and_a_layer_norm_over_two_axes_go_on_in_flax():
     model = randomized(nn.Sequential(nn.LayerNorm((2, 3), 1e-6), nn.PReLU()))
     axes, x = dict(reduction_axes=(-2, -1), feature_axes=(-2, -1)), noise(4, 2, 3)

@@ -53,6 +53,7 @@ def test_optax_schedules_go_to_the_optimizers_by_position():
     np.testing.assert_allclose(updates["bias"], -0.5 * run.params["bias"])
 
 
+@pytest.mark.slow
 def test_a_state_made_by_hand_is_divided_among_the_optimizers():
     model = small.linear()
     optimizers = [optim.AdamW([model.weight], 0.1), optim.Adam([model.bias], 0.2)]
@@ -174,6 +175,7 @@ def lora_model(seed):
 
 @pytest.mark.parametrize("wrt", [nnx.LoRAParam, nnx.Param], ids=["adapters", "all"])
 @pytest.mark.parametrize("is_wrapper", [False, True], ids=["LoRALinear", "LoRA"])
+@pytest.mark.slow
 def test_lora_goes_on_and_comes_back(wrt, is_wrapper):
     rngs, (model, optimizer), back = nnx.Rngs(0), lora_model(0), lora_model(1)
     proj = nnx.LoRALinear(3, 4, lora_rank=2, rngs=rngs)
@@ -222,6 +224,7 @@ def by_lightning(model, optimizer, scheduler):
 
 
 @pytest.mark.parametrize("wrap", [by_accelerate, by_fabric, by_lightning])
+@pytest.mark.slow
 def test_wrappers_are_seen_through(wrap):
     def make(seed):
         optimizer = optim.AdamW((model := small.linear(seed=seed)).parameters())
@@ -240,6 +243,7 @@ def test_wrappers_are_seen_through(wrap):
 @pytest.mark.parametrize(
     ("interval", "frequency", "every"), [("epoch", 1, 4), ("epoch", 2, 8), ("step", 1, 1)]
 )
+@pytest.mark.slow
 def test_lightnings_interval_and_frequency_are_followed(interval, frequency, every):
     def make():
         optimizer = optim.AdamW((model := small.linear()).parameters())

@@ -21,6 +21,7 @@ from tests.optax_ext.interop.setups import SETUPS
 
 pytestmark = pytest.mark.usefixtures("x64")
 PER_TENSOR = [name for name in SETUPS if "adafactor" in name or "muon" in name]
+QUICK = ("torch_optim.adamw", "torch_optim.adafactor")
 
 
 def everything(model, optimizers, schedulers):
@@ -70,10 +71,7 @@ def from_setup(name):
 
 @pytest.mark.parametrize(
     "name",
-    [
-        x if x in (*PER_TENSOR, "torch_optim.adamw") else pytest.param(x, marks=pytest.mark.slow)
-        for x in SETUPS
-    ],
+    [x if x in QUICK else pytest.param(x, marks=pytest.mark.slow) for x in SETUPS],
 )
 def test_every_optimizer_goes_on_in_stacked_layers_and_comes_back(name):
     setup = SETUPS[name]
@@ -116,9 +114,10 @@ def prodigy_and_xadam(model):
         (by_depth, 1, 1e-9),
         (muon_and_adamw, 0, SETUPS["torch_optim.muon"].bound),
         (two_adams, -1, 1e-9),
-        pytest.param(prodigy_and_xadam, 0, 1e-9, marks=pytest.mark.slow),
+        (prodigy_and_xadam, 0, 1e-9),
     ],
 )
+@pytest.mark.slow
 def test_layers_may_be_trained_differently_and_by_several_optimizers(make, axis, bound):
     there_and_back(make, axis=axis, bound=bound, trial=True)
 
@@ -140,6 +139,7 @@ def test_only_the_leaves_that_need_it_are_taken_apart():
     assert "optimizer0.group0: muon(step_lr(" in rows[-2]
 
 
+@pytest.mark.slow
 def test_nnx_optimizer_takes_a_state_whose_layers_are_apart():
     model, net = scanned.TorchNet(), scanned.FlaxNet(nnx.Rngs(0), 0)
     optimizer = optim.Adafactor(model.parameters())
@@ -157,6 +157,7 @@ def test_nnx_optimizer_takes_a_state_whose_layers_are_apart():
     assert optimizer.state[model.layers[2].up.weight]["step"] == 3
 
 
+@pytest.mark.slow
 def test_a_run_that_was_stacked_from_the_start_needs_per_layer():
     model, twin = scanned.TorchNet(), scanned.TorchNet(seed=1)
     start, options = weights(model), dict(min_dim_size_to_factor=2, momentum=None)
@@ -197,6 +198,7 @@ def test_a_layer_that_has_had_no_gradient_keeps_its_first_state():
     np.testing.assert_array_equal(run.opt_state.p0["layers"]["bias"], np.stack(wanted))
 
 
+@pytest.mark.slow
 def test_packed_attention_and_statistics_are_stacked_too():
     def make():
         parts = lambda: dict(attend=nn.MultiheadAttention(4, 2), norm=nn.BatchNorm1d(4))  # noqa: E731
@@ -231,6 +233,7 @@ def test_packed_attention_and_statistics_are_stacked_too():
 @pytest.mark.parametrize("spec", [jax.P("x"), jax.P(None, "x")], ids=["by_layer", "within"])
 @pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
 @pytest.mark.parametrize("optimizer", [optim.Adam, optim.Adafactor])
+@pytest.mark.slow
 def test_stacked_leaves_may_be_sharded(spec, kind, optimizer):
     def make(seed):
         model = nn.ModuleDict(
