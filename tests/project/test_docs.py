@@ -8,7 +8,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = {str(p.relative_to(ROOT)): p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-SLOW = {"docs/trainer.md", "docs/debugging-a-port.md"}  # It trains under the Trainer.
+SLOW = {"docs/trainer.md", "docs/debugging-a-port.md"}  # These train, or run whole checks.
 
 
 def code_blocks(page):
