@@ -1,1 +1,1 @@
-"""Compile every optimizer for TPU v5e and H100, on a machine that has neither."""
+"""Compile every optimizer for an H100 or a TPU v5e, on a machine that has neither."""

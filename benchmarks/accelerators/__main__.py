@@ -1,4 +1,4 @@
-"""Compile every optimizer for TPU v5e and H100, and check the optimized programs."""
+"""Compile every optimizer for an H100 or a TPU v5e, and check the optimized programs."""
 
 import argparse
 import json
@@ -36,7 +36,7 @@ on two matrices of 134M entries and a bias. A cell is a figure, with its bound i
 
 def compile_all(targets: list[str], names: list[str], out: Path) -> dict[str, Rows]:
     """Run one worker for each compiler, side by side."""
-    environments = {t: _compilers.environment(t, _compilers.install(t)) for t in targets}
+    environments = {t: _compilers.environment(t, _compilers.locate(t)) for t in targets}
     out.mkdir(parents=True, exist_ok=True)
     command = [sys.executable, "-m", "benchmarks.accelerators._worker"]
     workers = {
@@ -93,7 +93,13 @@ def markdown(results: dict[str, Rows]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.accelerators", description=__doc__)
-    parser.add_argument("--targets", nargs="+", choices=_compilers.NAMES, default=_compilers.NAMES)
+    parser.add_argument(
+        "--targets",
+        nargs="+",
+        choices=_compilers.NAMES,
+        default=["cuda"],
+        help="cuda by default; tpu needs the package libtpu, which this command does not install",
+    )
     parser.add_argument(
         "--optimizers",
         nargs="+",

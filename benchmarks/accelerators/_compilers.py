@@ -1,23 +1,23 @@
-"""XLA's TPU and GPU compilers: installing them, and describing devices that are not here.
+"""XLA's GPU and TPU compilers: finding them, and describing devices that are not here.
 
-They live in a folder of their own. In the main environment, every import of JAX would probe for
-hardware.
+The GPU's is installed in a folder of its own. In the main environment, every import of JAX would
+probe for hardware. The TPU's, libtpu, is used only if it is already there.
 """
 
 import os
 import platform
-import re
 import subprocess
 import sys
 import tempfile
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 import jax
 from jax.experimental import topologies
 
 ROOT = Path(__file__).resolve().parents[2]
-NAMES = {"tpu": "TPU v5e", "cuda": "H100"}
+NAMES = {"cuda": "H100", "tpu": "TPU v5e"}
 OPTIONS: dict[str, dict[str, str | bool | int]] = {
     "tpu": {},
     "cuda": {"xla_gpu_autotune_level": 0},  # Autotuning runs kernels.
@@ -58,28 +58,34 @@ gpu_device_info {
 """
 
 
-def requirements(target: str) -> list[str]:
-    """The packages of one compiler, at the versions that the installed JAX names."""
-    if target == "tpu":
-        lines = metadata.requires("jax") or []
-        return [next(line.split(";")[0] for line in lines if line.startswith("libtpu"))]
-    version = metadata.version("jaxlib")
-    return [f"jax-cuda12-pjrt=={version}", f"jax-cuda12-plugin=={version}", "nvidia-cuda-nvcc-cu12"]
-
-
 def _host() -> tuple[str, str]:
     return sys.platform, platform.machine()
 
 
-def install(target: str, home: Path = ROOT / ".accelerators") -> Path:
-    """The folder of one compiler. It gets its name only once pip has finished."""
-    packages = requirements(target)
-    folder = home / re.sub(r"[^\w.]+", "-", packages[0]).strip(".-")
+def locate(target: str) -> Path:
+    """The folder from which one compiler is imported."""
+    if target == "cuda":
+        return install_cuda()
+    spec = find_spec("libtpu")
+    if spec is None or spec.origin is None:
+        raise SystemExit(
+            "Compiling for a TPU needs the package libtpu, which is not installed. Put the version "
+            "that jax[tpu] names on PYTHONPATH, or leave out --targets tpu."
+        )
+    return Path(spec.origin).parents[1]
+
+
+def install_cuda(home: Path = ROOT / ".accelerators") -> Path:
+    """The folder of the GPU compiler. It gets its name only once pip has finished."""
+    jaxlib = metadata.version("jaxlib")
+    packages = [f"jax-cuda12-pjrt=={jaxlib}", f"jax-cuda12-plugin=={jaxlib}"]
+    packages.append("nvidia-cuda-nvcc-cu12")
+    folder = home / f"jax-cuda12-pjrt-{jaxlib}"
     if folder.is_dir():
         return folder
     if (found := _host()) != ("linux", "x86_64"):
-        raise SystemExit(f"The accelerator compilers need Linux on x86-64, not {' '.join(found)}")
-    print(f"Installing {' '.join(packages)} into {folder} (once, about 700 MB)", flush=True)
+        raise SystemExit(f"The GPU compiler needs Linux on x86-64, not {' '.join(found)}")
+    print(f"Installing {' '.join(packages)} into {folder} (once, about 600 MB)", flush=True)
     home.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="partial-", dir=home) as scratch:
         partial = Path(scratch, "packages")

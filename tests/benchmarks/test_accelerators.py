@@ -1,6 +1,7 @@
 """The logic of `make accelerators`. Nothing here needs the accelerator compilers."""
 
 import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -19,17 +20,35 @@ def test_an_interrupted_install_does_not_look_finished(tmp_path, monkeypatch):
 
     def pip(command):
         target = Path(command[command.index("--target") + 1])
-        (target / "libtpu").mkdir(parents=True)
+        (target / "jax_plugins").mkdir(parents=True)
         return subprocess.CompletedProcess(command, outcomes.pop(0))
 
     monkeypatch.setattr(subprocess, "run", pip)
     monkeypatch.setattr(_compilers, "_host", lambda: ("linux", "x86_64"))
-    with pytest.raises(SystemExit, match="pip could not install libtpu=="):
-        _compilers.install("tpu", tmp_path)
+    with pytest.raises(SystemExit, match="pip could not install jax-cuda12-pjrt=="):
+        _compilers.install_cuda(tmp_path)
     assert not list(tmp_path.iterdir())
-    folder = _compilers.install("tpu", tmp_path)
-    assert (folder / "libtpu").is_dir()
-    assert _compilers.install("tpu", tmp_path) == folder
+    folder = _compilers.install_cuda(tmp_path)
+    assert (folder / "jax_plugins").is_dir()
+    assert _compilers.install_cuda(tmp_path) == folder
+
+
+def test_only_the_gpu_compiler_is_used_by_default(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["accelerators", "--out", str(tmp_path)])
+    monkeypatch.setattr(accelerators, "compile_all", lambda targets, *_: sys.exit(str(targets)))
+    with pytest.raises(SystemExit, match=r"^\['cuda'\]$"):
+        accelerators.main()
+
+
+def test_the_tpu_compiler_is_found_but_never_installed(tmp_path, monkeypatch):
+    monkeypatch.setattr(subprocess, "run", lambda command: pytest.fail(f"ran {command}"))
+    monkeypatch.setattr(sys, "path", [str(tmp_path / "later")])
+    with pytest.raises(SystemExit, match="needs the package libtpu, which is not installed"):
+        _compilers.locate("tpu")
+    (tmp_path / "libtpu").mkdir()
+    (tmp_path / "libtpu" / "__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    assert _compilers.locate("tpu") == tmp_path
 
 
 def test_workers_never_query_a_metadata_server(tmp_path, monkeypatch):
