@@ -1,22 +1,33 @@
 # Every target sets up what it needs.
 PYTHON ?= python3
-LATEST_PYTHON ?= python3.13
+CONDA ?= micromamba
 BIN = .venv/bin
 PIP = -m pip install --quiet --no-compile
 # pip leaves modules to be compiled on first use, so that result has to be kept.
 unexport PYTHONDONTWRITEBYTECODE
 # The tests load timm's optimizers and schedulers alone, so they do without its torchvision.
 TIMM = $(PIP) --no-deps -c constraints.txt timm
-# These are compiled once here, and not by both of pytest's workers at the same time.
-FIRST_IMPORTS = import flax.linen, flax.nnx, hypothesis.strategies, matplotlib.figure, optax.contrib, \
-	orbax.checkpoint, sklearn.datasets, torch._dynamo
+# These are compiled once here, and not by two processes at the same time.
+FIRST_IMPORTS = import flax.linen, flax.nnx, matplotlib.figure, optax.contrib, orbax.checkpoint, \
+	sklearn.datasets, torch._dynamo
+# Each lower bound as a pin, but for the tools that build the wheel and the site.
+BOUNDS = $(subst >=,==,$(shell sed '/^requires = /d; /^docs = /,/^]/d' pyproject.toml \
+	| grep -oE '[A-Za-z0-9_-]+>=[0-9.]+'))
 PYTEST = -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: parity test test-types test-quick test-slow test-all test-latest test-oldest test-ports accelerators bench claims
+.PHONY: parity parity-check parity-digits test test-types test-quick test-slow test-all test-latest test-oldest test-ports accelerators bench claims docs
 
+# The check's tensors are too small for threads, so it keeps to one core and the example trains beside it.
 parity: .venv/.examples
-	$(BIN)/optax-parity check
-	$(BIN)/python examples/train_digits.py
+	@$(MAKE) --no-print-directory --jobs 2 parity-check parity-digits
+	@echo; cat out/digits.txt
+
+parity-check: .venv/.examples
+	OMP_NUM_THREADS=1 $(BIN)/optax-parity check
+
+parity-digits: .venv/.examples
+	@mkdir -p out
+	$(BIN)/python examples/train_digits.py > out/digits.txt
 
 # The type check uses one core, so it runs beside the tests.
 test: .venv/.dev
@@ -35,20 +46,9 @@ test-slow: .venv/.dev
 
 test-all: test test-slow
 
-# The JAX side on the newest JAX, Optax and Flax, with no PyTorch installed.
-test-latest:
-	$(LATEST_PYTHON) -m venv .venv-latest
-	.venv-latest/bin/python $(PIP) --upgrade jax optax flax orbax-checkpoint pytest pytest-xdist -e .
-	.venv-latest/bin/python $(PYTEST) tests/optax_ext tests/parity_tests/test_jaxpr.py \
-		--ignore tests/optax_ext/interop
-
-# The whole suite on the lower bounds in pyproject.toml.
-test-oldest:
-	$(PYTHON) -m venv .venv-oldest
-	grep -oE '[A-Za-z_-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > .venv-oldest/bounds.txt
-	.venv-oldest/bin/python $(PIP) -c .venv-oldest/bounds.txt -e '.[dev]'
-	.venv-oldest/bin/python $(TIMM)
-	.venv-oldest/bin/python $(PYTEST)
+# The quick tests on the lower bounds in pyproject.toml, and on the newest release of everything.
+test-oldest test-latest: test-%: .venv-%/.dev
+	.venv-$*/bin/python $(PYTEST) -m 'not slow'
 
 # The model checker on the Flax ports of transformers 4, which has a folder of its own. pytest would
 # otherwise look there for the plugin of the newer hub client.
@@ -71,8 +71,37 @@ bench: .venv/.dev
 claims: .venv/.examples
 	$(BIN)/python -m benchmarks.claims
 
+# The site, in out/site. Any warning fails it, such as one for a broken link or anchor.
+docs: .venv-docs/.installed
+	rm -rf out/site docs/reference/api
+	.venv-docs/bin/sphinx-build --quiet --fail-on-warning --conf-dir docs/_site docs out/site
+	@echo "Open out/site/index.html"
+
+.venv-docs/.installed: pyproject.toml constraints.txt
+	test -x .venv-docs/bin/python || $(PYTHON) -m venv .venv-docs
+	.venv-docs/bin/python $(PIP) -c constraints.txt -e '.[docs]'
+	touch $@
+
 .venv/.examples .venv/.dev: .venv/.%: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python $(PIP) -c constraints.txt -e '.[$*]'
-	$(if $(filter dev,$*),$(BIN)/python $(TIMM) && $(BIN)/python -c '$(FIRST_IMPORTS)')
+	$(if $(filter dev,$*),$(BIN)/python $(TIMM))
+	$(BIN)/python -c '$(FIRST_IMPORTS)'
 	touch $@
+
+# These two take PyTorch from conda-forge, since PyPI's builds for Linux bring gigabytes of CUDA.
+.venv-oldest/.dev: CONDA_PACKAGES = python=3.11 pytorch-cpu=$(patsubst torch==%,%,$(filter torch==%,$(BOUNDS)))
+.venv-oldest/.dev: PIP_PACKAGES = $(filter-out torch==%,$(BOUNDS))
+.venv-latest/.dev: CONDA_PACKAGES = python=3.13 pytorch-cpu
+# No Flax up to 0.12.12 can import NNX beside JAX 0.12.2.
+.venv-latest/.dev: PIP_PACKAGES = --upgrade numpy 'jax!=0.12.2'
+
+# Each is made anew only if the bounds are not those that it was made for.
+.venv-oldest/.dev .venv-latest/.dev: pyproject.toml
+	@if [ "$$(cat $@ 2>/dev/null)" != '$(BOUNDS)' ]; then \
+		echo 'Installing $(@D)' && rm -rf $(@D) && \
+		$(CONDA) create --quiet --yes --prefix '$(CURDIR)/$(@D)' --channel conda-forge pip $(CONDA_PACKAGES) && \
+		$(@D)/bin/python $(PIP) $(PIP_PACKAGES) -e '.[dev]' && \
+		$(@D)/bin/python $(TIMM); \
+	fi
+	@echo '$(BOUNDS)' > $@

@@ -54,11 +54,12 @@ def device(request, monkeypatch):
 def _compiler(request, monkeypatch, device):
     """Most programs here are tiny, and compile in half the time without XLA's last passes.
 
-    A test that is marked `real_compiler` or `slow`, or is on a GPU, is compiled as usual.
+    A test that is marked `real_compiler` or `slow`, or is on a GPU, is optimized as usual.
     """
-    if device == "cpu" and quick_options():
+    if device == "cpu":
         is_real = any(map(request.node.get_closest_marker, ("real_compiler", "slow")))
-        options = USUAL_OPTIONS if is_real else quick_options()
+        usual = USUAL_OPTIONS if is_real else {}
+        options = {name: usual.get(name, value) for name, value in quick_options().items()}
         flags = [f"--{name}={str(value).lower()}" for name, value in options.items()]
         monkeypatch.setenv("XLA_FLAGS", " ".join([os.environ["XLA_FLAGS"], *flags]))
 
@@ -72,7 +73,7 @@ def x64():
 @pytest.fixture(params=["quick", pytest.param("wide", marks=pytest.mark.slow)])
 def search(request):
     """Decorates a Hypothesis test. The wide search has its own seed, so it repeats no example."""
-    import hypothesis  # The JAX side's tests run without it.
+    import hypothesis  # Only a few tests need it.
 
     seed, examples = {"quick": (0, 5), "wide": (1, 60)}[request.param]
     profile = hypothesis.settings(

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 
 import optax_ext
@@ -27,6 +28,7 @@ class Match:
     matrices_only: bool = False
     bounds: Bounds = field(default_factory=Bounds)
     reference: Callable[[Any], Any] | None = None  # Builds the same optimizer in torch_ref.
+    with_options: Any = None  # Builds ours again, with more options. A wrapper has none.
 
 
 def step(tx: optax.GradientTransformation, params: PyTree, state: Any, grads: PyTree) -> Any:
@@ -63,6 +65,7 @@ def _match(row: Row) -> Match:
         peer.traffic,
         matrices_only=row.matrices_only,
         bounds=row.bounds,
+        with_options=partial(row.factory, peer.rate, **peer.options),
         reference=None if row.is_twin else reference,
     )
 
@@ -91,5 +94,19 @@ MATCHES = {
         bounds=Bounds(temporaries=2.05, reason="The second point is a copy of both matrices."),
     ),
     "master_weights": Match(optax_ext.master_weights(ADAMW), ADAMW, "adamw", dtype="bfloat16"),
+    # Stock AdamW's state has the parameters' dtype, so all three arrays are rounded at random.
+    "stochastic_rounding": Match(
+        optax_ext.stochastic_rounding(ADAMW, np.zeros(2, np.uint32)),
+        ADAMW,
+        "adamw",
+        dtype="bfloat16",
+        bounds=Bounds(
+            gpu_fusions=4,
+            tpu_fusions=5,
+            reason="Each shape of matrix has a vector of row offsets for its noise. On a GPU "
+            "each word of the next key has a kernel. A TPU stores bfloat16 state in a second pass "
+            "over each leaf, as it does whenever that state is computed in float32.",
+        ),
+    ),
     **{name: _match(row) for name, row in TABLE.items() if row.is_twin},
 }

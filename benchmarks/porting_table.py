@@ -111,7 +111,7 @@ def _share(error: float) -> str:
 
 
 def main() -> None:
-    """Print the table of docs/porting.md."""
+    """Print the table of docs/figures/stock-optax.md."""
     argparse.ArgumentParser(description=__doc__).parse_args()
     require("torch")
     rows = []

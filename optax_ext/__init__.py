@@ -1,25 +1,48 @@
 """Optax transformations that take the same steps as their PyTorch originals."""
 
+from _optax_ext_version import __version__ as __version__
 from optax_ext import huggingface, torch_optim
-from optax_ext._adafactor_bv import adafactor_bv, scale_by_adafactor_bv
-from optax_ext._adamw_scale import adamw_scale
+from optax_ext._adafactor_bv import AdafactorState, adafactor_bv, scale_by_adafactor_bv
+from optax_ext._adamw_scale import AdamWScaleState, adamw_scale
 from optax_ext._config import get_optimizer, get_schedule
 from optax_ext._diagnostics import diagnostics
 from optax_ext._hessian import gauss_newton_bartlett, hutchinson, update_hessian
-from optax_ext._layout import in_layout
-from optax_ext._lion import lion, scale_by_lion
+from optax_ext._layout import InLayoutState, in_layout
+from optax_ext._lion import LionState, lion, scale_by_lion
 from optax_ext._masks import decay_mask
-from optax_ext._master_weights import master_weights
-from optax_ext._per_layer import per_layer
-from optax_ext._prodigy import prodigy
+from optax_ext._master_weights import MasterWeightsState, master_weights
+from optax_ext._per_layer import PerLayerState, per_layer
+from optax_ext._prodigy import ProdigyState, prodigy
+from optax_ext._quantization import Quantized, UnsignedQuantized
 from optax_ext._repacking import repack
 from optax_ext._runs import load_run
 from optax_ext._sam import sam, sam_value_and_grad
 from optax_ext._schedules import xadam_schedule
-from optax_ext._sophia import scale_by_sophia, scale_by_sophia_g, sophia, sophia_g
-from optax_ext._xadam import scale_by_xadam, xadam
+from optax_ext._sophia import (
+    SophiaGState,
+    SophiaState,
+    scale_by_sophia,
+    scale_by_sophia_g,
+    sophia,
+    sophia_g,
+)
+from optax_ext._stochastic_rounding import StochasticRoundingState, stochastic_rounding
+from optax_ext._xadam import XAdamState, scale_by_xadam, xadam
 
 __all__ = [
+    "AdafactorState",
+    "AdamWScaleState",
+    "InLayoutState",
+    "LionState",
+    "MasterWeightsState",
+    "PerLayerState",
+    "ProdigyState",
+    "Quantized",
+    "SophiaGState",
+    "SophiaState",
+    "StochasticRoundingState",
+    "UnsignedQuantized",
+    "XAdamState",
     "adafactor_bv",
     "adamw_scale",
     "decay_mask",
@@ -45,6 +68,7 @@ __all__ = [
     "scale_by_xadam",
     "sophia",
     "sophia_g",
+    "stochastic_rounding",
     "torch_optim",
     "update_hessian",
     "xadam",

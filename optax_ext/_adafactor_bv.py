@@ -13,7 +13,6 @@ from optax_ext._leaves import (
     PyTree,
     counter,
     mean_square_along,
-    placeholder,
     read,
     round_to,
     rounded,
@@ -21,21 +20,30 @@ from optax_ext._leaves import (
     statistic,
     unshared,
     widen,
-    zeros,
-    zeros_like,
 )
 from optax_ext._masks import Mask
-from optax_ext._options import flag, float_dtype, integer, number
+from optax_ext._options import flag, integer, number
+from optax_ext._quantization import Storage
 from optax_ext._rule import Rule, Step, direction, optimizer
 from optax_ext._scalars import Scalar
 
 
 class AdafactorState(NamedTuple):
-    """A leaf has either v_row and v_col, or v. The unused ones are scalar placeholders."""
+    """The state of `adafactor_bv` and `scale_by_adafactor_bv`.
+
+    A leaf has either `v_row` and `v_col`, or `v`. The unused ones are scalar placeholders.
+
+    Attributes:
+        count: The steps taken.
+        v_row: R, the average of the squares over the largest axis, which keeps size 1.
+        v_col: C, the same over the second largest axis.
+        v: The average of the squared gradients, for a leaf that is not factored.
+        mu: The average of the directions, or None without momentum.
+    """
 
     count: jax.Array  # type: ignore[assignment]
-    v_row: PyTree  # R: the largest axis has size 1.
-    v_col: PyTree  # C: the second largest axis has size 1.
+    v_row: PyTree
+    v_col: PyTree
     v: PyTree
     mu: PyTree | None
 
@@ -89,23 +97,20 @@ def _rule(
         clipping_threshold = number("clipping_threshold", clipping_threshold, "(0, inf)")
     caution, legacy = flag("caution", caution), flag("legacy", legacy)
     unscaled_wd = flag("unscaled_wd", unscaled_wd)
-    mu_dtype = float_dtype("momentum_dtype", momentum_dtype)
-    dtype = float_dtype("state_dtype", state_dtype)
+    mu_storage = Storage.of(momentum_dtype, "momentum_dtype")
+    storage = Storage.of(state_dtype)
 
     def factor(p: jax.Array, which: int) -> jax.Array:
         axes = factored_axes(p.shape, min_size)
-        return statistic(p, axes[which] if axes else None, dtype)
-
-    def unfactored(p: jax.Array) -> jax.Array:
-        return placeholder() if factored_axes(p.shape, min_size) else zeros_like(p, dtype)
+        return statistic(p, axes[which] if axes else None, storage.dtype)
 
     def init(params: PyTree) -> AdafactorState:
         return AdafactorState(
             count=counter(),
             v_row=state_like(lambda p: factor(p, 1), params),
             v_col=state_like(lambda p: factor(p, 0), params),
-            v=state_like(unfactored, params),
-            mu=None if momentum is None else zeros(params, mu_dtype),
+            v=storage.unsigned(params, lambda p: not factored_axes(p.shape, min_size)),
+            mu=None if momentum is None else mu_storage.signed(params),
         )
 
     def update(step: Step, state: AdafactorState) -> tuple[Leaves, AdafactorState]:
@@ -182,7 +187,7 @@ def adafactor_bv(
         decay_offset: Subtracted from n in β.
         beta2_cap: The largest β.
         momentum: μ, or None to store no momentum.
-        momentum_dtype: The dtype of m, or its name.
+        momentum_dtype: The dtype of m, its name, or "8bit".
         eps: By default 1e-30, or 1e-7 for a float16 gradient.
         weight_decay: λ, a number or a schedule.
         weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
@@ -192,8 +197,8 @@ def adafactor_bv(
         caution: Drop the coordinates where m and g disagree in sign, and rescale the rest.
             Without momentum it does nothing.
         legacy: Repeat older timm releases, with their bugs in R's mean, clipping and decay_offset.
-        state_dtype: The dtype of the statistics. By default float32, or float64 for float64
-            parameters.
+        state_dtype: The dtype of the statistics, or "8bit" for those that are not factored. By
+            default float32, or float64 for float64 parameters.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> state = adafactor_bv(1e-3).init(jnp.ones((32, 64)))

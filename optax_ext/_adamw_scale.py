@@ -8,19 +8,30 @@ import optax
 from jax.typing import DTypeLike
 
 from optax_ext._adam import adam_step
-from optax_ext._leaves import Leaves, PyTree, counter, scalar, zeros
+from optax_ext._leaves import Leaves, PyTree, counter, scalar
 from optax_ext._masks import Mask
-from optax_ext._options import flag, float_dtype, number
+from optax_ext._options import flag, number
+from optax_ext._quantization import Storage
 from optax_ext._rule import Rule, Step, optimizer
 from optax_ext._scalars import AxisName, Scalar, norm, weak
 
 
 class AdamWScaleState(NamedTuple):
+    """The state of `adamw_scale`.
+
+    Attributes:
+        count: The steps taken.
+        mu: The average of the gradients.
+        nu: The average of the squared gradients.
+        nu_max: The largest `nu` so far, or None without `amsgrad`.
+        factor: What multiplied the learning rate in the last step.
+    """
+
     count: jax.Array  # type: ignore[assignment]
     mu: PyTree
     nu: PyTree
     nu_max: PyTree | None
-    factor: jax.Array  # What multiplied the learning rate in the last step.
+    factor: jax.Array
 
 
 def adamw_scale(
@@ -57,7 +68,7 @@ def adamw_scale(
         scale_lr: If False, this is plain AdamW.
         compound: Multiply by the product of all factors so far, as the source does. That soon
             stops training; it is here so that an old run can be repeated.
-        state_dtype: The dtype of the moments. By default float32, or float64 for float64
+        state_dtype: The dtype of the moments, or "8bit". By default float32, or float64 for float64
             parameters.
         axis_name: Under `shard_map`, the axes over which the parameters are sharded.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
@@ -67,16 +78,16 @@ def adamw_scale(
     0.25
     """
     b1, b2 = number("b1", b1, "[0, 1)"), number("b2", b2, "[0, 1)")
-    eps, dtype = number("eps", eps, "[0, inf)"), float_dtype("state_dtype", state_dtype)
+    eps, storage = number("eps", eps, "[0, inf)"), Storage.of(state_dtype)
     amsgrad, scale_lr = flag("amsgrad", amsgrad), flag("scale_lr", scale_lr)
     compound = flag("compound", compound)
 
     def init(params: PyTree) -> AdamWScaleState:
         return AdamWScaleState(
             count=counter(),
-            mu=zeros(params, dtype),
-            nu=zeros(params, dtype),
-            nu_max=zeros(params, dtype) if amsgrad else None,
+            mu=storage.signed(params),
+            nu=storage.unsigned(params),
+            nu_max=storage.unsigned(params) if amsgrad else None,
             factor=scalar(params, 1.0),
         )
 

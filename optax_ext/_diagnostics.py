@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from optax_ext._adamw_scale import AdamWScaleState
 from optax_ext._leaves import PyTree, read, unbox, wide_leaves
 from optax_ext._prodigy import ProdigyState
+from optax_ext._quantization import dequantize
 from optax_ext._scalars import AxisName, total, weak
 from optax_ext._sophia import SophiaState
 
@@ -70,10 +71,10 @@ def _numbers(state: Any, axis_name: AxisName) -> dict[str, jax.Array]:
     if isinstance(state, AdamWScaleState):
         return {"adamw_scale_factor": state.factor}
     if isinstance(state, SophiaState):
-        mu = wide_leaves(state.mu)
+        mu = wide_leaves(dequantize(state.mu))
         inside = [
             (jnp.abs(state.ratio(m, h, weak(state.threshold))) < 1).astype(m.dtype)
-            for m, h in zip(mu, read(state.hessian, mu), strict=True)
+            for m, h in zip(mu, read(dequantize(state.hessian), mu), strict=True)
         ]
         size = total((jnp.sum(jnp.ones_like(x)) for x in inside), axis_name)
         share = total(map(jnp.sum, inside), axis_name) / jnp.maximum(size, 1)

@@ -1,6 +1,6 @@
 """Sophia's Hessian diagonal: the two estimators, and the update that stores an estimate."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -20,11 +20,14 @@ from optax_ext._leaves import (
     widen,
 )
 from optax_ext._masks import is_function
+from optax_ext._noise import Key, next_key
 from optax_ext._options import integer
 from optax_ext._packing import Packing, is_packed
+from optax_ext._quantization import dequantize, quantize
 from optax_ext._repacking import unpacked
 from optax_ext._scalars import AxisName, total, weak
 from optax_ext._sophia import SophiaState
+from optax_ext._stochastic_rounding import StochasticRoundingState, narrowed
 
 
 def update_hessian(
@@ -36,7 +39,8 @@ def update_hessian(
 ) -> PyTree:
     """Fold an estimate into Sophia's Hessian diagonal: h ← β₂h + (1−β₂)·estimate.
 
-    An estimate that is not finite leaves h alone, and is counted in `diagnostics`.
+    An estimate that is not finite leaves h alone, and is counted in `diagnostics`. Inside the
+    state of `stochastic_rounding`, a bfloat16 h is rounded at random, with one draw for each step.
 
     Args:
         opt_state: Any tree that holds the state of `sophia` or `sophia_g`, however deeply.
@@ -69,7 +73,8 @@ def update_hessian(
 
     def refresh() -> dict[int, SophiaState]:
         tree = unbox(estimate() if is_function(estimate) else estimate)
-        return {i: _refresh(s, tree, due[i], axis_name) for i, s in states.items()}
+        pairs = zip(states.items(), _rounding_keys(opt_state), strict=True)
+        return {i: _refresh(s, tree, due[i], axis_name, key) for (i, s), key in pairs}
 
     if period is None:
         new = refresh()
@@ -80,19 +85,35 @@ def update_hessian(
     )
 
 
-def _refresh(state: SophiaState, estimate: PyTree, due: Any, axis_name: AxisName) -> SophiaState:
-    old = wide_leaves(state.hessian)
-    if is_packed(state.hessian):
-        shapes = jax.eval_shape(unpacked, state.hessian)
+def _rounding_keys(tree: PyTree, key: Key | None = None) -> Iterator[Key | None]:
+    """For each Sophia in a state, a key of its own if it is inside `stochastic_rounding`."""
+    kinds = SophiaState, StochasticRoundingState
+    for k, node in enumerate(jax.tree.leaves(tree, lambda x: isinstance(x, kinds))):
+        if isinstance(node, SophiaState):
+            yield None if key is None else next_key(key, k + 1)
+        elif isinstance(node, StochasticRoundingState):
+            yield from _rounding_keys(node.inner_state, unbox(node.key))
+
+
+def _refresh(
+    state: SophiaState, estimate: PyTree, due: Any, axis_name: AxisName, key: Key | None
+) -> SophiaState:
+    hessian = dequantize(state.hessian)
+    old = wide_leaves(hessian)
+    if is_packed(hessian):
+        shapes = jax.eval_shape(unpacked, hessian)
         values = [widen(x) for x in _own_leaves(shapes, estimate)]
-        values = Packing.recorded(state.hessian, shapes).gather("estimate", values)
+        values = Packing.recorded(hessian, shapes).gather("estimate", values)
     else:
-        values = _own_leaves(state.hessian, estimate)
-    new = ema(old, read(values, old), weak(state.b2))
+        values = _own_leaves(hessian, estimate)
+    average = ema(old, read(values, old), weak(state.b2))
+    if key is not None:
+        average = narrowed(average, hessian, key, "hessian")
+    new = quantize(average, state.hessian)
     finite = total((jnp.any(~jnp.isfinite(x)) for x in values), axis_name) == 0
     accept = due & finite
     refreshed = state._replace(
-        hessian=[jnp.where(accept, a, b) for a, b in zip(new, old, strict=True)],
+        hessian=jax.tree.map(lambda a, b: jnp.where(accept, a, b), new, state.hessian),
         refreshed_at=jnp.where(due, state.count, state.refreshed_at),
         skipped=jnp.where(due & ~finite, state.skipped + 1, state.skipped),
     )

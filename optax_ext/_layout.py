@@ -9,12 +9,16 @@ import jax.numpy as jnp
 import optax
 
 from optax_ext._leaves import PyTree, float_leaves, restore, unbox
-from optax_ext._options import transformation
+from optax_ext._options import check_state, transformation
 from optax_ext._sophia import SophiaState
 
 
 class InLayoutState(NamedTuple):
-    """Marks a state whose leaves are laid out like the view, not like the parameters."""
+    """The state of `in_layout`.
+
+    Attributes:
+        inner_state: The wrapped state, with leaves laid out like the view, not the parameters.
+    """
 
     inner_state: Any
 
@@ -66,6 +70,7 @@ def through_view(
         return mark(state)
 
     def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
+        check_state(state, "inner_state")
         like = grads if params is None else params
         shown, transpose = jax.vjp(view, unbox(like))
 

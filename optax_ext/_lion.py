@@ -7,21 +7,29 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from optax_ext._leaves import Leaves, PyTree, counter, ema, zeros
+from optax_ext._leaves import Leaves, PyTree, counter, ema
 from optax_ext._masks import Mask
-from optax_ext._options import float_dtype, number
+from optax_ext._options import number
+from optax_ext._quantization import Storage
 from optax_ext._rule import Rule, Step, direction, optimizer
 from optax_ext._scalars import Scalar
 
 
 class LionState(NamedTuple):
+    """The state of `lion` and `scale_by_lion`.
+
+    Attributes:
+        count: The steps taken.
+        mu: The average of the gradients.
+    """
+
     count: jax.Array  # type: ignore[assignment]
     mu: PyTree
 
 
 def _rule(b1: Scalar, b2: Scalar, state_dtype: DTypeLike | None) -> Rule:
     b1, b2 = number("b1", b1, "[0, 1)"), number("b2", b2, "[0, 1)")
-    dtype = float_dtype("state_dtype", state_dtype)
+    storage = Storage.of(state_dtype)
 
     def update(step: Step, state: LionState) -> tuple[Leaves, LionState]:
         mu = ema(state.mu, step.grads, b2)
@@ -33,7 +41,7 @@ def _rule(b1: Scalar, b2: Scalar, state_dtype: DTypeLike | None) -> Rule:
             blend = ema(state.mu, step.grads, b1)
         return step.descend(step.decayed([jnp.sign(c) for c in blend])), state._replace(mu=mu)
 
-    return Rule(lambda params: LionState(counter(), zeros(params, dtype)), update)
+    return Rule(lambda params: LionState(counter(), storage.signed(params)), update)
 
 
 def lion(
@@ -60,7 +68,8 @@ def lion(
         weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
         mask: Optax's name for `weight_decay_mask`.
         maximize: Climb the gradient.
-        state_dtype: The dtype of m. By default float32, or float64 for float64 parameters.
+        state_dtype: The dtype of m, or "8bit". By default float32, or float64 for float64
+            parameters.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = lion(0.5), jnp.ones(2)

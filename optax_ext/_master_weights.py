@@ -18,11 +18,18 @@ from optax_ext._leaves import (
     widen,
     working_dtype,
 )
-from optax_ext._options import transformation
+from optax_ext._options import check_state, transformation
 
 
 class MasterWeightsState(NamedTuple):
-    master: PyTree  # A scalar placeholder for a parameter that is wide enough itself.
+    """The state of `master_weights`.
+
+    Attributes:
+        master: The float32 copies, with a scalar placeholder for a leaf that needs none.
+        inner_state: The state of the wrapped transformation.
+    """
+
+    master: PyTree
     inner_state: Any
 
 
@@ -59,6 +66,7 @@ def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransforma
         grads: PyTree, state: MasterWeightsState, params: PyTree = None, **extra: Any
     ) -> tuple[PyTree, MasterWeightsState]:
         gs, ps = paired_leaves(grads, params)
+        check_state(state, *MasterWeightsState._fields)
         masters = jax.tree.leaves(state.master)
         wide = tree_of((m if _is_half(p) else p for m, p in zip(masters, ps, strict=True)), params)
         if callable(grad_fn := extra.get("grad_fn")):  # The model still runs in half precision.

@@ -1,4 +1,4 @@
-"""Checks on the options of a factory. Each returns the option in the form that the maths uses."""
+"""Checks on arguments. Those of a factory's options return them in the form that the maths uses."""
 
 import numbers
 from collections.abc import Callable, Collection
@@ -92,16 +92,16 @@ def choice(name: str, value: Any, allowed: Collection[str]) -> str:
     return str(value.lower())
 
 
-def float_dtype(name: str, value: DTypeLike | None) -> np.dtype | None:
-    """A floating dtype or its name."""
+def float_dtype(name: str, value: DTypeLike | None, also: str) -> np.dtype | None:
+    """A floating dtype or its name. An error also names a choice that the caller has handled."""
     if value is None:
         return None
-    message = f"{name} must be one of {', '.join(_FLOAT_DTYPES)}, got {value!r}"
+    message = f"{name} must be one of {', '.join(_FLOAT_DTYPES)}, {also}, got {value!r}"
     if isinstance(value, jax.Array):  # `jnp.bfloat16` is callable, so it is taken for a schedule.
         raise TypeError(f"{message}. {static_args_hint(name)}")
     try:
         dtype = jnp.dtype(value)
-    except TypeError:
+    except (TypeError, ValueError, SyntaxError):  # NumPy parses a name such as "8-bit".
         raise ValueError(message) from None
     if dtype.name not in _FLOAT_DTYPES:
         raise ValueError(message)
@@ -117,3 +117,12 @@ def transformation(name: str, value: Any) -> optax.GradientTransformationExtraAr
     if isinstance(value, optax.MultiSteps):  # It forwards extra arguments without saying so.
         return optax.GradientTransformationExtraArgs(value.init, value.update)
     return optax.with_extra_args_support(value)
+
+
+def check_state(state: Any, *fields: str) -> None:
+    """Refuse a state that lacks these fields, and so belongs to another transformation."""
+    if not set(fields) <= set(getattr(state, "_fields", ())):
+        raise TypeError(
+            f"state must come from this optimizer's init, got {type(state).__name__}. The "
+            "opt_state of a moved run goes with run.tx."
+        )

@@ -16,6 +16,7 @@ import numpy as np
 
 from optax_ext._fusion import unstacked
 from optax_ext._leaves import Leaves, PyTree, is_box, tree_of, unbox
+from optax_ext._older_jax import varying_axes
 from optax_ext._paths import dotted
 from optax_ext._scalars import Scalar
 
@@ -59,7 +60,7 @@ class Packing(NamedTuple):
         uses = Counter(dotted(path) for path, _ in places)  # Keys may hold dots themselves.
         for k in sorted(range(len(paths)), key=paths.__getitem__):
             kind = jax.typeof(leaves[k])
-            sharded = marked[k] or any(kind.sharding.spec) or kind.manual_axis_type.varying
+            sharded = marked[k] or any(kind.sharding.spec) or varying_axes(leaves[k])
             if 0 < kind.size < _LARGE and not sharded and uses[paths[k]] == 1:
                 alike[kind.shape, kind.dtype].append(k)
         packs = {_name([paths[k] for k in own]): own for own in alike.values() if len(own) > 1}
@@ -106,7 +107,7 @@ class Packing(NamedTuple):
                     raise ValueError(
                         f"the state packs {self.paths[first]} with {self.paths[k]}, but in {name} "
                         f"they are {jax.typeof(leaves[first])} and {jax.typeof(leaves[k])}. Make "
-                        "a state for these parameters, or convert it with optax_ext.repack."
+                        "them alike, or convert the state to another packing with optax_ext.repack."
                     )
         stacks = [jnp.stack([leaves[k] for k in own]) for own in self.packs.values()]
         return [*(leaves[k] for k in self.rest), *stacks]
@@ -152,7 +153,7 @@ def _has_axis_names(node: Any) -> bool:
 
 def _kind(x: jax.Array) -> Any:
     kind = jax.typeof(x)
-    return kind.shape, kind.dtype, kind.manual_axis_type.varying
+    return kind.shape, kind.dtype, varying_axes(x)
 
 
 def _column(values: list[Scalar], stack: jax.Array) -> Scalar:

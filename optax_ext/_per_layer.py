@@ -14,7 +14,11 @@ from optax_ext._stacks import Stack, checked_stack, layer_axes
 
 
 class PerLayerState(NamedTuple):
-    """Marks a state that has a tuple of layers in place of each stacked leaf."""
+    """The state of `per_layer`.
+
+    Attributes:
+        inner_state: The wrapped state, with a tuple of layers in place of each stacked leaf.
+    """
 
     inner_state: Any
 

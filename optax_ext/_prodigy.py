@@ -25,23 +25,41 @@ from optax_ext._leaves import (
     zeros,
 )
 from optax_ext._masks import Mask
-from optax_ext._options import flag, float_dtype, integer, number
+from optax_ext._options import flag, integer, number
+from optax_ext._quantization import Storage
 from optax_ext._rule import Rule, Step, optimizer
 from optax_ext._scalars import AxisName, Scalar, bias_correction, is_zero, total, weak
 
 
 class ProdigyState(NamedTuple):
+    """The state of `prodigy`.
+
+    Attributes:
+        count: The steps taken.
+        k: The steps that moved the parameters.
+        d: The estimate of the distance to the solution, which multiplies the rate.
+        d_max: The largest `d_hat` so far, or `d0` if that is larger.
+        d_numerator: The decaying sum of the gradients' products with θ₀ − θ.
+        d_denom: The sum of the absolute values in `s`.
+        d_hat: The latest estimate, `d_coef * d_numerator / d_denom`.
+        effective_rate: The rate of the last step, with `d` and any bias correction.
+        mu: The average of d times the gradients, or None if `b1` is 0.
+        nu: The average of the squares of those.
+        s: The decaying sum of the weighted gradients. With `slice_p` > 1, it holds flat slices.
+        p0: θ₀, the parameters at `init`, sliced like `s`.
+    """
+
     count: jax.Array  # type: ignore[assignment]
-    k: jax.Array  # The steps that moved the parameters.
+    k: jax.Array
     d: jax.Array
     d_max: jax.Array
     d_numerator: jax.Array
     d_denom: jax.Array
     d_hat: jax.Array
-    effective_rate: jax.Array  # Of the last step.
+    effective_rate: jax.Array
     mu: PyTree | None
     nu: PyTree
-    s: PyTree  # With slice_p > 1, s and p0 hold flat slices.
+    s: PyTree
     p0: PyTree
 
 
@@ -106,7 +124,7 @@ def prodigy(
         slice_p: Estimate d from every slice_p-th entry, and store only those of s and θ₀.
             By default 1; 11 saves nearly half the state.
         state_dtype: The dtype of m, v and s; θ₀ is never rounded. By default float32, or float64
-            for float64 parameters.
+            for float64 parameters. "8bit" quantises m and v.
         axis_name: Under `shard_map`, the axes over which the parameters are sharded.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
@@ -127,7 +145,7 @@ def prodigy(
     use_bias_correction = flag("use_bias_correction", use_bias_correction)
     safeguard_warmup = flag("safeguard_warmup", safeguard_warmup)
     stride = 1 if slice_p is None else integer("slice_p", slice_p, 1)
-    dtype = float_dtype("state_dtype", state_dtype)
+    storage = Storage.of(state_dtype)
     if stride > 1 and axis_name is not None:
         raise ValueError(
             f"slice_p must be 1 with axis_name, got {stride}: a shard does not know where it lies "
@@ -136,7 +154,7 @@ def prodigy(
 
     def start(p: jax.Array) -> jax.Array:
         # Rounding θ₀ would look like distance travelled. The copy lets both be donated.
-        stored = state_dtype_for(p, dtype)
+        stored = p.dtype if storage.eight_bit else state_dtype_for(p, storage.dtype)
         exact = stored == p.dtype or stored.itemsize > p.dtype.itemsize
         return jnp.array(_slice(p, stride), stored if exact else p.dtype, copy=True)
 
@@ -151,9 +169,9 @@ def prodigy(
             d_denom=scalar(params, 0.0),
             d_hat=scalar(params, d0),
             effective_rate=scalar(params, 0.0),
-            mu=None if is_zero(b1) else zeros(params, dtype),
-            nu=zeros(params, dtype),
-            s=zeros(p0, dtype),
+            mu=None if is_zero(b1) else storage.signed(params),
+            nu=storage.unsigned(params),
+            s=zeros(p0, storage.dtype),
             p0=p0,
         )
 
@@ -174,8 +192,6 @@ def prodigy(
             for gain in ((1 - b1) * d, (1 - b2) * d * d, d / d0 * (d if safeguard_warmup else a))
         )
         gain1, gain2 = map(weak, in_one_kernel(gain1, gain2))
-        mu = None if state.mu is None else accumulate(state.mu, keep1, gain1, grads)
-        nu = accumulate(state.nu, keep2, gain2, [g * g for g in grads])
         sliced, now = (step.each(partial(_slice, stride=stride), x) for x in (grads, step.params))
         s = accumulate(state.s, keep3, gain3, sliced)
 
@@ -197,6 +213,10 @@ def prodigy(
         scalars = {k: jnp.where(moving, x, weak(getattr(state, k))) for k, x in advanced.items()}
         new_d, factor = scalars["d"], jnp.where(moving, factor, 0.0)
 
+        if storage.eight_bit:  # XLA would else keep all of m and v in float32 until d is known.
+            gain1, gain2, new_d = lax.optimization_barrier((gain1, gain2, new_d))
+        mu = None if state.mu is None else accumulate(state.mu, keep1, gain1, grads)
+        nu = accumulate(state.nu, keep2, gain2, [g * g for g in grads])
         if mu is None:
             tops = [new_d * g for g in grads]
         elif isinstance(b1, float) and b1 > 0:

@@ -19,12 +19,34 @@ def unpacked(tree: PyTree) -> PyTree:
             return node
         node = unbox(node)
         packs = node.packs.values()
-        rows = {path: x for pack in packs for path, x in zip(members(pack), pack.rows, strict=True)}
+        rows = {path: x for pack in packs for path, x in _rows(pack).items()}
         return jax.tree.map_with_path(
             lambda path, x: rows.get(dotted(path), x), node.rest, is_leaf=lambda x: x is None
         )
 
+    _refuse_batches(tree)
     return jax.tree.map(plain, tree, is_leaf=is_packed)
+
+
+def _rows(pack: Pack) -> dict[str, Any]:
+    paths = members(pack)
+    # Iterating over a sharded array would bring its rows to one device.
+    rows = jnp.unstack(pack.rows) if isinstance(pack.rows, jax.Array) else pack.rows
+    return dict(zip(paths, rows, strict=True))
+
+
+def _refuse_batches(tree: PyTree) -> None:
+    """The axis that `vmap` or `pmap` puts first could be as long as a pack, and pass for it."""
+
+    def is_state(node: Any) -> bool:
+        return isinstance(node, tuple) and "count" in getattr(node, "_fields", ())
+
+    for state in filter(is_state, jax.tree.leaves(unbox(tree), is_state)):
+        if jnp.ndim(state.count) and any(map(is_packed, jax.tree.leaves(state, is_packed))):
+            raise ValueError(
+                f"this is a batch of packed states, with a count of shape {state.count.shape}. "
+                "Convert one of them, or call repack under jax.vmap."
+            )
 
 
 def repack(opt_state: PyTree, like: PyTree) -> PyTree:
@@ -38,7 +60,7 @@ def repack(opt_state: PyTree, like: PyTree) -> PyTree:
             abstract, as from `jax.eval_shape(tx.init, params)`.
 
     Raises:
-        ValueError: If the two differ in more than their packing.
+        ValueError: If the two differ in more than their packing, or are batches of states.
 
     >>> import optax_ext
     >>> params = {"a": jnp.ones(3), "b": jnp.ones(3)}
@@ -46,11 +68,16 @@ def repack(opt_state: PyTree, like: PyTree) -> PyTree:
     >>> repack(state, like=optax_ext.lion().init(params)).mu["b"].shape
     (3,)
     """
+    _refuse_batches(like)
     left = by_path(unpacked(opt_state))
 
     def take(path: KeyPath, shape: tuple[int, ...], dtype: Any) -> Any:
         if (name := dotted(path)) not in left:
-            raise ValueError(f"like has {name}, which opt_state lacks")
+            raise ValueError(
+                f"like has {name}, which opt_state lacks. Both must be states of one "
+                "transformation, and not dicts made from them, as by nnx.state or a restore "
+                "without a target."
+            )
         x = left.pop(name)
         if (jnp.shape(x), _dtype(x)) != (shape, dtype):
             raise ValueError(

@@ -3,6 +3,7 @@
 A `Rule` works on flat lists of leaves that are already checked and at least float32. `optimizer`
 and `direction` turn it into an Optax transformation: they count the steps, and put updates and
 state back into their trees and dtypes. If the state is packed, a rule gets each pack as one leaf.
+If it is quantised, a rule gets its values.
 """
 
 from collections.abc import Callable, Mapping
@@ -24,8 +25,9 @@ from optax_ext._leaves import (
     widen,
 )
 from optax_ext._masks import Mask, selected
-from optax_ext._options import flag, scheduled
+from optax_ext._options import check_state, flag, scheduled
 from optax_ext._packing import Packing, is_packed
+from optax_ext._quantization import dequantize, is_quantized, quantize
 from optax_ext._scalars import Scalar, is_zero, weak
 
 _DecaysAt = Callable[[jax.Array | None, PyTree], list[Scalar]]  # At a count, for each leaf.
@@ -72,6 +74,7 @@ class Rule(NamedTuple):
     update: Callable[[Step, Any], tuple[Leaves, Any]]
     # It takes statistics of each leaf and none across them, and keeps no scalar but the count.
     per_leaf: bool = False
+    like_torchao: bool = False  # Its 8-bit state is rounded exactly as torchao rounds it.
 
 
 class LeafDecays(NamedTuple):
@@ -137,13 +140,14 @@ def _transformation(
         params = tree_of(leaves, params)
         state = rule.init(params)
         if flag("pack", pack) and (packing := Packing.choose(params)).packs:
-            trees = {k: x for k, x in state._asdict().items() if len(jax.tree.leaves(x)) > 1}
-            return state._replace(**{name: packing.tree(x) for name, x in trees.items()})
+            return state._make(_packed(slot, packing) for slot in state)
         return state
 
     def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
         gs, ps = paired_leaves(grads, params)
-        packing = next((Packing.recorded(x, params) for x in state if is_packed(x)), None)
+        check_state(state, "count")
+        old = state._make(map(dequantize, state))
+        packing = next((Packing.recorded(x, params) for x in old if is_packed(x)), None)
         if packing:
             ps, gs = packing.gather("params", ps), packing.gather("grads", gs)
         wide, decays = [widen(p) for p in ps], decays_at(state.count, params)
@@ -160,14 +164,38 @@ def _transformation(
             packs=len(packing.packs) if packing else 0,
         )
         if packing and rule.per_leaf:
-            updates, new_state = _row_by_row(rule, step, state)
+            updates, new_state = _row_by_row(rule, step, old)
         else:
-            updates, new_state = rule.update(step, state)
+            updates, new_state = rule.update(step, old)
         if packing:
             updates = packing.scatter(restore(updates, ps))
-        return restore(updates, params), restore(new_state._replace(count=count), state)
+        _check_shapes(new_state, old)
+        # Quantising twice is not quantising once, so a slot that the rule passed on is kept.
+        slots = zip(new_state._replace(count=count), old, state, strict=True)
+        return restore(updates, params), state._make(
+            restore(like, like) if new is same else quantize(new, like, rule.like_torchao)
+            for new, same, like in slots
+        )
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _check_shapes(new: Any, old: Any) -> None:
+    """A state that was made for other parameters may have been broadcast against these."""
+    for (path, before), after in zip(
+        jax.tree.leaves_with_path(old), jax.tree.leaves(new), strict=True
+    ):
+        if np.shape(before) != np.shape(after):
+            raise ValueError(
+                f"state{jax.tree_util.keystr(path)} must have shape {np.shape(after)}, got "
+                f"{np.shape(before)}: it was made for other parameters"
+            )
+
+
+def _packed(slot: PyTree, packing: Packing) -> PyTree:
+    if is_quantized(slot):
+        return slot._make(map(packing.tree, slot))
+    return packing.tree(slot) if len(jax.tree.leaves(slot)) > 1 else slot
 
 
 def _row_by_row(rule: Rule, step: Step, state: Any) -> tuple[Leaves, Any]:

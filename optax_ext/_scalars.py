@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 
 from optax_ext._derivatives import sqrt
 from optax_ext._fusion import stored
+from optax_ext._older_jax import varying_axes
 
 Scalar = float | jax.Array
 AxisName = str | tuple[str, ...] | None
@@ -65,15 +66,11 @@ def total(parts: Iterable[jax.Array], axis_name: AxisName = None) -> jax.Array:
     axes = (axis_name,) if isinstance(axis_name, str) else tuple(axis_name)
     # A replicated leaf must count once. `shard_map` tracks which those are, unless check_vma is
     # off; then not even the axis index is seen to vary, and every leaf is taken for sharded.
-    tracked = bool(_varying(lax.axis_index(axes)))
+    tracked = bool(varying_axes(lax.axis_index(axes)))
     groups = defaultdict(list)
     for part in parts:
-        groups[tuple(a for a in axes if not tracked or a in _varying(part))].append(part)
+        groups[tuple(a for a in axes if not tracked or a in varying_axes(part))].append(part)
     return total(lax.psum(total(group), over) for over, group in groups.items())
-
-
-def _varying(x: jax.Array) -> frozenset[str]:
-    return jax.typeof(x).manual_axis_type.varying
 
 
 def norm(leaves: Iterable[jax.Array], axis_name: AxisName = None) -> jax.Array:

@@ -11,21 +11,34 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from optax_ext._leaves import Leaves, PyTree, counter, ema, read, scalar, zeros
+from optax_ext._leaves import Leaves, PyTree, counter, ema, read, scalar
 from optax_ext._masks import Mask
-from optax_ext._options import float_dtype, number
+from optax_ext._options import number
+from optax_ext._quantization import Storage
 from optax_ext._rule import Rule, Step, direction, optimizer
 from optax_ext._scalars import Scalar, bias_correction
 
 
 class SophiaState(NamedTuple):
+    """The state of `sophia` and `scale_by_sophia`.
+
+    Attributes:
+        count: The steps taken.
+        mu: The average of the gradients.
+        hessian: The average of the estimates of the Hessian's diagonal.
+        b2: The decay of that average, which `update_hessian` reads.
+        threshold: What scaled the Hessian in the last step, which `diagnostics` reads.
+        refreshed_at: The count at the last estimate, finite or not, or -1 before the first.
+        skipped: How many estimates were not finite.
+    """
+
     count: jax.Array  # type: ignore[assignment]
     mu: PyTree
     hessian: PyTree
-    b2: jax.Array  # For `update_hessian`.
-    threshold: jax.Array  # For `diagnostics`: the last step's argument of `ratio`.
-    refreshed_at: jax.Array  # The count at the last estimate, finite or not, or -1.
-    skipped: jax.Array  # How many estimates were not finite.
+    b2: jax.Array
+    threshold: jax.Array
+    refreshed_at: jax.Array
+    skipped: jax.Array
 
     @staticmethod
     def ratio(m: jax.Array, h: jax.Array, threshold: Scalar) -> jax.Array:
@@ -34,6 +47,8 @@ class SophiaState(NamedTuple):
 
 
 class SophiaGState(SophiaState):
+    """The state of `sophia_g` and `scale_by_sophia_g`, with the fields of `SophiaState`."""
+
     __slots__ = ()
 
     @staticmethod
@@ -50,13 +65,13 @@ def _rule(
     state_dtype: DTypeLike | None,
 ) -> Rule:
     """Both variants step by size·clip(ratio, −1, 1)."""
-    b2, dtype = number("b2", b2, "[0, 1)"), float_dtype("state_dtype", state_dtype)
+    b2, storage = number("b2", b2, "[0, 1)"), Storage.of(state_dtype)
 
     def init(params: PyTree) -> SophiaState:
         return kind(
             count=counter(),
-            mu=zeros(params, dtype),
-            hessian=zeros(params, dtype),
+            mu=storage.signed(params),
+            hessian=storage.signed(params),
             b2=scalar(params, b2),
             threshold=scalar(params, 1.0),
             refreshed_at=counter() - 1,
@@ -125,7 +140,8 @@ def sophia_g(
         weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
         mask: Optax's name for `weight_decay_mask`.
         maximize: Climb the gradient.
-        state_dtype: The dtype of m and h. By default float32, or float64 for float64 parameters.
+        state_dtype: The dtype of m and h, or "8bit". By default float32, or float64 for float64
+            parameters.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = sophia_g(0.5, weight_decay=0.0), jnp.ones(2)

@@ -8,14 +8,23 @@ import optax
 from jax.typing import DTypeLike
 
 from optax_ext._adam import normalized, rectification, running_max
-from optax_ext._leaves import Leaves, PyTree, accumulate, counter, zeros
+from optax_ext._leaves import Leaves, PyTree, accumulate, counter
 from optax_ext._masks import Mask
-from optax_ext._options import choice, flag, float_dtype, number
+from optax_ext._options import choice, flag, number
+from optax_ext._quantization import Storage
 from optax_ext._rule import Rule, Step, direction, optimizer
 from optax_ext._scalars import AxisName, Scalar, bias_correction, norm
 
 
 class XAdamState(NamedTuple):
+    """The state of `xadam` and `scale_by_xadam`.
+
+    Attributes:
+        count: The steps taken.
+        mu: The average of the gradients.
+        nu: The average of the squared gradients.
+    """
+
     count: jax.Array  # type: ignore[assignment]
     mu: PyTree
     nu: PyTree
@@ -39,7 +48,7 @@ def _rule(
     kind = choice(
         "opt_type", "adam" if opt_type in (None, "") else opt_type, ("adam", "admax", "adamax")
     )
-    dtype = float_dtype("state_dtype", state_dtype)
+    storage = Storage.of(state_dtype)
     never = with_radam and 2 / (1 - b2) - 1 <= radam_th
     if not isinstance(never, jax.core.Tracer) and never:
         raise ValueError(
@@ -48,7 +57,7 @@ def _rule(
         )
 
     def init(params: PyTree) -> XAdamState:
-        return XAdamState(counter(), zeros(params, dtype), zeros(params, dtype))
+        return XAdamState(counter(), storage.signed(params), storage.unsigned(params))
 
     def update(step: Step, state: XAdamState) -> tuple[Leaves, XAdamState]:
         scale = 1 / number("grad_scale", step.extra.get("grad_scale", 1.0), "(0, inf)")
@@ -114,7 +123,8 @@ def xadam(
         with_radam: Multiply γ by RAdam's factor. The first few steps then only fill the moments.
         radam_th: The length ρ of the variance's average at which RAdam starts to step.
         opt_type: "adam", the default, or "admax" (also "adamax") for v ← max(β₂v, |g|).
-        state_dtype: The dtype of m and v. By default float32, or float64 for float64 parameters.
+        state_dtype: The dtype of m and v, or "8bit". By default float32, or float64 for float64
+            parameters.
         axis_name: Under `shard_map`, the axes over which the parameters are sharded.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
 

@@ -17,6 +17,7 @@ Data flows one way: a problem, two runs, measurements, findings, and then text.
 
 from typing import TYPE_CHECKING, Any
 
+from _optax_ext_version import __version__ as __version__
 from parity_tests._model._compare import assert_models_match, compare_models
 from parity_tests._optimizer._compare import assert_parity, compare
 from parity_tests._optimizer._pair import Case, Pair

@@ -85,7 +85,8 @@ def _run(args: argparse.Namespace) -> bool:
         _commands.list_pairs(pairs)
         return True
     settings = {key: value for key in _SETTINGS if (value := getattr(args, key)) is not None}
-    return _commands.check(pairs, settings, args.json, args.plot)
+    is_all = not args.names and not args.config
+    return _commands.check(pairs, settings, args.json, args.plot, fold=is_all)
 
 
 @contextlib.contextmanager

@@ -47,6 +47,7 @@ class Bounds:
     tpu_temporaries: float = 0.0  # Beyond those.
     exchange: float = 0.01  # Row and column statistics may travel. A shard is 0.25.
     gpu_fusions: int = 0  # Beyond stock Optax's.
+    tpu_fusions: int = 0  # Likewise.
     reason: str = ""
 
 

@@ -13,6 +13,7 @@ except ModuleNotFoundError as _error:
         "torch_ref needs PyTorch: pip install 'optax-ext[torch]'", name="torch"
     ) from None
 
+from _optax_ext_version import __version__ as __version__
 from torch_ref._adafactor_bv import AdafactorBigVision
 from torch_ref._adamw_scale import AdamWScale
 from torch_ref._config import get_optimizer, get_scheduler

@@ -14,13 +14,13 @@ from torch_ref._optimizer import Closure, Group, Reference, group_option, with_g
 from torch_ref._paths import Paths, Row
 from torch_ref._tensors import (
     Scalar,
-    average_,
     average_square_,
     count_,
     debias,
-    descend_,
+    descend_by_ratio_,
+    interpolate_,
     number,
-    operand,
+    shift_,
     stacked,
     wide,
 )
@@ -38,8 +38,9 @@ def _adamw(
 ) -> None:
     beta1, beta2 = group["betas"]
     g = -wide(grad) if group["maximize"] else wide(grad)
-    average_(m, g, beta1)
+    interpolate_(m, g, beta1)
     average_square_(v, g, beta2)
+    del g  # It may be a copy.
     if group["differentiable"]:  # Autograd needs the operands as they are now.
         m, v = m.clone(), v.clone()
     if group["amsgrad"]:
@@ -47,8 +48,8 @@ def _adamw(
     # m̂ / (√v̂ + eps) = c·u. The bias corrections go into scalars, which saves two passes.
     root = debias(beta2, n) ** 0.5
     c = root / debias(beta1, n)
-    u = m / (v.sqrt() + operand(root * group["eps"], v))
-    descend_(param, u, c * lr, group["weight_decay"] / c)
+    denominator = shift_(v.sqrt(), root * group["eps"])
+    descend_by_ratio_(param, m, denominator, c * lr, group["weight_decay"] / c)
 
 
 def _adamw_foreach(
@@ -102,7 +103,8 @@ def _factors(groups: list[Group]) -> list[Scalar]:
                 group["lr_factor"] = product * factor
             elif group["capturable"] or torch.compiler.is_compiling():
                 # A graph that is run again sees only changes made in place.
-                group["lr_factor"] = torch.as_tensor(product).to(factor).mul_(factor)
+                product = torch.as_tensor(product, dtype=factor.dtype, device=factor.device)
+                group["lr_factor"] = product.mul_(factor)
             else:
                 to_read.append((group, factor))
     if to_read:

@@ -1,11 +1,11 @@
 """The operations of ``_tensors``, on lists of tensors that share a device."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from torch_ref._tensors import Scalar, number, wide_dtype
+from torch_ref._tensors import Scalar, number, operand, wide_dtype
 
 Tensors = list[Tensor]
 
@@ -55,7 +55,7 @@ def add_(xs: Tensors, ys: Tensors, scale: Scalar) -> Tensors:
 
 def scale_(xs: Tensors, scale: Scalar) -> Tensors:
     """x ← scale·x."""
-    torch._foreach_mul_(xs, beside(scale, xs))
+    torch._foreach_mul_(xs, cast(Any, operand(beside(scale, xs), xs[0])))
     return xs
 
 

@@ -12,7 +12,7 @@ from torch_ref import _foreach as each
 from torch_ref._foreach import Tensors
 from torch_ref._optimizer import Closure, Group, Reference, with_gradients
 from torch_ref._paths import Paths
-from torch_ref._tensors import Scalar, add, average_, descend_, wide
+from torch_ref._tensors import Scalar, add, average_, descend_, sign_, wide
 
 
 def _lion(param: Tensor, grad: Tensor, m: Tensor, group: Group) -> None:
@@ -20,9 +20,8 @@ def _lion(param: Tensor, grad: Tensor, m: Tensor, group: Group) -> None:
     g = -wide(grad) if group["maximize"] else wide(grad)
     blend = add(g, m, beta1 / (1 - beta1))  # It has the sign of β₁m + (1−β₁)g.
     average_(m, g, beta2)
-    sign = blend.sign()
-    u = blend.clamp_(sign, sign)  # The sign, except that NaN stays NaN.
-    descend_(param, u, group["lr"], group["weight_decay"])
+    del g  # It may be a copy.
+    descend_(param, sign_(blend), group["lr"], group["weight_decay"])
 
 
 def _lion_foreach(params: Tensors, grads: Tensors, ms: Tensors, group: Group) -> None:

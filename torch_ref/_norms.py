@@ -10,9 +10,16 @@ from torch_ref._distributed import gathered
 from torch_ref._paths import Paths
 from torch_ref._tensors import stacked, wide, wide_dtype
 
+_SHORT = 2**16
+
 
 def norm(tensor: Tensor) -> Tensor:
-    return gathered(torch.linalg.vector_norm(wide(tensor)))
+    x = wide(tensor)
+    # On a CPU `vector_norm` takes one thread, and loses digits as the tensor grows. Autograd needs
+    # it all the same, for its gradient at zero.
+    if x.is_cpu and x.numel() > _SHORT and not torch.is_grad_enabled():
+        return gathered(x.square().sum()).sqrt()
+    return gathered(torch.linalg.vector_norm(x))
 
 
 def norm_foreach(tensors: list[Tensor]) -> Tensor:

@@ -37,7 +37,7 @@ from torch_ref._tensors import (
     add_,
     average_,
     average_square_,
-    descend_,
+    descend_by_ratio_,
     scale_,
     shift_,
     stacked,
@@ -47,6 +47,7 @@ from torch_ref._tensors import (
 # These define the one d that serves all groups, so they are read from the first group.
 _SHARED = ("betas", "beta3", "decouple", "use_bias_correction", "d_coef", "growth_rate", "d0")
 _Sums = tuple[Tensor, Tensor]
+_Scales = tuple[Any, Any, Any]  # d, the next d or None if there is no estimate, and a.
 
 
 def _sliced(x: Tensor, slice_p: int) -> Tensor:
@@ -77,9 +78,11 @@ def _moments(param: Tensor, grad: Tensor, m: Tensor, v: Tensor, group: Group, d:
 
 def _sums(param: Tensor, grad: Tensor, s: Tensor, p0: Tensor, group: Group, w: Scalar) -> _Sums:
     """s ← β₃s + w·g, on sliced tensors. Return this rank's ⟨g, θ₀ − θ⟩ and ‖s‖₁."""
-    g = _gradient(param, grad, group)
+    moved, g = p0 - param, _gradient(param, grad, group)
     add_(scale_(s, _beta3(group)), g, w)
-    return local((p0 - param).mul_(g)).sum(), local(s).abs().sum()
+    progress = local(moved.mul_(g)).sum()
+    del moved  # |s| can then take its memory, which is in the cache.
+    return progress, local(s).abs().sum()
 
 
 def _estimate(group: Group, a: float, progress: float, s_norm: float) -> Group:
@@ -100,8 +103,16 @@ def _descend(
 ) -> None:
     if group["betas"][0] == 0:
         m = d * _gradient(param, grad, group)
-    u = m / shift_(v.sqrt(), d * group["eps"])
-    descend_(param, u, a, group["weight_decay"] if group["decouple"] else 0)
+    denominator = shift_(v.sqrt(), d * group["eps"])
+    descend_by_ratio_(param, m, denominator, a, group["weight_decay"] if group["decouple"] else 0)
+
+
+def _adam(param: Tensor, grad: Tensor, m: Tensor, v: Tensor, group: Group, scales: _Scales) -> None:
+    """The moments wait for the estimate, so that the descent finds them in the cache."""
+    d, next_d, a = scales
+    _moments(param, grad, m, v, group, d)
+    if next_d is not None:
+        _descend(param, grad, m, v, group, next_d, a)
 
 
 def _beta3(group: Group) -> float:
@@ -146,9 +157,17 @@ def _descend_foreach(
     each.descend_(params, us, a, group["weight_decay"] if group["decouple"] else 0)
 
 
-_MOMENTS = Paths(_moments, _moments_foreach)
+def _adam_foreach(
+    params: Tensors, grads: Tensors, ms: Tensors, vs: Tensors, group: Group, scales: _Scales
+) -> None:
+    d, next_d, a = scales
+    _moments_foreach(params, grads, ms, vs, group, d)
+    if next_d is not None:
+        _descend_foreach(params, grads, ms, vs, group, next_d, a)
+
+
 _SUMS = Paths(_sums, _sums_foreach)
-_DESCEND = Paths(_descend, _descend_foreach)
+_ADAM = Paths(_adam, _adam_foreach)
 
 
 class _Part(NamedTuple):
@@ -291,12 +310,10 @@ class Prodigy(Reference):
             for part in parts:
                 group = part.group
                 w = d / group["d0"] * (d if group["safeguard_warmup"] else a)
-                _MOMENTS.run(part.rows, group, group, d)
                 sums.append(_SUMS.run(part.sliced_rows(), group, group, w))
-            new_d = on_host(self._advance, parts, a, sums, compiled)
-            if new_d is not None:
-                for part in parts:
-                    _DESCEND.run(part.rows, part.group, part.group, new_d, a)
+            next_d = on_host(self._advance, parts, a, sums, compiled)
+            for part in parts:
+                _ADAM.run(part.rows, part.group, part.group, (d, next_d, a))
         return loss
 
     def _plan(self, compiled: bool) -> tuple[list[_Part], Scalar, Scalar]:

@@ -22,7 +22,7 @@ from torch_ref._tensors import Scalar, add_, number, wide
 _RULES = {"rho": check.non_negative, "sam_rho": check.non_negative, "adaptive": check.flag}
 _REMEDY = (
     "give it sam.base_optimizer to step, and compute each micro-batch's gradients with "
-    "sam.accumulate(closure). docs/pytorch.md shows how."
+    "sam.accumulate(closure). docs/train/trainers.md shows how."
 )
 
 

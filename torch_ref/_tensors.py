@@ -74,13 +74,26 @@ def scale_(x: Tensor, scale: Scalar) -> Tensor:
 
 
 def shift_(x: Tensor, shift: Scalar) -> Tensor:
-    """x ← x + shift."""
-    return x.add_(operand(shift, x))
+    """x + shift, in x's memory unless autograd needs that."""
+    return x + operand(shift, x) if x.requires_grad else x.add_(operand(shift, x))
+
+
+def sign_(x: Tensor) -> Tensor:
+    """x ← sign(x), except that NaN stays NaN."""
+    sign = x.sign()
+    return x.clamp_(sign, sign)
 
 
 def average_(mean: Tensor, x: Tensor, beta: Scalar, scale: Scalar = 1.0) -> Tensor:
     """mean ← β·mean + (1−β)·scale·x. ``lerp_`` would turn an infinite mean into NaN."""
     return add_(scale_(mean, beta), x, (1 - beta) * scale)
+
+
+def interpolate_(mean: Tensor, x: Tensor, beta: Scalar) -> Tensor:
+    """``average_`` in one pass, where an infinite mean would end in NaN anyway."""
+    if _is_plain(beta) and x.dtype == mean.dtype:
+        return mean.lerp_(x, 1 - beta)
+    return average_(mean, x, beta)
 
 
 def average_square_(mean: Tensor, x: Tensor, beta: Scalar, scale: Scalar = 1.0) -> Tensor:
@@ -98,6 +111,17 @@ def descend_(param: Tensor, u: Tensor, lr: Scalar, weight_decay: Scalar) -> None
         add_(u, theta, weight_decay)
     add_(theta, u, -lr)
     if theta is not param:
+        param.copy_(theta)
+
+
+def descend_by_ratio_(
+    param: Tensor, m: Tensor, root: Tensor, lr: Scalar, weight_decay: Scalar
+) -> None:
+    """``descend_`` with u = m / root, and no temporary for it. It overwrites the root."""
+    if type(weight_decay) is Tensor or weight_decay != 0 or not _is_plain(lr):
+        u = m / root if torch.is_grad_enabled() else torch.div(m, root, out=root)
+        descend_(param, u, lr, weight_decay)
+    elif (theta := wide(param).addcdiv_(m, root, value=-lr)) is not param:
         param.copy_(theta)
 
 

@@ -31,6 +31,9 @@ on two matrices of 134M entries and a bias. A cell is a figure, with its bound i
   largest array that travels, as a share of one matrix.
 - packed fusions: with `pack=True`, on 64 matrices of 16K entries in two shapes. The bound allows
   one for each leaf on an H100, two on a TPU, and 40 more. Stock Optax's count is beside it.
+- 8-bit temporaries: with `state_dtype="8bit"`, the scratch memory of a step on 12 matrices of 42M
+  entries, in float32 matrices. A copy of one whole slot of the state would be 12.
+- 8-bit exchange: as for exchange, and with two more matrices whose blocks cross the chips.
 - planted faults: for each check, a transformation that it must refuse."""
 
 

@@ -101,9 +101,8 @@ def measure(check: str, match: Match, target: str) -> Check:
     if check == "lost roundings":
         return Check(max(written.roundings(leaves) - optimized.roundings(leaves), 0), 0)
     stock = build(match.stock, *setting, 1).optimized
-    return Check(
-        optimized.fusions(), stock.fusions() + (bounds.gpu_fusions if target == "cuda" else 0)
-    )
+    allowed = bounds.gpu_fusions if target == "cuda" else bounds.tpu_fusions
+    return Check(optimized.fusions(), stock.fusions() + allowed)
 
 
 def checks_for(target: str) -> list[str]:

@@ -26,6 +26,11 @@ _DRIFTING = optax.GradientTransformation(
 )
 _SPLIT = _planted(lambda u: jax.lax.optimization_barrier(jnp.sin(u).astype(jnp.bfloat16)) * u.sum())
 
+# For the checks of 8-bit state: it holds every leaf in float32 at once, and sends each whole.
+WHOLE_COPY = optax.stateless(
+    lambda updates, _: jax.lax.optimization_barrier([jnp.flip(u) for u in updates])
+)
+
 FAULTS = {
     "undonated": Match(_DRIFTING, _SGD, ""),
     "host calls": _planted(_printing),

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import jax
 import optax
-from jax.sharding import SingleDeviceSharding
 
 from benchmarks._optimizers import Match, jit_step
 from benchmarks.accelerators import _compilers
@@ -30,7 +29,7 @@ PACKED = {
 @cache
 def optimized(tx: optax.GradientTransformation, target: str) -> Module:
     """One donated step, compiled for one chip."""
-    chip = SingleDeviceSharding(_compilers.devices(target)[0])
+    chip = jax.sharding.make_single_device_sharding(_compilers.devices(target)[0])
     params = [jax.ShapeDtypeStruct(shape, "float32") for shape in SHAPES]
     trees = params, jax.eval_shape(tx.init, params), params
     lowered = jit_step(tx).lower(*jax.tree.map(lambda x: x.update(sharding=chip), trees))

@@ -41,12 +41,15 @@ def _bandwidth(device: str, quick: bool) -> float:
 
 
 @functools.lru_cache(maxsize=1)
-def _sides(shapes: tuple[Shape, ...], names: tuple[str, ...]) -> tuple[JaxSide, TorchSide, Any]:
-    """One model in both frameworks, with these optimizers compiled, and its first weights."""
+def _sides(
+    shapes: tuple[Shape, ...], names: tuple[str, ...]
+) -> tuple[JaxSide, TorchSide, Any, Any]:
+    """One model in both frameworks, these optimizers' programs, and its first weights."""
     jax_side = JaxSide(list(shapes))
     matches = [MATCHES[name] for name in names]
-    jax_side.compile_together(tx for match in matches for tx in (match.ours, match.stock))
-    return jax_side, TorchSide(jax_side.params, jax_side.grads, compiled=False), jax_side.params
+    programs = jax_side.compile_together(tx for x in matches for tx in (x.ours, x.stock))
+    torch_side = TorchSide(jax_side.params, jax_side.grads, compiled=False)
+    return jax_side, torch_side, programs, jax_side.params
 
 
 def _turn_back(jax_side: JaxSide, torch_side: TorchSide, start: list[jax.Array]) -> None:
@@ -78,10 +81,11 @@ def time_steps(
     """Time one optimizer's contenders. The optimizers in `together` are compiled at once."""
     match, shapes = MATCHES[name], (QUICK if quick else MODELS)[model].shapes
     shapes = [shape for shape in shapes if len(shape) == 2 or not match.matrices_only]
-    jax_side, torch_side, start = _sides(tuple(shapes), together)
+    jax_side, torch_side, programs, start = _sides(tuple(shapes), together)
     gc.collect()
     _turn_back(jax_side, torch_side, start)
-    contenders = {"ours": jax_side.contender(match.ours), "stock": jax_side.contender(match.stock)}
+    txs = {"ours": match.ours, "stock": match.stock}
+    contenders = {key: jax_side.contender(tx, programs[tx]) for key, tx in txs.items()}
     contenders |= dict(_in_torch(name, torch_side.params))
     for _ in range(ROUNDS):
         for contender in contenders.values():

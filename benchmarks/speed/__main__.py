@@ -25,6 +25,7 @@ from benchmarks.speed._timing import Figures
 
 PARTS = {
     "base": "large leaves, beside stock Optax",
+    "memory": "8-bit state and stochastic rounding, beside float32",
     "torch_ref": "its time and temporaries, beside its sources'",
     "many": "small leaves, packed and not",
     "growth": "compile time, on 500 and on 2,000 leaves",
@@ -43,6 +44,8 @@ def parts(
             yield "torch_ref, Many leaves", measure.references(models["many"], names)
             for dtype in _report.BYTES:
                 yield f"temporaries, {dtype}", measure.temporaries(models["one leaf"], dtype, names)
+        elif part == "memory":
+            yield part, measure.less_memory(models["base"], names)
         elif part == "many":
             yield part, measure.many_leaves(models[part], names)
         elif part == "growth":
@@ -72,14 +75,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     meanings = "; ".join(f"{name}: {meaning}" for name, meaning in PARTS.items())
     add("--parts", nargs="+", choices=PARTS, default=[*PARTS][:-1], help=meanings)
-    timed = measure.TIMED
-    add(
-        "--optimizers",
-        nargs="+",
-        choices=timed,
-        metavar="NAME",
-        help=", ".join(timed),
-    )
+    add("--optimizers", nargs="+", choices=measure.TIMED, metavar="NAME", help="%(choices)s")
     add("--torch-compile", action="store_true", help="on large leaves, also torch_ref compiled")
     add("--quick", action="store_true", help="tiny models, whose figures mean nothing")
     add("--out", type=Path, default=Path("out/speed"))

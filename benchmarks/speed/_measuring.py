@@ -3,6 +3,10 @@
 import gc
 from collections.abc import Iterator
 
+import numpy as np
+import optax
+
+import optax_ext
 from benchmarks._optimizers import MATCHES
 from benchmarks.speed import _sources
 from benchmarks.speed._jax_side import JaxSide
@@ -15,8 +19,11 @@ Measured = Iterator[tuple[str, dict[str, Figures]]]
 
 TIMED = [name for name, match in MATCHES.items() if match.ratio]
 ON_MANY_LEAVES = [n for n, row in TABLE.items() if not row.is_twin or n == "torch_optim.adamw"]
-# Compiling 2,000 leaves is slow. These take sums over all leaves, and Lion stands for the rest.
+# Compiling 2,000 leaves is slow. These take sums over all leaves, but for Lion.
 GROWING = ["lion", "prodigy", "xadam", "adamw_scale"]
+
+
+IN_LESS_MEMORY = ["lion", "torch_optim.adamw", "sophia_g", "prodigy_slice_11"]
 
 
 def _timed(contenders: dict[str, Contender], model: Model) -> dict[str, Figures]:
@@ -30,7 +37,7 @@ def _timed(contenders: dict[str, Contender], model: Model) -> dict[str, Figures]
 
 def large_leaves(model: Model, names: list[str], compiled: bool) -> Measured:
     """Ours beside stock Optax and an add. Muon's products are slow, so it gets four matrices."""
-    matrices: list[Shape] = [tuple(shape) for shape in model.shapes if len(shape) == 2]
+    matrices: list[Shape] = [shape for shape in model.shapes if len(shape) == 2]
     for shapes, matrices_only in (model.shapes, False), (matrices[-4:], True):
         chosen = [n for n in TIMED if n in names and MATCHES[n].matrices_only == matrices_only]
         if not chosen:
@@ -38,25 +45,38 @@ def large_leaves(model: Model, names: list[str], compiled: bool) -> Measured:
         jax_side = JaxSide(shapes)
         torch_side = TorchSide(jax_side.params, jax_side.grads, compiled)
         for name in chosen:
-            contenders = jax_side.contenders(ours=MATCHES[name].ours, stock=MATCHES[name].stock)
-            contenders |= {"add": jax_side.add(), **torch_side.contenders(name)}
-            yield name, _timed(contenders, model)
+            match = MATCHES[name]
+            txs = {"ours": match.ours, "stock": match.stock, "add": optax.identity()}
+            yield name, _timed(jax_side.contenders(**txs) | torch_side.contenders(name), model)
+
+
+def less_memory(model: Model, names: list[str]) -> Measured:
+    """Ours in float32, with 8-bit state, and on bfloat16 weights with stochastic rounding."""
+    side, half = JaxSide(model.shapes), JaxSide(model.shapes, "bfloat16")
+    for name in (name for name in IN_LESS_MEMORY if name in names):
+        match = MATCHES[name]
+        rounding = optax_ext.stochastic_rounding(match.ours, np.zeros(2, np.uint32))
+        txs = {"float32": match.ours, "8bit": match.with_options(state_dtype="8bit")}
+        yield name, _timed(side.contenders(**txs) | half.contenders(rounding=rounding), model)
 
 
 def many_leaves(model: Model, names: list[str]) -> Measured:
     """Ours, packed and not, beside stock Optax."""
     side = JaxSide(model.shapes)
     for name in (name for name in ON_MANY_LEAVES if name in names):
-        row, match = TABLE[name], MATCHES[name]
-        packed = row.factory(row.peer.rate, **row.peer.options, pack=True)
-        txs = {"packed": packed, "unpacked": match.ours, "stock": match.stock}
+        match = MATCHES[name]
+        txs = {
+            "packed": match.with_options(pack=True),
+            "unpacked": match.ours,
+            "stock": match.stock,
+        }
         yield name, _timed(side.contenders(**txs), model)
 
 
 def growth(few: Model, many: Model, names: list[str]) -> Measured:
     """The compile times of ours, unpacked, on two numbers of leaves."""
     sides = {"few": JaxSide(few.shapes), "many": JaxSide(many.shapes)}
-    for name in (name for name in ON_MANY_LEAVES if name in names):
+    for name in names:
         times = {key: side.compile(MATCHES[name].ours)[1] for key, side in sides.items()}
         yield name, {key: Figures(compile_seconds=seconds) for key, seconds in times.items()}
 

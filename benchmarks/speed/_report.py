@@ -1,4 +1,4 @@
-"""A run's figures as the tables of docs/performance.md. A figure that misses its target is bold."""
+"""A run's figures as the tables of the performance page. One that misses its target is bold."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -85,6 +85,18 @@ def _twins(part: Part) -> str:
     return table(["Twin", "Peer", "ms", "Over the peer", "Target"], rows) if rows else ""
 
 
+def _less_memory(part: Part, model: Model) -> str:
+    header = ["Optimizer", "8-bit state, bytes"]
+    header += ["8-bit step", "Its temporaries, bytes", "Step with stochastic rounding"]
+    rows = []
+    for name, x in part.items():
+        size = (x["8bit"].state_bytes or 0) / _size(model)
+        coded, rounded = (x[key].seconds / x["float32"].seconds for key in ("8bit", "rounding"))
+        figures = size, coded, _temporary(x["8bit"]) / _size(model), rounded
+        rows.append([_label(name), *(f"{figure:.2f}" for figure in figures)])
+    return table(header, rows)
+
+
 def _many(part: Part) -> str:
     header = ["Optimizer", "Stock's step, ms", "Stock's compile, s"]
     header += [f"Packed step (target {PACKED_STEP})", f"Packed compile (target {PACKED_COMPILE})"]
@@ -163,6 +175,7 @@ def markdown(parts: Mapping[str, Part], models: Mapping[str, Model], about: dict
         "Method": [table(list(about), [list(about.values())])],
         "Large leaves": large("base"),
         "The tenfold model": large("large"),
+        "Less memory": [_less_memory(parts["memory"], models["base"])] if "memory" in parts else [],
         "Many small leaves": [_many(parts["many"])] if "many" in parts else [],
         "Compile time": [_growth(parts["growth"], models)] if "growth" in parts else [],
         "torch_ref": [

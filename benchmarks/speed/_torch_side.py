@@ -43,10 +43,10 @@ class TorchSide:
         def copy(x: jax.Array) -> torch.Tensor:
             return torch.from_numpy(np.array(x)).to("cuda" if ON_GPU else "cpu")
 
-        self.same_device = jax.default_backend() == ("gpu" if ON_GPU else "cpu")
+        same_device = jax.default_backend() == ("gpu" if ON_GPU else "cpu")
         self.compiled = compiled
         self.params = [copy(p) for p in params]
-        self.grads = [torch.from_dlpack(g) if self.same_device else copy(g) for g in grads]
+        self.grads = [torch.from_dlpack(g) if same_device else copy(g) for g in grads]
         for param, grad in zip(self.params, self.grads, strict=True):
             param.grad = grad
 

@@ -4,6 +4,7 @@
 """
 
 import inspect
+import re
 from typing import Any
 
 import jax
@@ -17,11 +18,12 @@ from optax_ext._config._optimizers import (
     one_sided_options,
     shared_options,
 )
-from optax_ext._config._recipe import SCHEDULERS, Recipe, read_recipe
+from optax_ext._config._recipe import SCHEDULERS, Recipe, is_eight_bit, read_recipe
 from optax_ext._leaves import PyTree
 from optax_ext._masks import decay_mask
 from optax_ext._options import choice, integer, number
 from optax_ext._sam import sam
+from optax_ext._torchao import with_torchaos_state
 from optax_ext.torch_optim import (
     constant_lr,
     cosine_annealing_lr,
@@ -96,6 +98,9 @@ def build_optimizer(recipe: Recipe) -> optax.GradientTransformationExtraArgs:
     if name == "sam_adamw":
         for_sam = {k: options.pop(k) for k in ("rho", "adaptive", "axis_name") if k in options}
         return sam(factory(schedule, **options), **for_sam)
+    if name in ("adam", "adamw") and is_eight_bit(options.get("state_dtype")):
+        del options["state_dtype"]
+        return with_torchaos_state(factory, schedule, **options)
     return muon_with_adamw(schedule, **options) if name == "muon" else factory(schedule, **options)
 
 
@@ -115,6 +120,11 @@ def _name(settings: dict[str, Any]) -> str:
         raise ValueError(
             "optimizer must be one that we have, got 'adamwscale', which is nanoT5's. "
             "Our adamw_scale is another algorithm"
+        )
+    if re.search(r"[48]bit|fp8", name := str(settings.get("optimizer"))):
+        raise ValueError(
+            f"optimizer must be one that we have, got {name!r}, whose low-bit state has no twin. "
+            "The nearest is adamw_torch_8bit, or another optimizer with state_dtype: 8bit"
         )
     return choice("optimizer", settings.get("optimizer"), FACTORIES)
 

@@ -32,7 +32,13 @@ FACTORIES: dict[str, Callable[..., optax.GradientTransformationExtraArgs]] = {
     "adafactor_bv": adafactor_bv,
     "xadam": xadam,
 }
-TRAINER_NAMES = ("adamw_torch", "adamw_torch_fused")
+TRAINER_NAMES = ("adamw_torch", "adamw_torch_fused", "adamw_torch_8bit")
+# Names that also ask for 8-bit state.
+TORCHAO_NAMES = {
+    "adamw_torch_8bit": "adamw",
+    "torchao.optim.adamw8bit": "adamw",
+    "torchao.optim.adam8bit": "adam",
+}
 ARGUMENT_NAMES = {"beta1": "b1", "beta2": "b2", "beta3": "b3"}
 # These say how to compute a step, not which step. A side that has no such option skips it.
 MECHANICS = (
@@ -48,7 +54,7 @@ def optimizer_name(value: Any) -> str | None:
     name = value.lower()
     if name.removeprefix("torch.optim.") in _TWINS:
         return name.removeprefix("torch.optim.")
-    return "adamw" if name in TRAINER_NAMES else name
+    return "adamw" if name in TRAINER_NAMES else TORCHAO_NAMES.get(name, name)
 
 
 def shared_options(name: str) -> set[str]:
@@ -56,7 +62,14 @@ def shared_options(name: str) -> set[str]:
     spelling = {argument: key for key, argument in ARGUMENT_NAMES.items()}
     options = {spelling.get(key, key) for key in inspect.signature(FACTORIES[name]).parameters}
     options |= {"sam_adamw": {"rho", "adaptive"}, "muon": {"beta1", "beta2"}}.get(name, set())
-    return options - {"learning_rate", "mask", "weight_decay_mask", "pack", *MECHANICS}
+    return options - {
+        "learning_rate",
+        "mask",
+        "weight_decay_mask",
+        "pack",
+        "like_torchao",
+        *MECHANICS,
+    }
 
 
 def one_sided_options(name: str) -> dict[str, str]:

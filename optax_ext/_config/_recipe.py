@@ -10,6 +10,7 @@ from optax_ext._config import _keys as keys
 from optax_ext._config._optimizers import (
     FACTORIES,
     MECHANICS,
+    TORCHAO_NAMES,
     TRAINER_NAMES,
     one_sided_options,
     optimizer_name,
@@ -17,6 +18,7 @@ from optax_ext._config._optimizers import (
 )
 from optax_ext._config._sections import Entry, entries
 from optax_ext._options import number
+from optax_ext._quantization import EIGHT_BIT
 
 SCHEDULERS = ("cosine", "linear", "polynomial", "constant", "none")
 _SCHEDULER_NAMES = {
@@ -32,6 +34,7 @@ _TRAINER_MARKS = (
     {"basemodel", "sequencelen", "microbatchsize"},
 )
 _RUN_LENGTH = 2  # The rank of a key that only stands in for total_steps.
+_NEARBY = ("top", "group", "optimizer")  # The places where an optimizer's settings are read.
 _UNREAD = "not read"
 
 
@@ -86,7 +89,7 @@ def _setting(entry: Entry) -> str | None:
         if key in keys.NAME_KEYS:
             return "lr_scheduler"
         return "power" if key == "power" else keys.SCHEDULE_KEYS.get(key)
-    if place not in ("top", "group", "optimizer"):
+    if place not in _NEARBY:
         return None
     if keys.TABLES.get(key) in ("optimizer_kwargs", "lr_scheduler_kwargs"):
         raise TypeError(f"{entry.label} must be a mapping, got {entry.value!r}")
@@ -105,6 +108,10 @@ def _is_ours(entry: Entry) -> bool:
 
 def _precedence(entry: Entry) -> tuple[int, bool]:
     return entry.rank, not _is_ours(entry)
+
+
+def is_eight_bit(state_dtype: Any) -> bool:
+    return isinstance(state_dtype, str) and state_dtype.lower() == EIGHT_BIT
 
 
 def _is_count(value: Any) -> bool:
@@ -188,6 +195,9 @@ class _Reader:
             return
         self.for_trainer |= entry.value.lower() in TRAINER_NAMES
         self.foreign = self.for_trainer or entry.key != "optimizer"
+        for named in self.given["optimizer"]:
+            if TORCHAO_NAMES.get(str(named.value).lower()) == name:
+                self.given["state_dtype"].append(named._replace(value=EIGHT_BIT))
         self._read_options(name)
         if self.foreign and not entry.value.lower().startswith("torch.optim."):
             doubts = {
@@ -222,6 +232,10 @@ class _Reader:
                     parts = _split(entry, "eps", ("eps1", "eps2"))
                 for half, part in parts:
                     overrides[half].append(part)
+            elif entry.place in _NEARBY and option == "state_dtype" and is_eight_bit(entry.value):
+                self.given[option].append(entry._replace(value=EIGHT_BIT))
+            elif entry.place == "top" and option == "state_dtype":
+                self.skip(entry, "unless it is 8bit, it belongs in optimizer_kwargs")
             elif entry.place in ("group", "optimizer") and option in (*shared, *MECHANICS):
                 if entry.value is not None or (name, option) == ("adafactor_bv", "momentum"):
                     self.given[option].append(entry)

@@ -111,7 +111,14 @@ class Arrangement:
         leaves = {path: tuple(shape[axis] for axis in layout.axes) for path in self.leaves}
         return Arrangement(self.names, shape, layout, leaves)
 
-    def shrunk(self) -> "Arrangement":
+    def stand_ins(self) -> Iterator["Arrangement"]:
+        """What `shrunk` gives, then ones that are large enough for 8-bit state, then itself."""
+        yield self.shrunk()
+        rounder = (self.shrunk(unit, unit) for unit in (16, 64, 256, 4096))
+        yield from (each for each in rounder if each.size < self.size)
+        yield self
+
+    def shrunk(self, least: int = _SHORT + 1, step: int = 1) -> "Arrangement":
         """The arrangement of a stand-in with short axes, which keep their order by size."""
         if self.size <= _SMALL:
             return self
@@ -120,7 +127,7 @@ class Arrangement:
         long = sorted({n for sizes in factors.values() for n in sizes if n > _SHORT})
         leaves, pieces = {}, []
         for path, old in factors.items():
-            new = [_SHORT + 1 + long.index(n) if n > _SHORT else n for n in old]
+            new = [least + step * long.index(n) if n > _SHORT else n for n in old]
             leaves[path] = _regrouped(self.leaves[path], old, new)
             pieces.append(_regrouped(self._piece(self.leaves[path]), old, new))
         arranged = (*pieces[0][:-1], sum(piece[-1] for piece in pieces))

@@ -16,6 +16,7 @@ from optax_ext._prodigy import prodigy
 from optax_ext._sam import sam
 from optax_ext._schedules import xadam_schedule
 from optax_ext._sophia import sophia, sophia_g
+from optax_ext._torchao import rounding_weights_at_random
 from optax_ext._xadam import xadam
 
 from . import _parts
@@ -29,6 +30,7 @@ _OTHERS: _Functions = (
     get_schedule,
     xadam_schedule,
     remembering_epochs,
+    rounding_weights_at_random,
     sampled,
     Arrangement,
     Layout,
@@ -39,8 +41,12 @@ _PARTS: _Functions = tuple(
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in (*_OPTIMIZERS, *_OTHERS, *_PARTS)},
-    **{f"torch_optim.{name}": getattr(torch_optim, name) for name in torch_optim.__all__},
-    **{f"huggingface.{name}": getattr(huggingface, name) for name in huggingface.__all__},
+    **{
+        f"{prefix}.{name}": function
+        for prefix, module in (("torch_optim", torch_optim), ("huggingface", huggingface))
+        for name, function in inspect.getmembers(module, inspect.isfunction)
+        if name in module.__all__
+    },
 }
 _NAMES = {id(function): name for name, function in FUNCTIONS.items()}
 

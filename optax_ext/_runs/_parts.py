@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -11,6 +12,7 @@ import optax
 
 from optax_ext._layout import in_layout
 from optax_ext._leaves import PyTree, counter, tree_of, widen
+from optax_ext._options import check_state
 from optax_ext._paths import by_path, from_paths
 from optax_ext._per_layer import layers_apart
 from optax_ext._rule import LeafDecays
@@ -51,6 +53,7 @@ def on_own_clock(
         return ScheduledState(counter(), at(counter()).init(params))
 
     def update(grads: PyTree, state: ScheduledState, params: PyTree = None, **extra: Any) -> Any:
+        check_state(state, *ScheduledState._fields)
         updates, inner = at(state.position).update(grads, state.inner_state, params, **extra)
         return updates, ScheduledState(optax.safe_increment(state.position), inner)
 
@@ -103,8 +106,9 @@ def in_torch_layout(tx: Transformation, tensors: Sequence[Arrangement]) -> Trans
         for tensor in tensors:
             arrays = [leaves[path] for path in tensor.leaves]
             # The trial of `to_torch` runs this transformation on stand-ins.
-            is_whole = [x.shape for x in arrays] == list(tensor.leaves.values())
-            shown[tensor.name] = (tensor if is_whole else tensor.shrunk()).join(arrays, jnp)
+            shapes, options = [x.shape for x in arrays], chain([tensor], tensor.stand_ins())
+            fitting = next((x for x in options if [*x.leaves.values()] == shapes), tensor)
+            shown[tensor.name] = fitting.join(arrays, jnp)
         return shown
 
     return in_layout(tx, view)

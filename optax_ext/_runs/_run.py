@@ -88,6 +88,7 @@ class Run:
                 "it with that one, and wrap it again after loading"
             )
         trees = {name: only_weights(getattr(self, name)) for name in _TREES}
+        trees["opt_state"] = self.opt_state  # Its 8-bit codes are integers, and no less needed.
         index = {
             "step": integer("step", self.step, 0),
             "accumulation_steps": integer("accumulation_steps", self.accumulation_steps, 1),

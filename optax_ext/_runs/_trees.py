@@ -15,6 +15,11 @@ def equinox_classes(node: Any) -> list[type]:
     return [cls for cls in type(node).__mro__ if cls.__module__.startswith("equinox.")]
 
 
+def is_weight(leaf: Any) -> bool:
+    """Whether a leaf is an array of numbers that could have a gradient."""
+    return hasattr(leaf, "shape") and jnp.issubdtype(getattr(leaf, "dtype", int), jnp.inexact)
+
+
 def only_weights(tree: PyTree) -> PyTree:
     """The tree with None for all in an Equinox module that is no weight, as `eqx.filter` gives."""
 
@@ -24,7 +29,7 @@ def only_weights(tree: PyTree) -> PyTree:
     def weight(leaf: Any) -> Any:
         if is_state(leaf):
             return jax.tree.map(lambda _: None, leaf)
-        return leaf if hasattr(leaf, "shape") and jnp.issubdtype(leaf.dtype, jnp.inexact) else None
+        return leaf if is_weight(leaf) else None
 
     def filtered(node: Any) -> Any:
         return jax.tree.map(weight, node, is_leaf=is_state) if equinox_classes(node) else node

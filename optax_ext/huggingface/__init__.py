@@ -5,8 +5,8 @@ steps a schedule. `get_optimizer` builds all of that from its arguments. `get_sc
 `adafactor` are the parts that transformers has of its own. The rest are in `optax_ext.torch_optim`.
 """
 
-from optax_ext.huggingface._adafactor import adafactor
+from optax_ext.huggingface._adafactor import HuggingFaceAdafactorState, adafactor
 from optax_ext.huggingface._optimizer import get_optimizer
 from optax_ext.huggingface._schedules import get_scheduler
 
-__all__ = ["adafactor", "get_optimizer", "get_scheduler"]
+__all__ = ["HuggingFaceAdafactorState", "adafactor", "get_optimizer", "get_scheduler"]

@@ -17,23 +17,33 @@ from optax_ext._leaves import (
     mean_square_along,
     read,
     unshared,
-    zeros,
 )
 from optax_ext._masks import Mask
-from optax_ext._options import flag, float_dtype, number
+from optax_ext._options import flag, number
+from optax_ext._quantization import Storage
 from optax_ext._rule import Rule, Step, optimizer
 from optax_ext._scalars import Scalar, is_zero, weak
 from optax_ext.torch_optim._adafactor import factored_zeros, rms
 
 
 class HuggingFaceAdafactorState(NamedTuple):
-    """A leaf of two or more axes has v_row and v_col, another has v. The rest are placeholders."""
+    """The state of `adafactor`.
+
+    A leaf has either `v_row` and `v_col`, or `v`. The unused ones are scalar placeholders.
+
+    Attributes:
+        count: The steps taken.
+        v_row: R, the average of the squares over the last axis, which keeps size 1.
+        v_col: C, the same over the last axis but one.
+        v: The average of the squared gradients, for a leaf of fewer than two axes.
+        mu: The average of the steps, rate included, or None without `b1`.
+    """
 
     count: jax.Array  # type: ignore[assignment]
-    v_row: PyTree  # R: the last axis has size 1.
-    v_col: PyTree  # C: the last axis but one has size 1.
+    v_row: PyTree
+    v_col: PyTree
     v: PyTree
-    mu: PyTree | None  # The average of the steps, rate included. None without b1.
+    mu: PyTree | None
 
 
 def _rate(
@@ -100,7 +110,8 @@ def adafactor(
         warmup_init: Make the default γ min(1e-6·n, 1/√n).
         weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
         mask: Optax's name for `weight_decay_mask`.
-        state_dtype: The dtype of the state. By default float32, or float64 for float64 parameters.
+        state_dtype: The dtype of the state, or "8bit". By default float32, or float64 for float64
+            parameters.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = adafactor(), jnp.array([3.0, -3.0])
@@ -112,11 +123,11 @@ def adafactor(
     decay_rate = number("decay_rate", decay_rate, "(-inf, 0]")
     b1 = None if b1 is None else number("b1", b1, "[0, 1)")
     is_scaled = flag("scale_parameter", scale_parameter)
-    dtype = float_dtype("state_dtype", state_dtype)
+    storage = Storage.of(state_dtype)
 
     def init(params: PyTree) -> HuggingFaceAdafactorState:
-        mu = None if b1 is None else zeros(params, dtype)
-        return HuggingFaceAdafactorState(counter(), *factored_zeros(params, dtype), mu)
+        mu = None if b1 is None else storage.signed(params)
+        return HuggingFaceAdafactorState(counter(), *factored_zeros(params, storage), mu)
 
     def update(
         step: Step, state: HuggingFaceAdafactorState

@@ -8,18 +8,34 @@ from typing import Any
 import optax
 
 from optax_ext import torch_optim
+from optax_ext._blocks import BLOCK
 from optax_ext._config._recipe import complaint_about
 from optax_ext._masks import Mask
-from optax_ext._options import integer, number
+from optax_ext._options import choice, integer, number
+from optax_ext._torchao import rounding_weights_at_random, with_torchaos_state
 from optax_ext.huggingface._adafactor import adafactor
 from optax_ext.huggingface._arguments import Arguments, read_arguments
 from optax_ext.huggingface._decay import trainer_decay_mask
 from optax_ext.huggingface._schedules import get_scheduler
 
+_TRUE, _FALSE = ("y", "yes", "t", "true", "on", "1"), ("n", "no", "f", "false", "off", "0")
+
+
+def _adamw_8bit(
+    *args: Any, block_size: float = BLOCK, bf16_stochastic_round: bool = False, **options: Any
+) -> optax.GradientTransformationExtraArgs:
+    """`torchao.optim.AdamW8bit`."""
+    if block_size != BLOCK:
+        raise ValueError(f"block_size in optim_args must be {BLOCK}, got {block_size:g}")
+    tx = with_torchaos_state(torch_optim.adamw, *args, **options)
+    return rounding_weights_at_random(tx) if bf16_stochastic_round else tx
+
+
 # Each optimizer's twin, and the keys of `optim_args` that reach it.
 TWINS: Mapping[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
     "adamw_torch": (torch_optim.adamw, ()),
     "adamw_torch_fused": (torch_optim.adamw, ()),
+    "adamw_torch_8bit": (_adamw_8bit, ("block_size", "bf16_stochastic_round")),
     "adafactor": (partial(adafactor, scale_parameter=False), ()),
     "sgd": (torch_optim.sgd, ("momentum", "dampening", "nesterov")),
     "adagrad": (torch_optim.adagrad, ("lr_decay", "eps")),
@@ -30,33 +46,41 @@ NEAREST = {
     "galore": "optax.contrib.galore",
     "schedule_free": "optax.contrib.schedule_free",
     "ademamix": "optax.contrib.ademamix",
+    "lion_8bit": "optax_ext.lion with state_dtype='8bit'",
     "lion_": "optax_ext.lion",
     "rmsprop_": "optim='rmsprop'",
     "lomo": "optim='sgd' or 'adafactor'",
+    **dict.fromkeys(("adamw_8bit", "adamw_bnb", "adamw_torch_4bit"), "optim='adamw_torch_8bit'"),
     "adamw": "optim='adamw_torch'",
 }
+
+
+def nearest(name: str) -> str:
+    """A sentence to add to the refusal of an optimizer, if any of ours comes near it."""
+    text = next((text for word, text in NEAREST.items() if word in name), None)
+    return f". The nearest is {text}, whose steps are not the same" if text else ""
 
 
 def _twin(name: str) -> tuple[Callable[..., Any], tuple[str, ...]]:
     if name in TWINS:
         return TWINS[name]
-    message = f"optim must be one of {', '.join(TWINS)}, got {name!r}"
-    if nearest := next((text for word, text in NEAREST.items() if word in name), None):
-        message += f", which has no twin. The nearest is {nearest}, whose steps are not the same"
-    raise ValueError(message)
+    advice = nearest(name) and f", which has no twin{nearest(name)}"
+    raise ValueError(f"optim must be one of {', '.join(TWINS)}, got {name!r}{advice}")
 
 
 def optimizer_options(arguments: Arguments) -> dict[str, Any]:
     """The options that the Trainer gives its optimizer, but for the rate, by the twin's names."""
     twin, keys = _twin(arguments.optimizer)
     options = {"weight_decay": number("weight_decay", arguments["weight_decay"], "[0, inf)")}
-    if twin is torch_optim.adamw:
+    if twin in (torch_optim.adamw, _adamw_8bit):
         options["b1"] = number("adam_beta1", arguments["adam_beta1"], "[0, 1)")
         options["b2"] = number("adam_beta2", arguments["adam_beta2"], "[0, 1)")
         options["eps"] = number("adam_epsilon", arguments["adam_epsilon"], "[0, inf)")
     for key, text in arguments.optim_args.items():
         if key in keys and key in ("nesterov", "centered"):
             options[key] = text.lower() in ("true", "1", "yes")
+        elif key in keys and key == "bf16_stochastic_round":  # The Trainer is stricter with this.
+            options[key] = choice(f"{key} in optim_args", text, _TRUE + _FALSE) in _TRUE
         elif key in keys:
             try:
                 options[key] = float(text)

@@ -16,6 +16,7 @@ DTYPES: dict[torch.dtype, np.dtype] = {
     torch.float32: np.dtype(np.float32),
     torch.float64: np.dtype(np.float64),
 }
+_STORED = DTYPES | {torch.uint8: np.dtype(np.uint8)}  # State may also be 8-bit codes.
 
 
 @dataclass(frozen=True)
@@ -82,11 +83,11 @@ def array_fault(array: Any) -> str | None:
 
 def loses_bits(leaf: Any, dtype: torch.dtype) -> bool:
     """Whether a cast to this dtype would change a value of a tensor or an array."""
-    if leaf.dtype is dtype or (not isinstance(leaf, Tensor) and leaf.dtype == DTYPES[dtype]):
+    if leaf.dtype is dtype or (not isinstance(leaf, Tensor) and leaf.dtype == _STORED[dtype]):
         return False
     values = as_numpy(leaf) if isinstance(leaf, Tensor) else fetch(leaf)
     with np.errstate(over="ignore", invalid="ignore"):
-        return values.astype(DTYPES[dtype]).astype(values.dtype).tobytes() != values.tobytes()
+        return values.astype(_STORED[dtype]).astype(values.dtype).tobytes() != values.tobytes()
 
 
 def fetch(array: Any) -> np.ndarray:

@@ -19,6 +19,8 @@ def copy_optimizer(optimizer: Any, params: Sequence[list[Tensor]]) -> Any:
     attributes = _internals.without_hooks(optimizer)
     if "rank" in attributes:  # XAdam would broadcast its steps to processes that expect none.
         attributes["rank"] = -1
+    if "bf16_stochastic_round" in attributes:  # torchao would draw from the global generator.
+        attributes["bf16_stochastic_round"] = False
     if "base_optimizer" in attributes:
         attributes["base_optimizer"] = copy_optimizer(optimizer.base_optimizer, params)
     else:

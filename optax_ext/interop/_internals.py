@@ -41,6 +41,14 @@ def milestones(sequential: Any) -> list[int]:
     return list(sequential._milestones)
 
 
+def ran_an_empty_stage(scheduler: Any) -> bool:
+    """Whether a SequentialLR began with a stage that ends at step 0, as older PyTorch's does."""
+    if not isinstance(scheduler, lr_scheduler.SequentialLR) or 0 not in milestones(scheduler):
+        return False
+    first = next(stage for stage in with_stages(scheduler) if not stages(stage))
+    return first.last_epoch >= 0
+
+
 def own_scale_fn(scheduler: Any) -> Any:
     """The function that a CyclicLR was given, if it was."""
     return getattr(scheduler, "_scale_fn_custom", None)
@@ -58,23 +66,25 @@ def with_stages(scheduler: Any) -> list[Any]:
 
 def restart(scheduler: Any) -> None:
     """Put a scheduler back as its constructor left it. Its groups must be at their initial rate."""
+    from_first = list(filter(ran_an_empty_stage, with_stages(scheduler)))
     for stage in with_stages(scheduler):
         if not isinstance(stage, lr_scheduler.ChainedScheduler):
             stage.last_epoch, stage._step_count = -1, 1
         if isinstance(stage, lr_scheduler.CosineAnnealingWarmRestarts):
             stage.T_cur, stage.T_i, stage._step_count = 0, stage.T_0, 0
-    _begin(scheduler)
+    _begin(scheduler, from_first)
 
 
-def _begin(scheduler: Any) -> None:
+def _begin(scheduler: Any, from_first: list[Any]) -> None:
     if isinstance(scheduler, lr_scheduler.SequentialLR):
         scheduler.last_epoch = 0
         delattr(scheduler, "_step_count")
-        first = [stages(scheduler)[milestones(scheduler).count(0)]]
+        skipped = 0 if scheduler in from_first else milestones(scheduler).count(0)
+        first = [stages(scheduler)[skipped]]
     elif not (first := stages(scheduler)):
         return scheduler._initial_step()
     for stage in first:
-        _begin(stage)
+        _begin(stage, from_first)
     note_rates(scheduler)
 
 

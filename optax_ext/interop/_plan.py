@@ -6,18 +6,24 @@ from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
+from optax_ext._wording import some
+
 from . import _internals
 from ._arguments import Pair
 from ._arrays import plain
 from ._copying import copy_optimizer
 from ._mapping import Link, ModelMapping, Stacks
-from ._optimizers import ADAPTERS, Adapter, Group, Options
-from ._problems import Problems, some
+from ._optimizers import ADAPTERS, REMEDIES, Adapter, Group, Options
+from ._problems import Problems
 from ._recognition import recognize
 from ._schedulers import SchedulerAdapter, adapt_scheduler
 
 _SAM, _SAM_OPTIONS = "torch_ref.SAM", ("rho", "sam_rho", "adaptive")
 _REMEDY = "use a class from torch.optim or torch_ref, and load this one's state_dict into it"
+RANDOM_BITS = (
+    "The weights are rounded to bfloat16 at random, and the two frameworks draw different bits. "
+    "So the run goes on with the same steps on average, and not with the very same."
+)
 
 
 class OptimizerPlan(NamedTuple):
@@ -56,12 +62,14 @@ class OptimizerPlan(NamedTuple):
         """What may be part of this run, and is not moved to Optax."""
         if any(map(_internals.has_step_hooks, (self.optimizer, self.adapter.optimizer))):
             yield "The optimizer has step hooks, which are not moved. Port any that change a step."
+        if self.adapter.rounds_at_random():
+            yield RANDOM_BITS
         rates = {plain(group["lr"]) or 0 for group in self.optimizer.param_groups}
         first = plain(self.optimizer.defaults["lr"]) or 0  # An Adafactor may have none.
         if (
             self.scheduler.scheduler is None
             and len(rates) == 1
-            and 0 < (rate := rates.pop()) < first
+            and 0 < (rate := rates.pop()) < first * (1 - 1e-6)  # It may be held in float32.
         ):
             yield (
                 f"The rate is {rate:.6g}, below the {first:.6g} that the optimizer was made with, "
@@ -85,12 +93,12 @@ def make_plans(
         members = _members(mapping, optimizer, seen, problems)
         schedule = adapt_scheduler(optimizer, scheduler, steps_per_epoch, total_steps)
         problems.extend(schedule.faults())
-        name, sam = recognize(optimizer, [*ADAPTERS, _SAM], _REMEDY, problems), None
+        name, sam = recognize(optimizer, [*ADAPTERS, _SAM], _remedy(optimizer), problems), None
         base = optimizer
         if name == _SAM:
             sam = _sam_options(optimizer, members, problems)
             base = optimizer.base_optimizer  # type: ignore[attr-defined]
-            name = recognize(base, ADAPTERS, _REMEDY, problems)
+            name = recognize(base, ADAPTERS, _remedy(base), problems)
         if name is not None:
             adapter = replace(ADAPTERS[name], optimizer=base)
             problems.extend(adapter.faults())
@@ -109,6 +117,11 @@ def make_plans(
             "SAM takes a gradient of its own, so it cannot be one of several optimizers"
         )
     return [_among(plan, [x for x in plans if x is not plan]) for plan in plans]
+
+
+def _remedy(optimizer: Optimizer) -> str:
+    packages = (cls.__module__.partition(".")[0] for cls in type(optimizer).__mro__)
+    return next((REMEDIES[name] for name in packages if name in REMEDIES), _REMEDY)
 
 
 def _among(plan: OptimizerPlan, others: list[OptimizerPlan]) -> OptimizerPlan:

@@ -1,7 +1,7 @@
 """What stands in the way of a move, gathered so that the user sees it all at once."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 
 class Problems(list[str]):
@@ -11,18 +11,13 @@ class Problems(list[str]):
         super().__init__(problems)
         self.doubts: list[str] = []
 
-    def refuse(self) -> None:
+    def refuse(self, what: str = "The run cannot be moved exactly, so nothing was changed") -> None:
         """Raise if there are any problems."""
         if self:
             lines = "".join(f"\n  - {problem}" for problem in dict.fromkeys(self))
-            raise ValueError(f"The run cannot be moved exactly, so nothing was changed:{lines}")
+            raise ValueError(f"{what}:{lines}")
 
     def warn(self, stacklevel: int = 3) -> None:
         """Tell the caller of `to_optax` or `to_torch` of each doubt."""
         for doubt in dict.fromkeys(self.doubts):
             warnings.warn(doubt, stacklevel=stacklevel)
-
-
-def some(names: Sequence[str]) -> str:
-    """The first few names of a list that may be long."""
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

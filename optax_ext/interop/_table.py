@@ -7,12 +7,12 @@ from torch import nn
 
 from optax_ext._runs._call import Call
 from optax_ext._runs._parts import FROZEN
+from optax_ext._wording import some
 from optax_ext.torch_optim import reduce_lr_on_plateau
 
 from ._mapping import Link, ModelMapping, Stacks
 from ._optax_side._merging import MergedGroup, MergedOptimizer
 from ._optax_side._transformation import optimizer_label
-from ._problems import some
 
 _HEADINGS = ("PyTorch", "shape", "leaf", "shape", "layout", "optimizer")
 
@@ -26,13 +26,16 @@ def table(
         for merged in optimizer.groups:
             label = f"{optimizer_label(number)}." * (len(optimizers) > 1) + merged.label
             lines.append(f"{label}: {_describe(optimizer, merged, mapping.stacks, whole)}")
-            is_uneven = len(set(merged.decays.values())) > 1
             for link in merged.links:
                 decay = merged.decays.get(link.name)
-                note = ", no decay" if not decay else f", decay {decay:.6g}" * is_uneven
+                note = (
+                    ", no decay" if not decay else f", decay {decay:.6g}" * merged.has_uneven_decay
+                )
                 roles[link.name] = label + note * bool(merged.decays)
         if (sam := optimizer.plan.sam) is not None:
             lines.append(f"All inside sam(rho={sam['rho']}, adaptive={sam['adaptive']})")
+        if optimizer.plan.adapter.rounds_at_random():
+            lines.append("All inside stochastic_rounding, whose random bits are not PyTorch's")
     if not optimizers:
         lines.append("Only the weights were moved.")
     if summed := [link.name for link in mapping.summed()]:
@@ -97,12 +100,11 @@ def _describe(
     optimizer: MergedOptimizer, merged: MergedGroup, stacks: Stacks, whole: Stacks
 ) -> str:
     adapter, timing, options = optimizer.plan.adapter, optimizer.timing, dict(merged.options)
-    is_uneven = len(set(merged.decays.values())) > 1
-    if is_uneven:
+    if merged.has_uneven_decay:
         del options["weight_decay"]
     rate = merged.curves.rate if adapter.reads_rate(options) else None
     notes = [str(Call(adapter.factory_for(options), (rate,), options))]
-    notes += ["decay as above"] * is_uneven
+    notes += ["decay as above"] * merged.has_uneven_decay
     if "step" in adapter.scalars:
         notes.append(f"step {merged.count}")
     if timing.position is not None:

@@ -46,8 +46,8 @@ def to_optax(
     Args:
         model: Holds the parameters. Those that are not in the optimizer, or that do not require
             gradients, stay frozen.
-        optimizer: From `torch.optim`, `torch_ref`, prodigyopt or lion-pytorch, at any step. A list
-            of several gives one transformation. With None, only the weights are moved.
+        optimizer: From `torch.optim`, `torch_ref`, prodigyopt, lion-pytorch or torchao, at any
+            step. A list of several gives one transformation. With None, only the weights are moved.
         scheduler: The optimizer's scheduler. In its place, an Optax schedule of the rate, or a
             list of one for each group. For several optimizers, a list of these.
         like: NNX state, Linen parameters or an Equinox module, which may be abstract. The result

@@ -17,7 +17,7 @@ from ._arguments import paired, unwrapped
 from ._mapping import Ignore, Layouts, Rename, map_model
 from ._optax_side._held_options import check_held_options, held_steps_per_epoch, shows_a_schedule
 from ._optax_side._state_search import FoundState, find_states
-from ._plan import OptimizerPlan, make_plans
+from ._plan import RANDOM_BITS, OptimizerPlan, make_plans
 from ._problems import Problems
 from ._trial import try_to_torch, try_transformation
 from ._writing import ParamState, plan_copies, plan_states, write_states
@@ -141,6 +141,7 @@ def _share(plan: OptimizerPlan, opt_state: PyTree, has_tx: bool, problems: Probl
     if plan.scheduler.has_position() and len(positions) > 1:
         problems.append(f"the schedules in opt_state are at different positions, {positions}")
     states = plan_states(plan, found, problems) if found else []
+    _check_rounding(plan, states, problems)
     if found:
         plateaus = {
             index: [each.plateau for each in _of_group(index, group, found, states)]
@@ -148,6 +149,25 @@ def _share(plan: OptimizerPlan, opt_state: PyTree, has_tx: bool, problems: Probl
         }
         plan = plan._replace(scheduler=plan.scheduler.following(plateaus, problems))
     return _Share(plan, found, states, min(positions, default=0))
+
+
+def _check_rounding(plan: OptimizerPlan, states: list[ParamState], problems: Problems) -> None:
+    """Both sides must round bfloat16 weights at random, or neither."""
+    theirs = {x.found.rounds_at_random for x in states if x.param.dtype == torch.bfloat16}
+    if not plan.adapter.rounds_at_random():
+        if True in theirs:
+            problems.append(
+                "opt_state rounds its weights at random, and the optimizer would lose the steps "
+                "that are too small for bfloat16. Use one of torchao's with bf16_stochastic_round="
+                "True; or to go on without that, pass the inner_state of stochastic_rounding"
+            )
+    elif False in theirs:
+        problems.doubts.append(
+            "The optimizer has bf16_stochastic_round=True, but opt_state is not from "
+            "stochastic_rounding, so the weights will be rounded in another way from here on."
+        )
+    else:
+        problems.doubts.append(RANDOM_BITS)
 
 
 def _of_group(

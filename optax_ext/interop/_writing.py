@@ -3,18 +3,22 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from optax_ext._blocks import BLOCK
 from optax_ext._leaves import PyTree
 from optax_ext._paths import by_path
+from optax_ext._quantization import SMALL
+from optax_ext._wording import some
 
 from ._arrays import LayerOf, array_fault, fetch, loses_bits, new_tensor, tensor_fault, write_fault
 from ._mapping import Arrangement, Link, Stacks
 from ._optax_side._state_search import FoundState
 from ._optimizers import Adapter, Group
 from ._plan import OptimizerPlan
-from ._problems import Problems, some
+from ._problems import Problems
 
 
 class Copy(NamedTuple):
@@ -93,6 +97,9 @@ def _slots(
     adapter: Adapter, group: Group, found: FoundState, link: Link, problems: Problems
 ) -> dict[str, Copy]:
     options, stacked = adapter.options(group), next(iter(link.leaves)).rpartition(".")[0]
+    if fault := _storage_fault(adapter, found, link, stacked in found.stacked):
+        problems.append(fault)
+        return {}
     if adapter.is_per_tensor(options) and stacked in found.stacked:
         problems.append(
             f"{adapter.factory.__name__} takes statistics of each tensor, but ran on all the "
@@ -116,6 +123,34 @@ def _slots(
     return slots
 
 
+def _storage_fault(adapter: Adapter, found: FoundState, link: Link, is_stacked: bool) -> str | None:
+    """Why one side would keep a parameter's state in 8 bits and the other not, or not alike."""
+    leaves = (tree[path] for tree in found.fields.values() for path in link.leaves if path in tree)
+    is_coded = any(leaf.dtype == np.uint8 for leaf in leaves)
+    name, optimizer = link.name, type(adapter.optimizer).__name__
+    if is_coded and is_stacked:
+        return (
+            f"opt_state has the state of {name} in 8 bits, in blocks that span all the layers of "
+            "its leaf. No PyTorch optimizer keeps such state; see optax_ext.per_layer"
+        )
+    if is_coded == adapter.quantizes(link):
+        return None
+    if not is_coded:
+        return (
+            f"{optimizer} would round the state of {name} to 8 bits, and opt_state has it in "
+            "floats. Use the class from torch.optim, or train with state_dtype='8bit' in "
+            "PyTorch's layout"
+        )
+    if link.size >= SMALL and link.size % BLOCK:
+        remedy = f"Its size is no multiple of {BLOCK}, so even torchao does not quantise it"
+    else:
+        remedy = "Only torchao's AdamW8bit and Adam8bit keep such state"
+    return (
+        f"opt_state has the state of {name} in 8 bits, and {optimizer} has not. {remedy}. To write "
+        "the weights alone, pass None as opt_state and as optimizer"
+    )
+
+
 def write_states(
     adapter: Adapter, states: Sequence[ParamState], found: Sequence[FoundState]
 ) -> None:
@@ -123,9 +158,8 @@ def write_states(
     for param, group, own, slots in states:
         optimizer.state.pop(param, None)
         if adapter.has_begun(own.state):
-            optimizer.state[param] = adapter.scalar_entries(own.state, param, group) | {
-                key: _beside(param, adapter.packed(key, x.tensor())) for key, x in slots.items()
-            }
+            tensors = {k: _beside(param, adapter.packed(k, x.tensor())) for k, x in slots.items()}
+            adapter.store(param, adapter.scalar_entries(own.state, param, group) | tensors)
     for group in optimizer.param_groups:
         first = [state.found for state in states if state.group is group][:1]
         if first or not adapter.norm_per_group:

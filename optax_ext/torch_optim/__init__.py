@@ -4,9 +4,26 @@ Each takes the same steps as its namesake, with the same defaults. `lr` is `lear
 `betas` is `b1` and `b2`. A scheduler becomes a function of the step count, which starts at 0.
 """
 
-from optax_ext.torch_optim._adafactor import adafactor
-from optax_ext.torch_optim._adam import adam, adamax, adamw, nadam, radam
-from optax_ext.torch_optim._adaptive import adadelta, adagrad, rmsprop
+from optax_ext.torch_optim._adafactor import AdafactorState, adafactor
+from optax_ext.torch_optim._adam import (
+    AdamaxState,
+    AdamState,
+    NAdamState,
+    RAdamState,
+    adam,
+    adamax,
+    adamw,
+    nadam,
+    radam,
+)
+from optax_ext.torch_optim._adaptive import (
+    AdadeltaState,
+    AdagradState,
+    RMSpropState,
+    adadelta,
+    adagrad,
+    rmsprop,
+)
 from optax_ext.torch_optim._clipping import clip_grad_norm, clip_grad_value
 from optax_ext.torch_optim._cycles import (
     cyclic_lr,
@@ -14,8 +31,8 @@ from optax_ext.torch_optim._cycles import (
     one_cycle_lr,
     one_cycle_momentum,
 )
-from optax_ext.torch_optim._muon import muon
-from optax_ext.torch_optim._plateau import reduce_lr_on_plateau, report_metric
+from optax_ext.torch_optim._muon import MuonState, muon
+from optax_ext.torch_optim._plateau import PlateauState, reduce_lr_on_plateau, report_metric
 from optax_ext.torch_optim._schedules import (
     constant_lr,
     cosine_annealing_lr,
@@ -27,9 +44,20 @@ from optax_ext.torch_optim._schedules import (
     sequential_lr,
     step_lr,
 )
-from optax_ext.torch_optim._sgd import sgd
+from optax_ext.torch_optim._sgd import SGDState, sgd
 
 __all__ = [
+    "AdadeltaState",
+    "AdafactorState",
+    "AdagradState",
+    "AdamState",
+    "AdamaxState",
+    "MuonState",
+    "NAdamState",
+    "PlateauState",
+    "RAdamState",
+    "RMSpropState",
+    "SGDState",
     "adadelta",
     "adafactor",
     "adagrad",

@@ -14,34 +14,42 @@ from optax_ext._leaves import (
     PyTree,
     counter,
     mean_square_along,
-    placeholder,
     read,
     state_like,
     statistic,
     unshared,
-    zeros_like,
 )
 from optax_ext._masks import Mask
-from optax_ext._options import float_dtype, number
+from optax_ext._options import number
+from optax_ext._quantization import Storage
 from optax_ext._rule import Rule, Step, optimizer
 from optax_ext._scalars import Scalar, weak
 
 
 class AdafactorState(NamedTuple):
-    """A leaf of two or more axes has v_row and v_col, another has v. The rest are placeholders."""
+    """The state of `adafactor`.
+
+    A leaf has either `v_row` and `v_col`, or `v`. The unused ones are scalar placeholders.
+
+    Attributes:
+        count: The steps taken.
+        v_row: R, the average of the squares over the last axis, which keeps size 1.
+        v_col: C, the same over the last axis but one.
+        v: The average of the squared gradients, for a leaf of fewer than two axes.
+    """
 
     count: jax.Array  # type: ignore[assignment]
-    v_row: PyTree  # R: the last axis has size 1.
-    v_col: PyTree  # C: the last axis but one has size 1.
+    v_row: PyTree
+    v_col: PyTree
     v: PyTree
 
 
-def factored_zeros(params: PyTree, dtype: DTypeLike | None) -> tuple[PyTree, PyTree, PyTree]:
+def factored_zeros(params: PyTree, storage: Storage) -> tuple[PyTree, PyTree, PyTree]:
     """New v_row, v_col and v."""
     return (
-        state_like(lambda p: statistic(p, -1 if p.ndim > 1 else None, dtype), params),
-        state_like(lambda p: statistic(p, -2 if p.ndim > 1 else None, dtype), params),
-        state_like(lambda p: placeholder() if p.ndim > 1 else zeros_like(p, dtype), params),
+        state_like(lambda p: statistic(p, -1 if p.ndim > 1 else None, storage.dtype), params),
+        state_like(lambda p: statistic(p, -2 if p.ndim > 1 else None, storage.dtype), params),
+        storage.unsigned(params, lambda p: p.ndim < 2),
     )
 
 
@@ -88,8 +96,8 @@ def adafactor(
         weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
         mask: Optax's name for `weight_decay_mask`.
         maximize: Climb the gradient.
-        state_dtype: The dtype of the statistics. By default float32, or float64 for float64
-            parameters.
+        state_dtype: The dtype of the statistics, or "8bit" for those that are not factored. By
+            default float32, or float64 for float64 parameters.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> state = adafactor().init(jnp.ones((5, 3, 2)))
@@ -99,10 +107,10 @@ def adafactor(
     beta2_decay = number("beta2_decay", beta2_decay, "(-inf, 0]")
     eps1 = None if eps1 is None else number("eps1", eps1, "[0, inf)")
     eps2, d = number("eps2", eps2, "[0, inf)"), number("d", d, "[1, inf]")
-    dtype = float_dtype("state_dtype", state_dtype)
+    storage = Storage.of(state_dtype)
 
     def init(params: PyTree) -> AdafactorState:
-        return AdafactorState(counter(), *factored_zeros(params, dtype))
+        return AdafactorState(counter(), *factored_zeros(params, storage))
 
     def update(step: Step, state: AdafactorState) -> tuple[Leaves, AdafactorState]:
         gain = step.n**beta2_decay

@@ -10,16 +10,24 @@ from jax.typing import DTypeLike
 
 from optax_ext._adam import adam_step, normalized, rectification, running_max, second_moment
 from optax_ext._derivatives import sqrt
-from optax_ext._leaves import Leaves, PyTree, accumulate, counter, ema, round_to, scalar, zeros
+from optax_ext._leaves import Leaves, PyTree, accumulate, counter, ema, round_to, scalar
 from optax_ext._masks import Mask
-from optax_ext._options import flag, float_dtype, number, scheduled
+from optax_ext._options import flag, number, scheduled
+from optax_ext._quantization import Storage
 from optax_ext._rule import Rule, Step, optimizer
 from optax_ext._scalars import Scalar, bias_correction, weak
 from optax_ext.torch_optim._momentum import Momentum
 
 
 class AdamState(NamedTuple):
-    """The state of `adam` and `adamw`."""
+    """The state of `adam` and `adamw`.
+
+    Attributes:
+        count: The steps taken.
+        mu: The average of the gradients, PyTorch's `exp_avg`.
+        nu: The average of their squares, `exp_avg_sq`.
+        nu_max: The largest `nu` so far, `max_exp_avg_sq`, or None without `amsgrad`.
+    """
 
     count: jax.Array  # type: ignore[assignment]
     mu: PyTree
@@ -28,18 +36,34 @@ class AdamState(NamedTuple):
 
 
 class AdamaxState(AdamState):
-    """The same fields, in a class of their own so that interop cannot take them for Adam's."""
+    """The state of `adamax`, in a class of its own so that interop cannot take it for Adam's.
+
+    Attributes:
+        count: The steps taken.
+        mu: The average of the gradients, PyTorch's `exp_avg`.
+        nu: The decaying maximum of their absolute values, `exp_inf`.
+        nu_max: Always None.
+    """
 
     __slots__ = ()
 
 
 class RAdamState(AdamState):
-    """As for `AdamaxState`."""
+    """The state of `radam`, with the fields of `AdamState`. `nu_max` is always None."""
 
     __slots__ = ()
 
 
 class NAdamState(NamedTuple):
+    """The state of `nadam`.
+
+    Attributes:
+        count: The steps taken.
+        mu: The average of the gradients, PyTorch's `exp_avg`.
+        nu: The average of their squares, `exp_avg_sq`.
+        mu_product: The product of the momentum coefficients so far.
+    """
+
     count: jax.Array  # type: ignore[assignment]
     mu: PyTree
     nu: PyTree
@@ -56,11 +80,11 @@ def _checked(
 def _init(
     kind: type[AdamState], state_dtype: DTypeLike | None, amsgrad: bool = False
 ) -> Callable[[PyTree], AdamState]:
-    dtype = float_dtype("state_dtype", state_dtype)
+    storage = Storage.of(state_dtype)
 
     def init(params: PyTree) -> AdamState:
-        nu_max = zeros(params, dtype) if amsgrad else None
-        return kind(counter(), zeros(params, dtype), zeros(params, dtype), nu_max)
+        nu_max = storage.unsigned(params) if amsgrad else None
+        return kind(counter(), storage.signed(params), storage.unsigned(params), nu_max)
 
     return init
 
@@ -85,6 +109,7 @@ def adam(
     decoupled_weight_decay: bool = False,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
+    like_torchao: bool = True,
     pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """`torch.optim.Adam`.
@@ -104,7 +129,10 @@ def adam(
         amsgrad: Divide by the largest v so far.
         decoupled_weight_decay: Add λθ to the direction, as AdamW does, and not to g.
         maximize: Climb the gradient.
-        state_dtype: The dtype of m and v. By default float32, or float64 for float64 parameters.
+        state_dtype: The dtype of m and v, or "8bit". By default float32, or float64 for float64
+            parameters.
+        like_torchao: Round 8-bit state exactly as torchao does, which can diverge where some
+            weights seldom get a gradient. If False, a positive v never rounds to zero.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = adam(0.5, amsgrad=True), jnp.ones(())
@@ -119,7 +147,8 @@ def adam(
         directions, state = adam_step(state, grads, step.n, b1_at(state.count), b2, eps)
         return descend(directions), state
 
-    rule = Rule(_init(AdamState, state_dtype, flag("amsgrad", amsgrad)), update)
+    init = _init(AdamState, state_dtype, flag("amsgrad", amsgrad))
+    rule = Rule(init, update, like_torchao=flag("like_torchao", like_torchao))
     return optimizer(
         rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize, pack=pack
     )
@@ -137,6 +166,7 @@ def adamw(
     amsgrad: bool = False,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
+    like_torchao: bool = True,
     pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """`torch.optim.AdamW`: `adam` with decoupled decay.
@@ -153,7 +183,10 @@ def adamw(
         mask: Optax's name for `weight_decay_mask`.
         amsgrad: Divide by the largest v so far.
         maximize: Climb the gradient.
-        state_dtype: The dtype of m and v. By default float32, or float64 for float64 parameters.
+        state_dtype: The dtype of m and v, or "8bit". By default float32, or float64 for float64
+            parameters.
+        like_torchao: Round 8-bit state exactly as torchao does, which can diverge where some
+            weights seldom get a gradient. If False, a positive v never rounds to zero.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = adamw(0.5, weight_decay=0.25), jnp.ones(1)
@@ -163,7 +196,8 @@ def adamw(
     return adam(
         learning_rate, b1=b1, b2=b2, eps=eps, weight_decay=weight_decay,
         weight_decay_mask=weight_decay_mask, amsgrad=amsgrad, decoupled_weight_decay=True,
-        mask=mask, maximize=maximize, state_dtype=state_dtype, pack=pack,
+        mask=mask, maximize=maximize, state_dtype=state_dtype, like_torchao=like_torchao,
+        pack=pack,
     )  # fmt: skip
 
 
@@ -195,7 +229,8 @@ def adamax(
         weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
         mask: Optax's name for `weight_decay_mask`.
         maximize: Climb the gradient.
-        state_dtype: The dtype of m and v. By default float32, or float64 for float64 parameters.
+        state_dtype: The dtype of m and v, or "8bit". By default float32, or float64 for float64
+            parameters.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = adamax(), jnp.ones(1)
@@ -251,7 +286,8 @@ def nadam(
         momentum_decay: ψ.
         decoupled_weight_decay: Add λθ to the direction, as AdamW does, and not to g.
         maximize: Climb the gradient.
-        state_dtype: The dtype of m and v. By default float32, or float64 for float64 parameters.
+        state_dtype: The dtype of m and v, or "8bit". By default float32, or float64 for float64
+            parameters.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = nadam(b1=0.5, momentum_decay=0.0), jnp.ones(1)
@@ -261,10 +297,12 @@ def nadam(
     b1_at, b2, eps = _checked(b1, b2, eps)
     psi = number("momentum_decay", momentum_decay, "[0, inf)")
     decoupled = flag("decoupled_weight_decay", decoupled_weight_decay)
-    dtype = float_dtype("state_dtype", state_dtype)
+    storage = Storage.of(state_dtype)
 
     def init(params: PyTree) -> NAdamState:
-        return NAdamState(counter(), zeros(params, dtype), zeros(params, dtype), scalar(params, 1))
+        return NAdamState(
+            counter(), storage.signed(params), storage.unsigned(params), scalar(params, 1)
+        )
 
     def update(step: Step, state: NAdamState) -> tuple[Leaves, NAdamState]:
         grads, descend = _decay(step, decoupled)
@@ -312,7 +350,8 @@ def radam(
         mask: Optax's name for `weight_decay_mask`.
         decoupled_weight_decay: Add λθ to the direction, as AdamW does, and not to g.
         maximize: Climb the gradient.
-        state_dtype: The dtype of m and v. By default float32, or float64 for float64 parameters.
+        state_dtype: The dtype of m and v, or "8bit". By default float32, or float64 for float64
+            parameters.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = radam(0.5), jnp.ones(())

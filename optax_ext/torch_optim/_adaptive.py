@@ -10,13 +10,23 @@ from jax.typing import DTypeLike
 from optax_ext._adam import normalized, second_moment
 from optax_ext._leaves import Leaves, PyTree, accumulate, counter, ema, read, zeros
 from optax_ext._masks import Mask
-from optax_ext._options import flag, float_dtype, number, scheduled
+from optax_ext._options import flag, number, scheduled
+from optax_ext._quantization import Storage
 from optax_ext._rule import Rule, Step, optimizer
 from optax_ext._scalars import Scalar, is_zero
 from optax_ext.torch_optim._momentum import Momentum, heavy_ball, paused
 
 
 class RMSpropState(NamedTuple):
+    """The state of `rmsprop`.
+
+    Attributes:
+        count: The steps taken.
+        nu: The average of the squared gradients, PyTorch's `square_avg`.
+        grad_avg: The average of the gradients, or None without `centered`.
+        mu: PyTorch's `momentum_buffer`, or None without `momentum`.
+    """
+
     count: jax.Array  # type: ignore[assignment]
     nu: PyTree
     grad_avg: PyTree | None
@@ -24,11 +34,26 @@ class RMSpropState(NamedTuple):
 
 
 class AdagradState(NamedTuple):
+    """The state of `adagrad`.
+
+    Attributes:
+        count: The steps taken.
+        nu: The sum of the squared gradients, PyTorch's `sum`.
+    """
+
     count: jax.Array  # type: ignore[assignment]
     nu: PyTree
 
 
 class AdadeltaState(NamedTuple):
+    """The state of `adadelta`.
+
+    Attributes:
+        count: The steps taken.
+        nu: The average of the squared gradients, PyTorch's `square_avg`.
+        acc_delta: The average of the squared steps, before the rate.
+    """
+
     count: jax.Array  # type: ignore[assignment]
     nu: PyTree
     acc_delta: PyTree
@@ -64,7 +89,8 @@ def rmsprop(
         momentum: μ, a number or a schedule. None takes the same steps as 0, and stores no m.
         centered: Divide by the standard deviation of g.
         maximize: Climb the gradient.
-        state_dtype: The dtype of v, a and m. By default float32, or float64 for float64 parameters.
+        state_dtype: The dtype of v, a and m, or "8bit", which if centered quantises only m. By
+            default float32, or float64 for float64 parameters.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = rmsprop(0.5, alpha=0.75), jnp.ones(1)
@@ -73,14 +99,15 @@ def rmsprop(
     """
     alpha, eps = number("alpha", alpha, "[0, 1]"), number("eps", eps, "[0, inf)")
     momentum_at = scheduled("momentum", 0.0 if momentum is None else momentum, "[0, inf)")
-    centered, dtype = flag("centered", centered), float_dtype("state_dtype", state_dtype)
+    centered, storage = flag("centered", centered), Storage.of(state_dtype)
 
     def init(params: PyTree) -> RMSpropState:
         return RMSpropState(
             count=counter(),
-            nu=zeros(params, dtype),
-            grad_avg=zeros(params, dtype) if centered else None,
-            mu=None if momentum is None else zeros(params, dtype),
+            # v − a² would turn negative if the two were rounded as coarsely as 8 bits.
+            nu=zeros(params, storage.dtype) if centered else storage.unsigned(params),
+            grad_avg=zeros(params, storage.dtype) if centered else None,
+            mu=None if momentum is None else storage.signed(params),
         )
 
     def update(step: Step, state: RMSpropState) -> tuple[Leaves, RMSpropState]:
@@ -130,7 +157,8 @@ def adagrad(
         initial_accumulator_value: Where v starts.
         eps: Added to the root.
         maximize: Climb the gradient.
-        state_dtype: The dtype of v. By default float32, or float64 for float64 parameters.
+        state_dtype: The dtype of v, or "8bit". By default float32, or float64 for float64
+            parameters.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = adagrad(initial_accumulator_value=1.0), jnp.ones(1)
@@ -139,10 +167,12 @@ def adagrad(
     """
     lr_decay, eps = number("lr_decay", lr_decay, "[0, inf)"), number("eps", eps, "[0, inf)")
     start = number("initial_accumulator_value", initial_accumulator_value, "[0, inf)")
-    dtype = float_dtype("state_dtype", state_dtype)
+    storage = Storage.of(state_dtype)
 
     def init(params: PyTree) -> AdagradState:
-        return AdagradState(counter(), jax.tree.map(lambda v: v + start, zeros(params, dtype)))
+        return AdagradState(
+            counter(), jax.tree.map(lambda v: v + start, zeros(params, storage.dtype))
+        )
 
     def update(step: Step, state: AdagradState) -> tuple[Leaves, AdagradState]:
         grads = step.decayed(step.grads)
@@ -181,7 +211,8 @@ def adadelta(
         weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
         mask: Optax's name for `weight_decay_mask`.
         maximize: Climb the gradient.
-        state_dtype: The dtype of v and a. By default float32, or float64 for float64 parameters.
+        state_dtype: The dtype of v and a, or "8bit". By default float32, or float64 for float64
+            parameters.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = adadelta(rho=0.75), jnp.ones(1)
@@ -189,10 +220,10 @@ def adadelta(
     [4.0]
     """
     rho, eps = number("rho", rho, "[0, 1]"), number("eps", eps, "[0, inf)")
-    dtype = float_dtype("state_dtype", state_dtype)
+    storage = Storage.of(state_dtype)
 
     def init(params: PyTree) -> AdadeltaState:
-        return AdadeltaState(counter(), zeros(params, dtype), zeros(params, dtype))
+        return AdadeltaState(counter(), storage.unsigned(params), storage.unsigned(params))
 
     def update(step: Step, state: AdadeltaState) -> tuple[Leaves, AdadeltaState]:
         grads = step.decayed(step.grads)

@@ -12,9 +12,10 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from optax_ext._derivatives import sqrt
-from optax_ext._leaves import Leaves, PyTree, counter, ema, widen, zeros
+from optax_ext._leaves import Leaves, PyTree, counter, ema, widen
 from optax_ext._masks import Mask
-from optax_ext._options import choice, flag, float_dtype, integer, number, scheduled
+from optax_ext._options import choice, flag, integer, number, scheduled
+from optax_ext._quantization import Storage
 from optax_ext._rule import Rule, Step, optimizer
 from optax_ext._scalars import Scalar
 from optax_ext.torch_optim._momentum import Momentum
@@ -22,10 +23,18 @@ from optax_ext.torch_optim._momentum import Momentum
 _ADJUSTMENTS = {
     "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
     "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
+    "spectral_unclamped": lambda rows, columns: math.sqrt(rows / columns),
 }
 
 
 class MuonState(NamedTuple):
+    """The state of `muon`.
+
+    Attributes:
+        count: The steps taken.
+        mu: The average of the gradients, PyTorch's `momentum_buffer`.
+    """
+
     count: jax.Array  # type: ignore[assignment]
     mu: PyTree
 
@@ -103,9 +112,11 @@ def muon(
         ns_coefficients: a, b and c.
         eps: The least that X is divided by.
         ns_steps: The number of iterations, below 100.
-        adjust_lr_fn: "original", the default, for s = √max(1, rows/columns), or
-            "match_rms_adamw" for s = 0.2·√max(rows, columns).
-        state_dtype: The dtype of m. By default float32, or float64 for float64 parameters.
+        adjust_lr_fn: "original", the default, for s = √max(1, rows/columns),
+            "match_rms_adamw" for s = 0.2·√max(rows, columns), or PyTorch 2.14's
+            "spectral_unclamped" for s = √(rows/columns).
+        state_dtype: The dtype of m, or "8bit". By default float32, or float64 for float64
+            parameters.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> def labels(params):
@@ -122,7 +133,7 @@ def muon(
         number("ns_steps", ns_steps, "[0, 100)")
     name = "original" if adjust_lr_fn is None else adjust_lr_fn
     adjustment = _ADJUSTMENTS[choice("adjust_lr_fn", name, _ADJUSTMENTS)]
-    eps, dtype = number("eps", eps, "[0, inf)"), float_dtype("state_dtype", state_dtype)
+    eps, storage = number("eps", eps, "[0, inf)"), Storage.of(state_dtype)
 
     def init(params: PyTree) -> MuonState:
         for path, p in jax.tree.leaves_with_path(params):
@@ -131,7 +142,7 @@ def muon(
                     f"params{jax.tree_util.keystr(path)} has shape {p.shape}; muon takes only "
                     "matrices. Give it another optimizer with optax.partition."
                 )
-        return MuonState(counter(), zeros(params, dtype))
+        return MuonState(counter(), storage.signed(params))
 
     def update(step: Step, state: MuonState) -> tuple[Leaves, MuonState]:
         decay = momentum_at(state.count)

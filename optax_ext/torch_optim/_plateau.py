@@ -10,7 +10,7 @@ import optax
 from jax.typing import ArrayLike
 
 from optax_ext._leaves import PyTree, counter, restore, unbox
-from optax_ext._options import choice, number, transformation
+from optax_ext._options import check_state, choice, number, transformation
 from optax_ext._scalars import Scalar, weak
 from optax_ext.torch_optim._curves import real, steps
 
@@ -29,7 +29,19 @@ class PlateauOptions(NamedTuple):
 
 
 class PlateauState(NamedTuple):
-    """The four fields after the rate are named like the attributes of PyTorch's scheduler."""
+    """The state of `reduce_lr_on_plateau`.
+
+    The four fields after the rate are named like the attributes of PyTorch's scheduler.
+
+    Attributes:
+        learning_rate: The rate of the next step.
+        best: The best metric so far.
+        num_bad_epochs: The reports without improvement that count towards `patience`.
+        cooldown_counter: The reports that are left of the cooldown.
+        last_epoch: The reports so far.
+        options: The scheduler's options, which `report_metric` reads.
+        inner_state: The state of the wrapped optimizer.
+    """
 
     learning_rate: jax.Array
     best: jax.Array
@@ -116,6 +128,7 @@ def reduce_lr_on_plateau(
         return PlateauState(real(first_rate), worst, *counts, options, first.init(params))
 
     def update(grads: PyTree, state: PlateauState, params: PyTree = None, **extra: Any) -> Any:
+        check_state(state, *PlateauState._fields)
         tx = at(weak(unbox(state.learning_rate)))
         updates, inner_state = tx.update(grads, state.inner_state, params, **extra)
         if extra.get("value") is not None:

@@ -201,7 +201,8 @@ def sequential_lr(
     Args:
         schedulers: The schedules. In PyTorch they all start from the optimizer's rate, so give
             each that `learning_rate`.
-        milestones: The steps at which the second, third, ... take over.
+        milestones: The steps at which the second, third, ... take over. With a milestone of 0 the
+            first never runs, as in PyTorch 2.13. In 2.9 it runs for one step.
 
     >>> warm_up = linear_lr(1.0, start_factor=0.5, total_iters=2)
     >>> schedule = sequential_lr([warm_up, cosine_annealing_lr(1.0, 2)], [2])

@@ -7,18 +7,27 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from optax_ext._leaves import Leaves, PyTree, accumulate, counter, zeros
+from optax_ext._leaves import Leaves, PyTree, accumulate, counter
 from optax_ext._masks import Mask
-from optax_ext._options import flag, float_dtype, number, scheduled
+from optax_ext._options import flag, number, scheduled
+from optax_ext._quantization import Storage
 from optax_ext._rule import Rule, Step, optimizer
 from optax_ext._scalars import Scalar, is_zero
 from optax_ext.torch_optim._momentum import Momentum, heavy_ball, paused
 
 
 class SGDState(NamedTuple):
+    """The state of `sgd`.
+
+    Attributes:
+        count: The steps taken.
+        mu: PyTorch's `momentum_buffer`, or None without `momentum`.
+        started: Whether PyTorch would have made that buffer by now.
+    """
+
     count: jax.Array  # type: ignore[assignment]
     mu: PyTree | None
-    started: jax.Array  # Whether PyTorch would have made its momentum buffer by now.
+    started: jax.Array
 
 
 def sgd(
@@ -49,7 +58,8 @@ def sgd(
         mask: Optax's name for `weight_decay_mask`.
         nesterov: Look ahead. It needs momentum and no dampening.
         maximize: Climb the gradient.
-        state_dtype: The dtype of m. By default float32, or float64 for float64 parameters.
+        state_dtype: The dtype of m, or "8bit". By default float32, or float64 for float64
+            parameters.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = sgd(0.5, momentum=0.9, dampening=0.9), jnp.ones(1)
@@ -58,7 +68,7 @@ def sgd(
     """
     momentum_at = scheduled("momentum", 0.0 if momentum is None else momentum, "[0, inf)")
     dampening, nesterov = number("dampening", dampening, "[0, 1]"), flag("nesterov", nesterov)
-    dtype = float_dtype("state_dtype", state_dtype)
+    storage = Storage.of(state_dtype)
     faults = (momentum is None, not callable(momentum) and momentum == 0, dampening != 0)
     if nesterov and any(not isinstance(fault, jax.core.Tracer) and fault for fault in faults):
         raise ValueError(
@@ -67,7 +77,7 @@ def sgd(
         )
 
     def init(params: PyTree) -> SGDState:
-        mu = None if momentum is None else zeros(params, dtype)
+        mu = None if momentum is None else storage.signed(params)
         return SGDState(counter(), mu, started=jnp.array(False))
 
     def update(step: Step, state: SGDState) -> tuple[Leaves, SGDState]:

@@ -2,85 +2,24 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from rich import box, progress
+from rich import progress
 from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
+from rich.table import Column
 
 from parity_tests._extras import require
-from parity_tests._optimizer._judge import FLOAT64_TOLERANCE
 from parity_tests._optimizer._pair import Pair
-from parity_tests._report import ModelReport, Report, printable, write_json
+from parity_tests._report import ModelReport, printable, write_json
 
 from ._ports import Port
-
-
-@dataclass
-class _Result:
-    """The reports of one pair by case, and the error that stopped it, if any."""
-
-    name: str
-    reports: list[tuple[str, Report]] = field(default_factory=list)
-    error: str | None = None
-    # The first step at which the sides differ within a horizon that was asked for, by case.
-    late: list[int] = field(default_factory=list)
-    falls_short: bool = False  # Of such a horizon.
-
-    def add(self, case: str, report: Report, horizon: int | None) -> None:
-        self.reports.append((case, report))
-        if report.ok and horizon:
-            self.late += [finding.step for finding in report.findings if finding.step]
-            self.falls_short |= max(report.horizon, report.steps) < horizon
-
-    @property
-    def failures(self) -> list[tuple[str, Report]]:
-        return [(case, report) for case, report in self.reports if not report.ok]
-
-    def telling_case(self) -> tuple[str, Report]:
-        """Return the first case that failed, or else the one with the worst error."""
-        if self.failures:
-            return self.failures[0]
-        return max(self.reports, key=lambda item: item[1].max_error)
-
-    def verdict(self) -> Text:
-        findings = sum(len(report.findings) for _, report in self.reports)
-        if self.error:
-            return Text("could not run", "bold yellow")
-        if self.failures:
-            return Text(f"MISMATCH in {len(self.failures)}", "bold red")
-        if self.late:
-            return Text(f"MISMATCH from step {min(self.late)}", "bold red")
-        if findings:
-            return Text(f"match, with {findings} finding{'s' * (findings > 1)}", "bold yellow")
-        return (
-            Text("match, short of the horizon", "yellow")
-            if self.falls_short
-            else Text("match", "green")
-        )
-
-    def row(self, *, devices: bool) -> list[Text | str]:
-        reports = [report for _, report in self.reports]
-        row: list[Text | str] = [Text(printable(self.name)), str(len(reports))]
-        row.append(f"{np.max([report.max_error for report in reports]):.1e}" if reports else "")
-        row.append(f"{max(max(r.steps, r.horizon) for r in reports):,}" if reports else "")
-        if devices:
-            row += [
-                ", ".join(sorted({r.device[side] for r in reports})) for side in ("torch", "jax")
-            ]
-        return [*row, self.verdict()]
+from ._result import Result
+from ._table import folded, footnotes, plain_table, table
 
 
 def _console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
-
-
-def _table(*columns: Column | str) -> Table:
-    return Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
 
 
 def _prepare(json: Path | None, plot: Path | None) -> None:
@@ -104,6 +43,7 @@ def _prepare(json: Path | None, plot: Path | None) -> None:
 
 def _progress(*columns: progress.ProgressColumn) -> progress.Progress:
     console = _console(stderr=True)
+    console.quiet = not console.is_terminal  # Older Rich ends even a disabled bar with a new line.
     return progress.Progress(
         *columns,
         progress.TimeElapsedColumn(),
@@ -114,8 +54,8 @@ def _progress(*columns: progress.ProgressColumn) -> progress.Progress:
     )
 
 
-def _run(pairs: Mapping[str, Pair], settings: Mapping[str, Any]) -> list[_Result]:
-    results = [_Result(name) for name in pairs]
+def _run(pairs: Mapping[str, Pair], settings: Mapping[str, Any]) -> list[Result]:
+    results = [Result(name) for name in pairs]
     with _progress(progress.BarColumn(), progress.MofNCompleteColumn()) as bar:
         task = bar.add_task("", total=sum(len(pair.cases) for pair in pairs.values()))
         for result, pair in zip(results, pairs.values(), strict=True):
@@ -131,7 +71,7 @@ def _run(pairs: Mapping[str, Pair], settings: Mapping[str, Any]) -> list[_Result
     return results
 
 
-def _show(results: list[_Result], *, devices: bool) -> None:
+def _show(results: list[Result], *, devices: bool, fold: bool) -> None:
     console = _console()
     for result in results:
         for case, report in result.reports:
@@ -142,16 +82,10 @@ def _show(results: list[_Result], *, devices: bool) -> None:
             else:
                 for part in report.not_reached:
                     console.print(f"{title} did not reach {printable(part)}.", soft_wrap=True)
-    reports = [report for result in results for _, report in result.reports]
-    devices = devices or any(report.device["torch"] != "cpu" for report in reports)
-    numbers = (Column(title, justify="right") for title in ("cases", "worst error", "horizon"))
-    places = ("PyTorch", "JAX") if devices else ()
-    table = _table(Column("optimizer", overflow="fold"), *numbers, *places, "verdict")
-    for result in results:
-        table.add_row(*result.row(devices=devices))
-    console.print(table)
-    if any(r.ok and r.dtype == "float64" and r.max_error > FLOAT64_TOLERANCE for r in reports):
-        console.print("A match above 1e-9 has a looser bound, as for state in lower precision.")
+    rows = folded(results) if fold else results
+    console.print(table(rows, devices=devices))
+    for note in footnotes(rows):
+        console.print(note)
 
 
 def _run_ports(
@@ -181,8 +115,13 @@ def check(
     settings: Mapping[str, Any],
     json: Path | None,
     plot: Path | None,
+    *,
+    fold: bool = False,
 ) -> bool:
-    """Compare every target, and return whether all match. Raise if one cannot run."""
+    """Compare every target, and return whether all match. Raise if one cannot run.
+
+    `fold` is for a run of all our own pairs, whose twins then share a row.
+    """
     ports = {name: target for name, target in targets.items() if isinstance(target, Port)}
     pairs = {name: target for name, target in targets.items() if isinstance(target, Pair)}
     if not pairs and (unused := settings.keys() - {"steps"}):
@@ -195,7 +134,7 @@ def check(
     ok = ok and all(models.values())
     ran = [result for result in results if result.reports]
     if ran:
-        _show(results, devices="device" in settings)
+        _show(results, devices="device" in settings, fold=fold)
     if json:
         reports = [
             {"pair": result.name, "case": case, **report.to_dict()}
@@ -218,8 +157,10 @@ def check(
 
 def list_pairs(pairs: Mapping[str, Any]) -> None:
     """Print each pair with its cases."""
-    table = _table(Column("optimizer", no_wrap=True), Column("cases", justify="right"), "covers")
+    rows = plain_table(
+        Column("optimizer", no_wrap=True), Column("cases", justify="right"), "covers"
+    )
     for name, pair in pairs.items():
         covers = "; ".join(case.description for case in pair.cases)
-        table.add_row(name, str(len(pair.cases)), covers)
-    _console().print(table)
+        rows.add_row(name, str(len(pair.cases)), covers)
+    _console().print(rows)

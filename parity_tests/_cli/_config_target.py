@@ -9,6 +9,7 @@ from optax_ext._config._factories import build_optimizer, peak_rate
 from optax_ext._config._keys import is_switched_off, looks_like_a_setting, squash
 from optax_ext._config._recipe import Recipe, read_recipe
 from optax_ext._config._values import flatten
+from optax_ext._wording import some
 from parity_tests._config_file import read_config
 from parity_tests._extras import require
 from parity_tests._optimizer._pair import Pair
@@ -36,8 +37,7 @@ def config_target(target: str, total_steps: int | None = None) -> Pair:
     unrelated = f"; {count} unrelated key{'s' * (count != 1)} ignored" * bool(count)
     print(printable(f"{target}: {summary}{unrelated}"))
     if outside := _settings_outside(whole, keys):
-        more = f" and {len(outside) - 10} more" if len(outside) > 10 else ""
-        print(printable(f"Outside the section, and not checked: {', '.join(outside[:10])}{more}"))
+        print(printable(f"Outside the section, and not checked: {some(outside, most=10)}"))
     return pair
 
 

@@ -43,15 +43,21 @@ def trainer_pair(config: Mapping[Any, Any], total_steps: int | None) -> tuple[Pa
     warmup, total = arguments.lengths(total_steps, "--total-steps")
     tx = build_optimizer(arguments, warmup, total)
     require("torch")
+    from parity_tests.pairs import torchao
     from parity_tests.pairs._trainer import LEAVES, missing_packages, trainer_objects
 
     if missing := missing_packages():
         raise ValueError(f"it is for Hugging Face's Trainer, so the check needs {missing}")
-    settings: dict[str, Any] = {"leaves": LEAVES, "named": True}
+    leaves = dict(LEAVES)
+    if arguments.optimizer == "adamw_torch_8bit":
+        if torchao.NEEDS:
+            raise ValueError(f"it has 8-bit state, so the check needs {torchao.NEEDS}")
+        leaves["h.0.mlp.weight"] = torchao.LEAVES["tall"]
+    settings: dict[str, Any] = {"leaves": leaves, "named": True}
     if total:
         settings["horizon"] = total
     if 0 < arguments["max_grad_norm"] < math.inf:
-        settings["gradients"] = _around(arguments["max_grad_norm"], LEAVES)
+        settings["gradients"] = _around(arguments["max_grad_norm"], leaves)
     make_torch = partial(trainer_objects, args=_for_trainer(arguments, total), total_steps=total)
     pair = Pair(make_torch, tx, cases=[Case("Trainer")], settings=settings)
     return pair, _summary(arguments, options, warmup, total), arguments.unrelated

@@ -13,12 +13,9 @@ import jax
 import jax.numpy as jnp
 
 from optax_ext._paths import by_path
+from optax_ext._runs._trees import is_weight
 
 Loss = Callable[[Any, Any], Any]
-
-
-def _is_weight(leaf: Any) -> bool:
-    return hasattr(leaf, "shape") and jnp.issubdtype(getattr(leaf, "dtype", int), jnp.inexact)
 
 
 def _with_state(result: Any) -> tuple[Any, Any]:
@@ -44,11 +41,11 @@ class Tree:
             self._collections, self.statistics = model, model.get("batch_stats", {})
             model = model["params"]
         self._whole = model
-        self.params = jax.tree.map(lambda leaf: leaf if _is_weight(leaf) else None, model)
+        self.params = jax.tree.map(lambda leaf: leaf if is_weight(leaf) else None, model)
 
     def _around(self, params: Any) -> Any:
         weights = iter(jax.tree.leaves(params))
-        return jax.tree.map(lambda x: next(weights) if _is_weight(x) else x, self._whole)
+        return jax.tree.map(lambda x: next(weights) if is_weight(x) else x, self._whole)
 
     def _without_dropout(self, method: Any, args: Any, kwargs: Any, context: Any) -> Any:
         self._switch_off(context.module, sys.modules["flax.linen"], object.__setattr__)
@@ -109,7 +106,7 @@ class Equinox(Tree):
             jax.tree.map(without_dropout, model, is_leaf=lambda x: isinstance(x, nn.Dropout))
         )
         # An optimizer's masks must fit this tree, so its dropout is left as it was.
-        self.params = jax.tree.map(lambda leaf: leaf if _is_weight(leaf) else None, model)
+        self.params = jax.tree.map(lambda leaf: leaf if is_weight(leaf) else None, model)
         self.dropout, self._state = rates - {0.0}, state
         nodes = jax.tree.leaves_with_path(model, lambda x: isinstance(x, nn.BatchNorm))
         self._norms = {
@@ -139,7 +136,7 @@ class Equinox(Tree):
         model = self._around(params)
         if self._state is None:
             return _with_state(loss(model, batch))[0], None
-        state = jax.tree.map(lambda x: x.astype(float) if _is_weight(x) else x, self._state)
+        state = jax.tree.map(lambda x: x.astype(float) if is_weight(x) else x, self._state)
         for path, norm in self._norms.items():
             state = state.set(_pair_index(norm), tuple(statistics[path].values()))
             # As if late in a run, when Equinox no longer corrects for the start.
@@ -168,7 +165,7 @@ def taken_apart(model: Any) -> Tree:
         return Equinox(model)
     if equinox and isinstance(_with_state(model)[1], equinox.nn.State):
         return Equinox(*model)
-    if not any(map(_is_weight, jax.tree.leaves(model))):
+    if not any(map(is_weight, jax.tree.leaves(model))):
         raise TypeError(
             "jax_model must be an NNX module, an Equinox module or a tree of parameters, got "
             f"{type(model).__name__}"

@@ -46,9 +46,7 @@ class JaxSide:
         self.mapping = map_model(
             source, weights, self.model.statistics, problems=problems, **naming
         )
-        if problems:
-            lines = "".join(f"\n  - {problem}" for problem in dict.fromkeys(problems))
-            raise ValueError(f"PyTorch's weights cannot be copied into the JAX model:{lines}")
+        problems.refuse("PyTorch's weights cannot be copied into the JAX model")
         self._programs: dict[str, Program] = {}
 
     def tree(self, leaves: Mapping[str, Any], like: Any, xp: ModuleType = np) -> Any:

@@ -25,6 +25,8 @@ _REARRANGING = {"reshape", "transpose", "squeeze", "broadcast_in_dim", "convert_
 _SCATTERS = {
     f"scatter-{name}": getattr(jax.lax, name) for name in ("add", "sub", "mul", "min", "max")
 }
+# Older versions of JAX have it in `jax.core`.
+_inner_jaxprs = (core if hasattr(core, "jaxprs_in_params") else jax.core).jaxprs_in_params
 
 
 def _dot(a: Any, b: Any, *, dimension_numbers: Any, **_: Any) -> Any:
@@ -131,14 +133,16 @@ def _bind(equation: Any, inputs: list[Any]) -> Any:
     name, params = equation.primitive.name, equation.params
     if name in _SCATTERS and _is_float(inputs[0]):
         params = params | {"update_jaxpr": _combiner(name)}
-    holds_code = any(core.jaxprs_in_params(params)) and name not in _SCATTERS
+    holds_code = any(_inner_jaxprs(params)) and name not in _SCATTERS
     if holds_code or any(word in name for word in ("bitcast", "callback", "ffi", "linear_solve")):
         pairs = zip(inputs, equation.invars, strict=True)
         inputs = [x.astype(v.aval.dtype) if isinstance(x, np.ndarray) else x for x, v in pairs]
     else:
         params = {k: _wide(v) if isinstance(v, np.dtype) else v for k, v in params.items()}
+    bound = equation.primitive.get_bind_params(params)
+    functions, params = bound if isinstance(bound, tuple) else ((), bound)  # A pair in older JAX.
     with equation.ctx.manager:
-        return equation.primitive.bind(*inputs, **equation.primitive.get_bind_params(params))
+        return equation.primitive.bind(*functions, *inputs, **params)
 
 
 @dataclasses.dataclass
@@ -233,7 +237,7 @@ def _is_key(value: Any) -> bool:
 def _sites(jaxpr: Any, within: tuple[Any, ...] = ()) -> Iterator[Site]:
     for equation in jaxpr.eqns:
         yield Site((*within, equation))
-        for inner in core.jaxprs_in_params(equation.params):
+        for inner in _inner_jaxprs(equation.params):
             yield from _sites(inner, (*within, equation))
 
 

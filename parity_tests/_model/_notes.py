@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import torch
 
-from optax_ext.interop._problems import some
+from optax_ext._wording import some
 
 from ._torch_tape import Tape
 from ._trials import Bench

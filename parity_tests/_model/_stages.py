@@ -17,7 +17,7 @@ from ._jaxpr import host_platform
 from ._last_position import aligned_trial
 from ._search import Search
 from ._statistics import check_statistics
-from ._trials import COARSE, HUGE, LARGE, PERTURBED, SMALL, Bench, Comparison, Trial
+from ._trials import COARSE, HUGE, LARGE, PERTURBED, SMALL, Bench, Comparison, TorchRun, Trial
 from ._twins import gap, norm
 from ._update import Update, UpdateStage
 
@@ -48,10 +48,9 @@ def _gradient_errors(comparison: Comparison) -> dict[str, float]:
     }
 
 
-def _first_look(trial: Trial) -> list[str]:
-    """Refuse a PyTorch loss that is random, and return the notes that one run gives."""
+def _first_look(trial: Trial, run: TorchRun) -> list[str]:
+    """Refuse a PyTorch loss that is random, and return the notes that the last run gives."""
     bench = trial.bench
-    run = trial.torch({}, None, backward=False)
     if run.tape.random and abs(
         trial.torch({}, None, backward=False, seed=1).loss - run.loss
     ) > 1e-12 * abs(run.loss):
@@ -70,10 +69,9 @@ def _first_look(trial: Trial) -> list[str]:
     ]
 
 
-def _has_cap(trial: Trial) -> bool:
+def _has_cap(run: TorchRun) -> bool:
     """Whether PyTorch bounds some value, which usual weights may never bring to the bound."""
-    operations = trial.torch({}, backward=False).tape.operations
-    return any(each.name.rstrip("_") in _CAPS for each in operations)
+    return any(each.name.rstrip("_") in _CAPS for each in run.tape.operations)
 
 
 def run_stages(bench: Bench, batches: list[Any], update: UpdateStage | None) -> ModelReport:
@@ -82,12 +80,13 @@ def run_stages(bench: Bench, batches: list[Any], update: UpdateStage | None) -> 
     given = [aligned_trial(bench, batch, number) for number, batch in enumerate(batches)]
     perturbed = [Trial(bench, PERTURBED, x.batch, i, x.lengths) for i, x in enumerate(given)]
     small, large = (Trial(bench, x, batches[0], 0, given[0].lengths) for x in (SMALL, LARGE))
-    notes = _first_look(given[0])
+    first_run = given[0].torch({}, None, backward=False)
+    notes = _first_look(given[0], first_run)
     if given[0].jax.loss == perturbed[0].jax.loss == small.jax.loss and given[0].jax.is_finite:
         raise ValueError(
             "jax_loss does not depend on the model that it is given: use its first argument"
         )
-    huge = [Trial(bench, HUGE, batches[0], 0, given[0].lengths)] * _has_cap(given[0])
+    huge = [Trial(bench, HUGE, batches[0], 0, given[0].lengths)] * _has_cap(first_run)
     search = Search([perturbed[0], small, *perturbed[1:], large, *huge, *given]).run()
     assert search.first
     stages, findings = ["forward"], merged(search.faults)

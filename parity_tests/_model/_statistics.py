@@ -117,5 +117,5 @@ def _momentum_text(ours: float, theirs: float) -> str:
         return "PyTorch updates the running statistics, and JAX leaves them as they were."
     return (
         f"the batch gets a share of {ours:g} of the running statistics in PyTorch, and {theirs:g} "
-        f"in JAX. There momentum is the share kept, so write {1 - ours:g} for {1 - theirs:g}."
+        f"in JAX, whose momentum is the share kept. So write {1 - ours:g} for {1 - theirs:g}."
     )

@@ -82,6 +82,7 @@ def compare(
         device: A PyTorch device. JAX uses the same GPU if it can, and otherwise the CPU.
         leaves: Replaces the built-in leaves: names to shapes (tuples) or starting values.
             A shape starts at zero if its name holds "zero"; "tiny" gets gradients near 1e-7.
+            Two of the built-in ones are enlarged if either side has 8-bit state.
         gradients: Replaces the built-in gradients: `(params, step) -> grads`, NumPy dicts.
         model: A `torch.nn.Module` to take leaves and gradients from. A copy is trained.
         loss: `(model, batch) -> scalar tensor`.
@@ -109,9 +110,10 @@ def compare(
 
     from ._ahead._look import Outlook, look_ahead, unused_parts
     from ._diagnose import find_causes
+    from ._eight_bit import LARGE_LEAVES
     from ._lanes import check_device, run
     from ._model_gradients import ModelProblem, own_rng, seed_torch
-    from ._runners import Sides
+    from ._runners import Sides, quantizes
     from ._twin import twin_to_suggest
 
     if not callable(make_torch):
@@ -146,7 +148,11 @@ def compare(
             stream = problem.stream(batches, count, seed, repeat=steps is not None)
         else:
             rng = np.random.default_rng(seed)
-            start = starting_point(LEAVES if leaves is None else leaves, rng)
+            if leaves is None:
+                usual = {name: np.ones(shape) for name, shape in LEAVES.items()}
+                is_quantized = quantizes(sides, usual, dtype, str(device))
+                leaves = LEAVES | LARGE_LEAVES if is_quantized else LEAVES
+            start = starting_point(leaves, rng)
             stream = itertools.repeat(gradients or bowl(start, rng), count)
         bounds, real = (tolerance, min_tolerance), model is not None
         outcome = run(sides, start, stream, count, dtype, device, *bounds, share_gradients=real)
@@ -157,9 +163,10 @@ def compare(
             outlook = Outlook(findings=find_causes(outcome) if diagnose else [])
         elif horizon or (horizon is None and diagnose):
             allowed = min_tolerance if tolerance is None else tolerance
-            outlook = look_ahead(outcome.exact, horizon and int(horizon), allowed, is_model=real)
+            horizon = horizon and int(horizon)
+            outlook = look_ahead(outcome.exact, dtype, horizon, allowed, is_model=real)
         else:
-            outlook = Outlook(not_reached=unused_parts(outcome.exact))
+            outlook = Outlook(not_reached=unused_parts(outcome.exact, dtype))
 
     return Report(
         max_error=record.max_error,

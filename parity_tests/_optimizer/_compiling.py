@@ -5,13 +5,22 @@ from typing import Any
 
 import jax
 
+_QUICK = {
+    "xla_backend_optimization_level": 0,
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_cpu_parallel_codegen_split_count": 1,  # Each part costs more to set up than to compile.
+}
+
+
+def _is_known(name: str, value: Any) -> bool:
+    try:
+        jax.jit(lambda: None, compiler_options={name: value}).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
 
 @functools.cache
-def quick_options() -> dict[str, Any] | None:
-    """Return XLA options that compile four times as fast, where this version knows them."""
-    options = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
-    try:
-        jax.jit(lambda: None, compiler_options=options).lower().compile()
-    except jax.errors.JaxRuntimeError:
-        return None
-    return options
+def quick_options() -> dict[str, Any]:
+    """Return XLA options that compile several times as fast, of those that this version knows."""
+    return {name: value for name, value in _QUICK.items() if _is_known(name, value)}

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import torch
 
+from ._eight_bit import optax_slots, settle_ties, torch_slots
 from ._grain import Grain
 from ._judge import SHADOW_TOLERANCE, Both, Floor, Meter, Record, epsilon
 from ._problem import Arrays, Gradients, Packing
@@ -68,6 +69,8 @@ class Lane:
         """Take step number `step`, counted from 1, and return each leaf's error."""
         self.torch.step(step - 1, gradient, evaluate)
         self.optax.step(step - 1, gradient, evaluate)
+        if coded := torch_slots(self.torch.optimizers, self.torch.params):
+            settle_ties(coded, optax_slots(self.optax.state))
         self.now = Both(self.torch.values(), self.optax.values())
         for side, values in self.weights().items():
             if side not in self.moved and (values != self.start).any():
@@ -119,11 +122,20 @@ class _ExactJudge:
             stored = epsilon(lane.torch.state_dtype()), epsilon(lane.optax.state_dtype())
             narrow = [each for each in stored if each <= epsilon(dtype)]
             self.least = max(least, SHADOW_TOLERANCE, *narrow)
-        if measure and (shared := lane.shared_precision()) != "float64":
+        self.float32_error = lane.torch.float32_error if measure else 0.0
+        if measure and not self.float32_error and (shared := lane.shared_precision()) != "float64":
             self.grain = Grain(lane.torch, lane.meter, shared, steps)
 
     def add(self, step: int, errors: np.ndarray, gradient: np.ndarray, at: GradientAt) -> None:
         record, grain = self.lane.record, self.grain
+        if self.float32_error:
+            # Each step also rounds the weights to float32, and a scheduler may so round the rate.
+            meter = self.lane.meter
+            with np.errstate(all="ignore"):
+                sizes = 1 + meter.packing.norms(self.lane.now.torch) / meter.distance
+            allowed = self.float32_error + step * epsilon("float32") * sizes
+            record.add(step, errors, np.fmax(allowed, self.least))
+            return
         if grain is None:
             record.add(step, errors, self.least)
             return

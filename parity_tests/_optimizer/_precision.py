@@ -1,6 +1,6 @@
 """The coarsest dtype that a step computes in, whatever the dtype of the weights."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -29,14 +29,18 @@ class TorchDtypes(TorchFunctionMode):
         return result
 
 
-def jaxpr_dtypes(jaxpr: Any) -> Iterator[str]:
-    """Yield the dtype of every array in a JAX program, and each one that it rounds to."""
+def jaxpr_dtypes(jaxpr: Any, apart_from: Container[tuple[int, ...]]) -> Iterator[str]:
+    """Yield the dtype of every array in a JAX program, and each one that it rounds to.
+
+    Scalars are left out, and so are arrays of the given shapes.
+    """
     for equation in jaxpr.eqns:
         arrays = [v.aval for v in equation.outvars if getattr(v.aval, "size", 0) > 1]
+        arrays = [array for array in arrays if array.shape not in apart_from]
         yield from (str(array.dtype) for array in arrays)
         if arrays and (bits := equation.params.get("mantissa_bits")):
             yield from (name for name, epsilon in EPSILONS.items() if epsilon == 2.0**-bits)
         for value in equation.params.values():
             for inner in value if isinstance(value, tuple) else [value]:
                 if hasattr(inner, "eqns"):
-                    yield from jaxpr_dtypes(inner)
+                    yield from jaxpr_dtypes(inner, apart_from)

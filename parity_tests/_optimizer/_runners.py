@@ -13,9 +13,13 @@ import numpy as np
 import optax
 import torch
 
+from optax_ext._packing import Pack
+from optax_ext._wording import some
+
 from ._compiling import quick_options
+from ._eight_bit import float32_error, has_eight_bits, is_torchaos, too_small_to_quantize
 from ._precision import TorchDtypes, coarsest, jaxpr_dtypes
-from ._problem import Gradients, Packing
+from ._problem import Arrays, Gradients, Packing
 from ._torch_objects import optimizers_and_schedulers, step_scheduler
 
 GradientAt = Callable[[np.ndarray], np.ndarray]
@@ -35,6 +39,19 @@ class Sides:
     optax_hook: Callable[..., Any] | None = None
     step_args: Mapping[str, Any] = field(default_factory=dict)
     update_args: Mapping[str, Any] = field(default_factory=dict)
+
+    def init(self, params: Mapping[str, Any]) -> Any:
+        """Call `tx.init`. An error says what it was given, since the user never made that tree."""
+        try:
+            return self.tx.init(params)
+        except Exception as error:
+            names = some(list(params))
+            error.add_note(
+                f"The checker called tx.init on a flat dict of leaves ({names}). If tx has masks "
+                "or groups for another tree, name its leaves with leaves= or model=. For a nested "
+                "tree, give tx and both models to compare_models."
+            )
+            raise
 
 
 def rounded(vector: np.ndarray, dtype: str) -> np.ndarray:
@@ -83,6 +100,11 @@ class TorchRunner:
         """The parameter groups of all optimizers."""
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
+    @property
+    def float32_error(self) -> float:
+        """The share of a step that is lost by computing in float32 for any weights, or else 0."""
+        return float32_error(self.optimizers)
+
     def _tensors(self, vector: np.ndarray) -> dict[str, torch.Tensor]:
         """Split the vector on the device, since a GPU is waited for after every transfer."""
         dtype = getattr(torch, self.dtype)
@@ -103,7 +125,12 @@ class TorchRunner:
         self.rate = max(float(group.get("lr") or 0) for group in self.groups)
         closure = [lambda: self._set_gradient(gradient_at(self.values()))] if sides.closure else []
         dtypes = TorchDtypes()
-        with contextlib.nullcontext() if self._has_stepped else dtypes:
+        # torchao would compile its step for each shape and dtype, which takes minutes in all.
+        is_eager = any(map(is_torchaos, self.optimizers))
+        with (
+            torch.compiler.set_stance("force_eager") if is_eager else contextlib.nullcontext(),
+            contextlib.nullcontext() if self._has_stepped else dtypes,
+        ):
             for optimizer in self.optimizers:
                 optimizer.step(*closure, **sides.step_args)
         self.precision, self._has_stepped = coarsest([self.precision, *dtypes.seen]), True
@@ -162,7 +189,7 @@ class OptaxRunner:
         self.device = device or jax.devices("cpu")[0]
         is_small = self.device.platform == "cpu" and packing.sizes.sum() < 100_000
         jit = functools.partial(jax.jit, compiler_options=quick_options() if is_small else None)
-        self._init = jit(lambda vector: sides.tx.init(packing.split(vector)))
+        self._init = jit(lambda vector: sides.init(packing.split(vector)))
         self._advance = jit(self._update)
         self._wide_counters = dtype == "float64"
         self._signature: Any = None
@@ -240,7 +267,7 @@ class OptaxRunner:
     def precision(self) -> str:
         """The coarsest dtype of any array in a step. It is known once a step has been taken."""
         program = self._advance.trace(*self._signature).jaxpr
-        return coarsest([self.dtype, *jaxpr_dtypes(program)])
+        return coarsest([self.dtype, *jaxpr_dtypes(program, self._packs_of_scalars())])
 
     def values(self) -> np.ndarray:
         """Return a copy of the parameters."""
@@ -252,7 +279,13 @@ class OptaxRunner:
 
     def state_dtype(self) -> str:
         """Return the coarsest dtype among the state's arrays, scalars aside."""
-        return coarsest(str(leaf.dtype) for leaf in jax.tree.leaves(self.state) if leaf.ndim)
+        scalars = {(), *self._packs_of_scalars()}
+        return coarsest(str(x.dtype) for x in jax.tree.leaves(self.state) if x.shape not in scalars)
+
+    def _packs_of_scalars(self) -> set[tuple[int, ...]]:
+        """Return their shapes. They stack placeholders, which are float32 in a run of any dtype."""
+        nodes = jax.tree.leaves(self.state, lambda node: isinstance(node, Pack))
+        return {x.rows.shape for x in nodes if isinstance(x, Pack) and x.rows.ndim == 1}
 
 
 def resized(
@@ -272,12 +305,26 @@ def resized(
 def shrunk(torch: TorchRunner, optax: OptaxRunner) -> tuple[TorchRunner, OptaxRunner]:
     """Return these runners if they are small, or else ones whose long axes are shorter."""
     shapes = torch.packing.shapes
-    if torch.packing.sizes.sum() <= _MAX_PROBE_WEIGHTS:
-        return torch, optax
-    sizes = sorted({size for shape in shapes.values() for size in shape})
-    long = [size for size in sizes if size > 16]
-    short = {size: 17 + long.index(size) if size > 16 else size for size in sizes}  # In order.
-    return resized(torch, optax, {k: tuple(short[n] for n in s) for k, s in shapes.items()})
+    if torch.packing.sizes.sum() > _MAX_PROBE_WEIGHTS:
+        sizes = sorted({size for shape in shapes.values() for size in shape})
+        long = [size for size in sizes if size > 16]
+        short = {size: 17 + long.index(size) if size > 16 else size for size in sizes}  # In order.
+        shapes = {k: tuple(short[n] for n in s) for k, s in shapes.items()}
+    if has_eight_bits(torch.optimizers, optax.state):
+        shapes = too_small_to_quantize(shapes)
+    return (torch, optax) if shapes == torch.packing.shapes else resized(torch, optax, shapes)
+
+
+def quantizes(sides: Sides, start: Arrays, dtype: str, device: str) -> bool:
+    """Whether either side has 8-bit state for leaves that are large enough."""
+    packing = Packing(start)
+    runner = TorchRunner(sides, packing, dtype, device)
+    runner.reset(packing.flatten(start))
+    with jax.enable_x64(dtype == "float64"):
+        leaves = {
+            name: jax.ShapeDtypeStruct(x.shape, jnp.dtype(dtype)) for name, x in start.items()
+        }
+        return has_eight_bits(runner.optimizers, jax.eval_shape(sides.init, leaves))
 
 
 def gradient_at(gradients: Gradients, packing: Packing, step: int) -> GradientAt:

@@ -44,9 +44,10 @@ def _draw(axes: Axes, title: str, report: Results) -> None:
     axes.locator_params("x", integer=True)
     axes.grid(alpha=0.25)
     lines, labels = zip(*legend, strict=True)
-    box = axes.legend(lines, labels, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
-    for text in box.get_texts():
-        text.set(parse_math=False, fontsize="small")
+    blanks = [""] * len(lines)  # Older Matplotlib would drop a label that begins with "_".
+    box = axes.legend(lines, blanks, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    for text, label in zip(box.get_texts(), labels, strict=True):
+        text.set(text=label, parse_math=False, fontsize="small")
 
 
 def save_plot(reports: Mapping[str, Results | ModelResults], path: str | os.PathLike[str]) -> None:

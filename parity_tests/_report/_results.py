@@ -33,6 +33,7 @@ class Kind(enum.StrEnum):
     ALGORITHM = "Different algorithms"
     CLOSURE = "Closure"
     ROUNDING = "Rounding"
+    QUANTIZATION = "8-bit state"
     NOT_FINITE = "Not finite"
     NO_MOVEMENT = "No movement"
     PADDING = "Padding"

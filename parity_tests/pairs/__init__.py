@@ -29,7 +29,7 @@ def left_out() -> dict[str, str]:
 
 
 def load_pairs() -> dict[str, Pair]:
-    """Return every pair, by name. Those of `huggingface` are left out without transformers."""
+    """Return every pair, by name. Those that need a missing library are left out."""
     pairs: dict[str, Pair] = {}
     for name, module in _modules().items():
         if not getattr(module, "NEEDS", None):

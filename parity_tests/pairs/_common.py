@@ -1,5 +1,6 @@
 """What the pairs of optax_ext and torch_ref share. Cases spell their options as Optax does."""
 
+import importlib.util
 import inspect
 import math
 import re
@@ -36,6 +37,14 @@ TORCH_NAMES = {
     "total_steps": "t_total",
     "ends": "lr_ends",
 }
+
+
+def is_installed(name: str) -> bool:
+    """Whether a package is there. It is not imported."""
+    try:
+        return importlib.util.find_spec(name) is not None
+    except ModuleNotFoundError:
+        return False
 
 
 def matrices(params: Mapping[str, Any]) -> dict[str, bool]:

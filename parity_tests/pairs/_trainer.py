@@ -1,11 +1,12 @@
 """What the Hugging Face Trainer builds for some parameters, built by the Trainer's own methods."""
 
 import functools
-import importlib.util
 from collections.abc import Mapping
 from typing import Any
 
 import torch
+
+from parity_tests.pairs._common import is_installed
 
 # Leaves of a PyTorch model, by name. `ln_1` is an nn.LayerNorm, and the others are plain modules.
 LEAVES = {
@@ -23,15 +24,8 @@ LEAVES = {
 
 def missing_packages() -> str | None:
     """What to say, if the Trainer is not installed. Nothing is imported."""
-    missing = [name for name in ("transformers", "accelerate") if not _is_installed(name)]
+    missing = [name for name in ("transformers", "accelerate") if not is_installed(name)]
     return f"{' and '.join(missing)}: pip install 'optax-ext[hub]'" if missing else None
-
-
-def _is_installed(name: str) -> bool:
-    try:
-        return importlib.util.find_spec(name) is not None
-    except ModuleNotFoundError:
-        return False
 
 
 def _model(params: Mapping[str, torch.nn.Parameter]) -> torch.nn.Module:

@@ -56,6 +56,7 @@ def _optimizer(name: str, *cases: Case, **settings: Any) -> Pair:
         cycle: bool = False,
         weight_decay_mask: Callable[[Params], Mapping[str, bool]] | None = None,
         state_dtype: Any = None,
+        like_torchao: bool = True,
         pack: bool = False,
         **options: Any,
     ) -> Any:
@@ -206,6 +207,8 @@ def _clipping(name: str, *cases: Case) -> Pair:
 
 
 _ADAM: dict[str, Any] = dict(learning_rate=0.01, b1=0.8, b2=0.95, eps=1e-6)
+# Float state ignores the second.
+_AMSGRAD: dict[str, Any] = dict(amsgrad=True, like_torchao=False)
 _DECOUPLED: dict[str, Any] = dict(_ADAM, weight_decay=0.1, decoupled_weight_decay=True)
 _CYCLED = (_ascent(cycle=True), _float32_state(), packed())
 _TRIANGLES: dict[str, dict[str, Any]] = {
@@ -229,8 +232,8 @@ _PAIRS = {
         _float32_state(momentum=0.9),
         packed(momentum=0.9),
     ),
-    "adam": _optimizer("Adam", _case("AMSGrad, decoupled", **_DECOUPLED, amsgrad=True), *_CYCLED),
-    "adamw": _optimizer("AdamW", _case("AMSGrad", **_ADAM, amsgrad=True), *_CYCLED),
+    "adam": _optimizer("Adam", _case("AMSGrad, decoupled", **_DECOUPLED, **_AMSGRAD), *_CYCLED),
+    "adamw": _optimizer("AdamW", _case("AMSGrad", **_ADAM, **_AMSGRAD), *_CYCLED),
     "adamax": _optimizer("Adamax", _case("other numbers", **_ADAM), *_CYCLED),
     "nadam": _optimizer("NAdam", _case("decoupled", **_DECOUPLED, momentum_decay=0.1), *_CYCLED),
     "radam": _optimizer("RAdam", _case("decoupled", **_DECOUPLED), *_CYCLED),

@@ -21,6 +21,7 @@ from optax_ext.huggingface._schedules import CURVES
 from parity_tests import Case
 from parity_tests.pairs.huggingface import PAIRS
 from parity_tests.suite.mutation import mutate
+from parity_tests.suite.older_versions import multi_steps
 from parity_tests.suite.ours import assert_ok, bound
 
 ADAFACTOR, SCHEDULER, OPTIMIZER = PAIRS.values()
@@ -323,9 +324,7 @@ def test_a_whole_run_of_the_trainer_with_accumulation(optim, tmp_path, x64):
     data = [{"x": x, "labels": y} for x, y in zip(xs, ys, strict=True)]
     assert transformers.Trainer(model, args, train_dataset=data).train().global_step == 16
 
-    tx = optax.MultiSteps(
-        huggingface.get_optimizer(args, total_steps=16), 3, accumulator_dtype=float
-    )
+    tx = multi_steps(huggingface.get_optimizer(args, total_steps=16), 3)
     params, state, update = start, tx.init(start), jax.jit(tx.update)
     for k in 4 * list(range(0, 24, 2)):
         grads = jax.grad(loss)(params, xs[k : k + 2].numpy(), ys[k : k + 2].numpy())

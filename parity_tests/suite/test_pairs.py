@@ -90,7 +90,7 @@ def test_both_sides_refuse_bad_input(pair, case):
 def exported_optimizers():
     """The exports that take a learning rate, and the wrapper `sam`."""
     exports = {name: getattr(optax_ext, name) for name in optax_ext.__all__}
-    functions = {name: export for name, export in exports.items() if callable(export)}
+    functions = {name: export for name, export in exports.items() if inspect.isfunction(export)}
     return [n for n, f in functions.items() if "learning_rate" in defaults(f)] + ["sam"]
 
 
@@ -126,3 +126,9 @@ def test_every_name_in_the_config_has_a_case():
             optax_ext.get_optimizer({"optimizer": "lion", key: "?"})
         names = str(error.value).split("one of ")[1].split(", got")[0].split(", ")
         assert {config.get(key, "constant") for config in configs} | {"constant"} >= set(names)
+
+
+def test_a_pack_of_float32_placeholders_does_not_loosen_the_tolerance():
+    pair = load_pairs()["huggingface.adafactor"]
+    packed = next(case for case in pair.cases if case.description == "packed")
+    assert max(map(max, pair.compare(packed, steps=3, horizon=0).tolerances.values())) < 1e-8

@@ -36,9 +36,9 @@ ERRORS = {
         "group['eps']",
     ),
     ("prodigy", "bias", "the old d in the step"): (
-        "_prodigy.Prodigy.step",
-        "_DESCEND.run(part.rows, part.group, part.group, new_d, a)",
-        "_DESCEND.run(part.rows, part.group, part.group, d, a)",
+        "_prodigy._adam",
+        "_descend(param, grad, m, v, group, next_d, a)",
+        "_descend(param, grad, m, v, group, d, a)",
     ),
     ("prodigy", "sliced", "sliced by column"): ("_prodigy._sliced", "x.flatten", "x.t().flatten"),
     ("adafactor_bv", "early", "the wrong axis"): (
@@ -65,7 +65,7 @@ ERRORS = {
     ),
     ("adamw_scale", "AMSGrad", "eps inside the root"): (
         "_adamw_scale._adamw",
-        "v.sqrt() + operand(root * group['eps'], v)",
+        "shift_(v.sqrt(), root * group['eps'])",
         "(v + root**2 * group['eps']).sqrt()",
     ),
     ("adamw_scale", "AMSGrad", "factor not capped"): (

@@ -14,10 +14,11 @@ import torch
 from benchmarks.porting_table import PORTS, errors
 from optax_ext import torch_optim
 from optax_ext.torch_optim import _muon
-from parity_tests import assert_parity, compare
+from parity_tests import Case, assert_parity, compare
 from parity_tests._optimizer._problem import bowl, starting_point
 from parity_tests._optimizer._runners import Sides, TorchRunner
 from parity_tests.pairs.torch_optim import PAIRS
+from parity_tests.suite.older_versions import muon_adjusts_by
 from parity_tests.suite.one_side import trajectory
 from parity_tests.suite.ours import bound
 
@@ -55,7 +56,9 @@ def test_close_in_float32(name):
     assert name == "muon" or report.floor_multiple < 8
 
 
-@pytest.mark.parametrize("name", sorted({*torch_optim.__all__} - {"report_metric"}))
+@pytest.mark.parametrize(
+    "name", [x for x in torch_optim.__all__ if x.islower() and x != "report_metric"]
+)
 def test_a_case_varies_every_option(name):
     varied = {key for case in PAIRS[f"torch_optim.{name}"].cases for key in case.options}
     options = set(inspect.signature(getattr(torch_optim, name)).parameters)
@@ -77,6 +80,8 @@ def test_options_and_defaults_are_pytorchs(name):
         wanted["eps1"], wanted["eps2"] = wanted.pop("eps")
     if wanted.get("momentum") == 0:
         wanted["momentum"] = None
+    if name in ("adam", "adamw"):
+        wanted["like_torchao"] = True
     assert defaults(getattr(torch_optim, name)) == wanted | {"pack": False}
 
 
@@ -100,6 +105,16 @@ def test_muon_is_exact_but_for_its_bfloat16(index, monkeypatch):
     pair = PAIRS["torch_optim.muon"]
     leaves = {"tall": (6, 4), "wide": (3, 5), "tiny": (2, 3)}
     report = pair.compare(pair.cases[index], leaves=leaves, tolerance=1e-9, diagnose=False)
+    assert report.ok, report
+
+
+@pytest.mark.skipif(not muon_adjusts_by("spectral_unclamped"), reason="it came with PyTorch 2.14")
+def test_muon_with_the_unclamped_adjustment(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    monkeypatch.setattr(_muon, "_narrow", lambda x: x)
+    case = Case("", {"adjust_lr_fn": "spectral_unclamped"})
+    leaves = {"tall": (6, 4), "wide": (3, 5)}
+    report = PAIRS["torch_optim.muon"].compare(case, leaves=leaves, tolerance=1e-9, diagnose=False)
     assert report.ok, report
 
 

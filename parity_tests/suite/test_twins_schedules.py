@@ -12,6 +12,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from optax_ext import torch_optim
+from parity_tests.suite.older_versions import skips_an_empty_stage
 
 pytestmark = pytest.mark.real_compiler
 
@@ -152,6 +153,8 @@ def test_one_cycle_skips_a_phase_of_no_length():
 
 @pytest.mark.parametrize("milestones", [[3, 10, 20, 29, 41, 50, 60], [0, 4, 4, 30, 31, 32, 49]])
 def test_sequential(milestones):
+    if milestones[0] == 0 and not skips_an_empty_stage():
+        milestones = [1, *milestones[1:]]  # This PyTorch has no stage of no steps.
     parts = {
         "linear_lr": dict(start_factor=0.1),
         "cosine_annealing_lr": dict(T_max=9),

@@ -19,7 +19,7 @@ from benchmarks.speed._torch_side import TorchSide
 from parity_tests import assert_parity
 from tests.optimizer_table import TABLE
 
-PAGE = Path(__file__).parents[2] / "docs" / "performance.md"
+PAGE = Path(__file__).parents[2] / "docs" / "figures" / "performance.md"
 
 
 def tables(text):
@@ -35,7 +35,7 @@ def test_every_optimizer_is_measured():
     assert set(TABLE) == set(TIMED) - {"prodigy_slice_11"}
     with_reference = {name for name, match in MATCHES.items() if match.reference}
     assert with_reference == {name for name in TIMED if "." not in name}
-    assert set(MATCHES) - set(TIMED) == {"sam", "master_weights"}
+    assert set(MATCHES) - set(TIMED) == {"sam", "master_weights", "stochastic_rounding"}
     assert len(ON_MANY_LEAVES) == 8
 
 
@@ -49,9 +49,9 @@ def test_the_models_have_their_stated_sizes():
 def test_a_quick_run_fills_the_tables_of_the_page(tmp_path):
     speed.main(["--quick", "--optimizers", "lion", "torch_optim.adamw", "--out", str(tmp_path)])
     found = tables((tmp_path / "speed.md").read_text(encoding="utf-8"))
-    assert [len(rows) - 1 for rows in found] == [1, 1, 2, 2, 2, 2, 2]
+    assert [len(rows) - 1 for rows in found] == [1, 1, 2, 2, 2, 2, 2, 2]
     assert all(cell for rows in found for row in rows for cell in row)
-    found[4][0][1:3] = "500 leaves, s", "2,000 leaves, s"
+    found[5][0][1:3] = "500 leaves, s", "2,000 leaves, s"
     shown = tables(PAGE.read_text(encoding="utf-8"))
     assert all(rows[0] in [table[0] for table in shown] for rows in found)
     data = json.loads((tmp_path / "speed.json").read_text())
@@ -74,6 +74,13 @@ def test_the_tables_follow_from_the_figures():
     leaf = 2 * 2048**2
     parts = {
         "base": {"lion": dict(ours=figures(0.07, 3), stock=figures(0.1, 2), add=figures(0.03))},
+        "memory": {
+            "lion": {
+                "float32": figures(2),
+                "8bit": Figures(28_000_000, 56_000_000, 1, [6.0]),
+                "rounding": figures(3),
+            }
+        },
         "many": {"lion": dict(packed=figures(1, 2), unpacked=figures(5, 4), stock=figures(4, 5))},
         "growth": {"lion": dict(few=figures(1, 2), many=figures(1, 11))},
         "torch_ref, Many": {"lion": paths(figures(2), figures(1.8), figures(1))},
@@ -82,6 +89,7 @@ def test_the_tables_follow_from_the_figures():
     found = tables(_report.markdown(parts, MODELS | OTHERS, {"Cores": "2"}))
     assert [rows[1][1:] for rows in found[1:]] == [
         ["`lion`", "70.0", "**0.70**", "0.6", "1.40", "1.50", "0.00, 0.00"],
+        ["1.01", "3.00", "2.01", "1.50"],
         ["4000.0", "5.0", "0.25", "**0.40**", "1.25", "0.80"],
         ["2.0", "11.0", "**5.50**"],
         ["lion-pytorch", "Many", "2000.0", "**0.90**", "0.50", "0.8"],

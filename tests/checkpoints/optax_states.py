@@ -2,10 +2,19 @@
 
 from functools import partial
 
+import jax
+
 import optax_ext
 from tests.checkpoints import FORMAT_1
 from tests.checkpoints.flax_files import serialized
-from tests.optax_ext.problem import OPTIMIZERS, TRANSFORMS, alike_params, make_params, run
+from tests.optax_ext.problem import (
+    OPTIMIZERS,
+    TRANSFORMS,
+    alike_params,
+    large_params,
+    make_params,
+    run,
+)
 
 
 def _after_a_cut():
@@ -20,6 +29,10 @@ CASES = {
         for name in [*OPTIMIZERS, "prodigy-sliced", "sam", "master_weights", "in_layout"]
     },
     "torch_optim.reduce_lr_on_plateau": _after_a_cut,
+    # Its later steps pin the noise. Lion's do not depend on the last bit of the arithmetic.
+    "stochastic_rounding": lambda: optax_ext.stochastic_rounding(
+        optax_ext.lion(0.05, state_dtype="bfloat16"), jax.random.key(0)
+    ),
     "config-adamw_scale": lambda: optax_ext.get_optimizer({"optimizer": "adamw_scale"}),
     "huggingface.get_optimizer": lambda: optax_ext.huggingface.get_optimizer({}, total_steps=9),
     # One for each form of state: plain trees, slices, row statistics, and trees that are None.
@@ -27,6 +40,10 @@ CASES = {
         f"{name}-packed": partial(TRANSFORMS[name], pack=True)
         for name in ("sophia_g", "prodigy-sliced", "adafactor_bv", "torch_optim.adamw")
     },
+    "torch_optim.adamw-8bit": partial(TRANSFORMS["torch_optim.adamw"], state_dtype="8bit"),
+    "prodigy-sliced-8bit-packed": partial(
+        TRANSFORMS["prodigy-sliced"], state_dtype="8bit", pack=True
+    ),
 }
 
 
@@ -35,9 +52,13 @@ def path(name):
 
 
 def start(name):
+    if name.endswith("-8bit"):
+        return large_params()
+    if name.endswith("-8bit-packed"):
+        return {"a": large_params()["ragged"], "b": -large_params()["ragged"]}
     if name.endswith("-packed"):
         return alike_params()
-    return make_params("float16" if name == "master_weights" else None)
+    return make_params({"master_weights": "float16", "stochastic_rounding": "bfloat16"}.get(name))
 
 
 def contents(name):

@@ -2,6 +2,7 @@
 
 import io
 import tempfile
+import warnings
 import zipfile
 from pathlib import Path
 
@@ -71,13 +72,30 @@ def _packed():
     return interop.to_optax(model, optimizer).packed()
 
 
-CASES = {"several": _several, "sam_by_epoch": _sam_by_epoch, "packed": _packed}
+def _eight_bit():
+    """The weight's state is quantised, in PyTorch's layout, and the bias's is bfloat16."""
+    from torchao.optim import AdamW8bit
+
+    model = small.linear(128, 32, torch.bfloat16)
+    optimizer = AdamW8bit(model.parameters(), bf16_stochastic_round=True)
+    with torch.compiler.set_stance("force_eager"):
+        small.train(model, optimizer, None, BEFORE)
+    with warnings.catch_warnings(action="ignore"):  # Of the random bits, which differ.
+        return interop.to_optax(model, optimizer, like=small.like(128, 32))
+
+
+CASES = {
+    "several": _several,
+    "sam_by_epoch": _sam_by_epoch,
+    "packed": _packed,
+    "eight_bit": _eight_bit,
+}
 
 
 def later(run):
     """The weights after some more steps, in one vector."""
     params, _ = small.go_on(run, AFTER, grad_fn=lambda point: jax.tree.map(jax.numpy.sin, point))
-    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(params)])
+    return np.concatenate([np.ravel(x).astype(float) for x in jax.tree.leaves(params)])
 
 
 def path(name):

@@ -5,8 +5,10 @@ import optax
 import pytest
 
 import optax_ext
-from benchmarks import _claims_tasks as tasks
-from benchmarks import claims
+from benchmarks.claims import __main__ as claims
+from benchmarks.claims import _experiments
+from benchmarks.claims import _tasks as tasks
+from benchmarks.claims._sweeps import sweep
 
 
 def bowl(best):
@@ -18,20 +20,24 @@ def bowl(best):
 
 @pytest.mark.parametrize("best", [1 / 16, 1, 16])
 def test_a_sweep_grows_until_its_best_rate_is_inside(best):
-    result = claims.sweep("bowl", bowl(best), 1.0, seeds=2)
+    result = sweep("bowl", bowl(best), 1.0, seeds=2)
     assert result.best == best
     assert {best / 2, best * 2} <= set(result.trials)
 
 
 def test_the_table_says_where_a_run_loses_or_its_sweep_ends(monkeypatch, tmp_path):
-    near, far = (claims.sweep(n, bowl(b), 1.0, seeds=3) for n, b in [("near", 1), ("far", 512)])
-    monkeypatch.setattr(claims, "experiments", lambda *_: {"a": [near, far], "b": [near]})
+    near, far = (sweep(n, bowl(b), 1.0, seeds=3) for n, b in [("near", 1), ("far", 512)])
+    monkeypatch.setattr(_experiments, "papers", lambda *_: {"a": [near, far], "b": [near]})
+    memory = {"c": [near, far._replace(name="c, less")], "d": [far, near]}
+    monkeypatch.setattr(_experiments, "saving_memory", lambda *_: memory)
     monkeypatch.setattr(sys, "argv", ["claims", "--out", str(tmp_path)])
     claims.main()
     table = " ".join((tmp_path / "table.md").read_text(encoding="utf-8").split())
     assert "| far | 128 (edge of the sweep) | 5.000 ± 1.000 | +4.000 ± 0.000 | 0 of 3 |" in table
-    assert "`adamw` | | 8.0 |" in table
-    assert "`lion` | | 4.0 |" in table
+    assert "| With less | +4.000 ± 0.000 | -4.000 ± 0.000 |" in table
+    assert "`adamw` | 8.0 |" in table
+    assert "`lion` | 4.0 |" in table
+    assert _experiments.quantised()[1] > 0.95
     assert (tmp_path / "claims.png").stat().st_size > 0
 
 
@@ -41,6 +47,17 @@ def test_the_language_task_trains_at_the_rate_it_is_given():
     frozen, trained = trial(0.0, 0), trial(0.02, 0)
     assert trained["score"] < frozen["score"] - 1
     assert 0 < trained["sophia_unclipped"] < 1
+
+
+@pytest.mark.slow
+def test_the_language_task_rounds_as_it_is_told():
+    def gain(**options):  # Each step is too small for nearly every bfloat16 weight.
+        trial = tasks.prose(optax_ext.lion, 30, **options)
+        return trial(0.0, 0)["score"] - trial(1e-4, 0)["score"]
+
+    wanted = gain()
+    assert gain(dtype="bfloat16") < wanted / 2
+    assert gain(dtype="bfloat16", stochastic=True) == pytest.approx(wanted, rel=0.1)
 
 
 @pytest.mark.real_compiler

@@ -2,6 +2,7 @@
 
 import functools
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +20,19 @@ from tests.optimizer_table import TABLE
 OPTIMIZERS = {name: partial(row.factory, **row.optax_options) for name, row in TABLE.items()}
 RATE = 0.05
 
+
+@functools.wraps(optax_ext.xadam)
+def _quantising_small_leaves(*args, **options):
+    """Only `init` chooses what is quantised, so this makes the small problem a test of 8 bits."""
+    tx = optax_ext.xadam(*args, **options)
+    return tx._replace(init=mock.patch("optax_ext._quantization.SMALL", 64)(tx.init))
+
+
 # Each takes nothing more.
 TRANSFORMS = {
     **{name: partial(factory, RATE) for name, factory in OPTIMIZERS.items()},
     "prodigy-sliced": partial(optax_ext.prodigy, RATE, d0=0.1, slice_p=3),
+    "xadam-8bit": partial(_quantising_small_leaves, RATE, state_dtype="8bit"),
     **{
         name: partial(getattr(optax_ext, name))
         for name in optax_ext.__all__
@@ -30,6 +40,9 @@ TRANSFORMS = {
     },
     "sam": partial(optax_ext.sam, optax_ext.xadam(RATE)),
     "master_weights": partial(optax_ext.master_weights, optax_ext.xadam(RATE)),
+    "stochastic_rounding": partial(
+        optax_ext.stochastic_rounding, optax_ext.xadam(RATE), np.array([0, 1], np.uint32)
+    ),
     "in_layout": partial(
         optax_ext.in_layout, optax_ext.xadam(RATE), partial(jax.tree.map, jnp.transpose)
     ),
@@ -68,6 +81,13 @@ def alike_params(dtype=None):
     """Matrices for two packs, one of which Adafactor factors, and a matrix that is in neither."""
     rng = np.random.default_rng(0)
     shapes = {"a": (4, 8), "b": (16, 17), "c": (4, 8), "d": (3, 5), "e": (16, 17), "f": (4, 8)}
+    return {k: jnp.asarray(rng.normal(size=s), dtype or float) for k, s in shapes.items()}
+
+
+def large_params(dtype=None):
+    """Leaves that 8-bit state quantises: whole blocks in a row, across rows, and a short block."""
+    rng = np.random.default_rng(0)
+    shapes = {"rows": (16, 256), "across": (64, 72), "ragged": (68, 65), "small": (4, 8)}
     return {k: jnp.asarray(rng.normal(size=s), dtype or float) for k, s in shapes.items()}
 
 

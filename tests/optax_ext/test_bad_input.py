@@ -10,6 +10,7 @@ import pytest
 from jax.experimental import sparse
 
 import optax_ext
+from optax_ext import torch_optim
 from tests.optax_ext.problem import (
     OPTIMIZERS,
     RATE,
@@ -33,7 +34,10 @@ def arguments(name):
 
 
 NUMBERS = [(n, key) for n in TRANSFORMS for key, x in arguments(n).items() if isinstance(x, float)]
-WRAPPERS = {"sam": "base", "master_weights": "tx", "in_layout": "tx", "per_layer": "tx"}
+WRAPPERS = {
+    "sam": "base",
+    **dict.fromkeys(["master_weights", "stochastic_rounding", "in_layout", "per_layer"], "tx"),
+}
 
 
 @pytest.mark.parametrize("name", dict(NUMBERS))
@@ -67,7 +71,7 @@ def test_leaves_must_be_dense_real_floats(name, kind):
         tx.update(bad, tx.init(good), good)
 
 
-@pytest.mark.parametrize("name", [*OPTIMIZERS, "sam", "master_weights"])
+@pytest.mark.parametrize("name", [*OPTIMIZERS, "sam", "master_weights", "stochastic_rounding"])
 def test_params_are_required_and_must_match(name):
     tx, params = TRANSFORMS[name](), make_params()
     state = tx.init(params)
@@ -86,6 +90,7 @@ def test_params_are_required_and_must_match(name):
         ("lion", {"weight_decay": -1}, "weight_decay must be in"),
         ("lion", {"maximize": "yes"}, "maximize must be True or False, got 'yes'"),
         ("lion", {"state_dtype": "int8"}, "state_dtype must be one of float16, .* got 'int8'"),
+        ("lion", {"state_dtype": "8-bit"}, "state_dtype must be one of .*, 8bit, got '8-bit'"),
         ("lion", {"b2": jnp.bfloat16(0.999)}, "hyperparam_dtype"),
         ("prodigy", {"slice_p": 0}, "slice_p must be at least 1, got 0"),
         ("prodigy", {"slice_p": 1.5}, "slice_p must be an integer"),
@@ -147,3 +152,31 @@ def test_a_traced_mask_is_refused():
 def test_bad_schedules(arguments, options, message):
     with pytest.raises(ValueError, match=message):
         optax_ext.xadam_schedule(*arguments, **options)
+
+
+def test_a_state_for_other_shapes_is_not_broadcast():
+    tx, params = optax_ext.lion(), {"w": jnp.ones(3)}
+    with pytest.raises(ValueError, match=r"state.mu\['w'\] must have shape \(3,\), got \(1,\)"):
+        tx.update(params, tx.init({"w": jnp.ones(1)}), params)
+
+
+def test_a_wrappers_state_is_refused():
+    tx, params = optax_ext.lion(), jnp.ones(3)
+    with pytest.raises(TypeError, match="from this optimizer's init, got MaskedState"):
+        tx.update(params, optax.masked(tx, True).init(params), params)
+
+
+WITH_OWN_STATE = {
+    "stochastic_rounding": lambda tx: optax_ext.stochastic_rounding(tx, jax.random.key(0)),
+    "master_weights": optax_ext.master_weights,
+    "in_layout": lambda tx: optax_ext.in_layout(tx, lambda tree: tree),
+    "per_layer": lambda tx: optax_ext.per_layer(tx, {"w": 0}),
+    "plateau": lambda tx: torch_optim.reduce_lr_on_plateau(lambda rate: tx, RATE),
+}
+
+
+@pytest.mark.parametrize("name", WITH_OWN_STATE)
+def test_a_wrapper_refuses_the_state_of_what_it_wraps(name):
+    tx, params = optax_ext.lion(), {"w": jnp.ones((2, 3), jnp.bfloat16)}
+    with pytest.raises(TypeError, match="from this optimizer's init, got LionState"):
+        WITH_OWN_STATE[name](tx).update(params, tx.init(params), params)

@@ -11,6 +11,7 @@ import pytest
 
 import optax_ext
 from optax_ext import torch_optim
+from parity_tests.suite.older_versions import multi_steps
 from tests.optax_ext.problem import (
     TRANSFORMS,
     assert_identical,
@@ -59,7 +60,7 @@ def test_the_table_holds_every_exported_transformation():
     }
     assert exported - set(TRANSFORMS) == {"get_optimizer", "huggingface.get_optimizer"}
     is_optimizer = {k for k, f in TRANSFORMS.items() if "weight_decay" in f.func.__annotations__}
-    assert is_optimizer - {"prodigy-sliced"} == TABLE.keys()
+    assert is_optimizer - {"prodigy-sliced", "xadam-8bit"} == TABLE.keys()
 
 
 @each_form
@@ -85,7 +86,7 @@ def test_on_part_of_a_tree(name, wrapper):
 
 @each_form
 def test_multi_steps(name):
-    tx = optax.MultiSteps(TRANSFORMS[name](), 2, accumulator_dtype=jnp.float64)
+    tx = multi_steps(TRANSFORMS[name](), 2)
     assert_same_path(run(tx, make_params(), 6)[0], plain_run(name), make_params())
 
 

@@ -103,7 +103,8 @@ WITH_SUMS = {
     **{
         name: partial(factory, axis_name="x")
         for name, factory in TRANSFORMS.items()
-        if "axis_name" in inspect.signature(factory).parameters and name != "prodigy-sliced"
+        if "axis_name" in inspect.signature(factory).parameters
+        and name not in ("prodigy-sliced", "xadam-8bit")  # A shard has other slices and blocks.
     },
     "sam": partial(optax_ext.sam, optax_ext.xadam(0.05, axis_name="x"), axis_name="x"),
 }

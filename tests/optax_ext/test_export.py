@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
@@ -15,6 +16,9 @@ OPTIMIZERS = {name: row.factory(RATE) for name, row in TABLE.items()} | {
     "prodigy with slices": optax_ext.prodigy(RATE, slice_p=11),
     "sam": optax_ext.sam(optax_ext.lion(RATE)),
     "master_weights": optax_ext.master_weights(optax_ext.lion(RATE)),
+    "stochastic_rounding": optax_ext.stochastic_rounding(
+        optax_ext.lion(RATE, state_dtype="bfloat16"), np.array([0, 1], np.uint32)
+    ),
 }
 
 

@@ -12,6 +12,7 @@ from jax.sharding import AxisType, PartitionSpec
 
 import optax_ext
 import optax_ext.nnx
+from parity_tests.suite.older_versions import sharded
 from tests.optax_ext.problem import (
     OPTIMIZERS,
     TRANSFORMS,
@@ -50,7 +51,7 @@ def train(tx, model):
 @every_rule
 def test_nnx_optimizer_with_sharded_parameters(name, x64):
     with jax.set_mesh(jax.make_mesh((2, 2), ("x", "y"), (AxisType.Auto,) * 2)):
-        end, optimizer = train(TRANSFORMS[name](), Weights(out_sharding=("x", "y")))
+        end, optimizer = train(TRANSFORMS[name](), Weights(**sharded("x", "y")))
     assert_same_path(end, plain_run(name), make_params(), reordered_bound(name))
     for leaf in jax.tree.leaves(optimizer.opt_state):
         assert leaf.shape not in [(4, 8), (16, 20)] or leaf.sharding.spec == PartitionSpec("x", "y")

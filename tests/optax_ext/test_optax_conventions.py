@@ -1,6 +1,7 @@
 """What Optax's own optimizers take, ours take too."""
 
 import inspect
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,11 @@ import optax
 import pytest
 
 import optax_ext
+from parity_tests.suite.older_versions import advances_a_scheduled_decay
 from tests.optax_ext.problem import (
     OPTIMIZERS,
     RATE,
+    TRANSFORMS,
     assert_same_path,
     every_optimizer,
     gradient,
@@ -49,7 +52,9 @@ def test_mask_and_a_scheduled_decay_equal_the_other_name_and_a_number(name, x64)
 def test_lion_takes_the_steps_of_optax_s_with_its_arguments(x64):
     options = dict(weight_decay=lambda count: 0.5 * count, mask=lambda _: MASK)
     params = make_params()
-    stock = optax.with_extra_args_support(optax.lion(RATE, **options))
+    injected = optax.inject_hyperparams(optax.lion, static_args="mask")
+    factory = optax.lion if advances_a_scheduled_decay() else injected
+    stock = optax.with_extra_args_support(factory(RATE, **options))
     assert_same_path(run(optax_ext.lion(RATE, **options), params)[0], run(stock, params)[0], params)
 
 
@@ -73,3 +78,13 @@ def test_an_error_uses_the_name_that_was_given():
 def test_a_fractional_length_ends_at_the_same_step_in_float32():
     schedule = optax_ext.xadam_schedule("warmup_linear", 1.0, 0.1 * 3 * 1000)  # Just above 300.
     np.testing.assert_allclose(schedule(jnp.array([300, 301])), [0, 299 / 300], atol=1e-6)
+
+
+@pytest.mark.parametrize("name", [x for x in TRANSFORMS if "clip_grad" not in x])  # Stateless.
+def test_the_class_of_a_state_is_exported_and_names_its_fields(name):
+    kind = type(jax.eval_shape(TRANSFORMS[name]().init, {"kernel": jnp.ones((2, 2))}))
+    package = sys.modules[kind.__module__.rpartition(".")[0]]
+    assert kind.__name__ in package.__all__
+    assert getattr(package, kind.__name__) is kind
+    docs = "".join(base.__doc__ for base in kind.__mro__)
+    assert [field for field in kind._fields if f"  {field}: " not in docs] == []

@@ -19,6 +19,7 @@ from jax.sharding import PartitionSpec as P
 
 import optax_ext
 from optax_ext import repack, torch_optim
+from parity_tests.suite.older_versions import multi_steps, sharded
 from tests.optax_ext.problem import (
     OPTIMIZERS,
     RATE,
@@ -182,12 +183,22 @@ def test_checkpoints_open_only_with_their_own_packing(tmp_path):
     [
         (lambda p: optax_ext.xadam(1.0, pack=True).init(p), r"like has nu\.d, which opt_state"),
         (lambda p: lion().init({k: p[k] for k in "abcde"}), r"opt_state has mu\.f, which like"),
+        (lambda p: serialization.to_state_dict(lion().init(p)), "and not dicts made from them"),
         (lambda p: lion(state_dtype="float32").init(p), r"float64 \(3, 5\) in opt_state"),
     ],
 )
 def test_repack_refuses_another_state(like, message):
     with pytest.raises(ValueError, match=message):
         repack(lion().init(alike_params()), like(alike_params()))
+
+
+def test_a_batch_of_states_is_converted_only_under_vmap():
+    params = {"a": jnp.arange(6.0).reshape(2, 3), "b": jnp.ones((2, 3))}  # As many as the rows.
+    packed, plain = (jax.vmap(optax_ext.prodigy(pack=x).init)(params) for x in (True, False))
+    for state, like in (packed, plain), (plain, packed):
+        with pytest.raises(ValueError, match=r"batch of packed states, .* shape \(2,\)"):
+            repack(state, like)
+        assert_identical(jax.vmap(repack)(state, like), like)
 
 
 WRAPPERS = {
@@ -198,7 +209,7 @@ WRAPPERS = {
         {True: torch_optim.adafactor(pack=pack), False: lion(pack=pack)},
         {key: key in "abc" for key in MASK},
     ),
-    "MultiSteps": lambda pack: optax.MultiSteps(lion(pack=pack), 2, accumulator_dtype=float),
+    "MultiSteps": lambda pack: multi_steps(lion(pack=pack), 2),
     "in_layout": lambda pack: optax_ext.in_layout(
         optax_ext.prodigy(d0=0.1, slice_p=3, pack=pack), partial(jax.tree.map, jnp.transpose)
     ),
@@ -255,7 +266,7 @@ def test_derivatives_and_batches(name):
 class Weights(nnx.Module):
     def __init__(self):
         for name, value in alike_params().items():
-            sharding = {"out_sharding": ("x", None)} if name == "c" else {}
+            sharding = sharded("x", None) if name == "c" else {}
             setattr(self, name, nnx.Param(jnp.copy(value), **sharding))
 
 
@@ -316,6 +327,14 @@ def test_on_a_mesh_the_packing_is_the_same_under_jit_and_outside_it(name, kind):
     else:
         (pack,) = (x for x in state.mu.packs.values() if "b" in x.paths)
         assert pack.rows.sharding.spec[:2] == (None, "x")
+
+
+def test_repack_keeps_the_sharding_of_a_packed_leaf():
+    sharding = NamedSharding(mesh_of(AxisType.Auto), P("x"))
+    params = jax.device_put([jnp.ones((4, 2)), jnp.ones((4, 2))], sharding)
+    plain = repack(packed := lion().init(params), lion(pack=False).init(params))
+    assert [x.sharding for x in plain.mu] == [sharding, sharding]
+    assert jax.tree.leaves(repack(plain, packed).mu)[0].sharding.spec == P(None, "x")
 
 
 def test_shard_map_packs_the_replicated_leaves_and_refuses_a_pack_of_both_kinds():

@@ -41,6 +41,8 @@ def test_the_state_is_one_flat_tuple_whatever_the_options(name):
 @every_transform
 def test_dtypes_hold_under_strict_promotion(name, dtypes, x64):
     tx = TRANSFORMS[name]()
+    if name == "stochastic_rounding" and "float16" in dtypes:  # Its own tests show the refusal.
+        dtypes = "bfloat16", "float64"
     params = {k: p.astype(d) for (k, p), d in zip(make_params().items(), dtypes, strict=True)}
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         state = jax.eval_shape(tx.init, params)

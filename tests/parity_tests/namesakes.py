@@ -209,13 +209,6 @@ NAMESAKES = {
         {"momentum": 0.9, "eps": 1e-8},
         options=NO_SCALAR,  # Optax's takes none.
     ),
-    "pytorch_optimizer MADGRAD": Namesakes(
-        partial(po.MADGRAD, weight_decay=0.1, weight_decouple=True),
-        contrib.madgrad(1e-3, weight_decay=0.1),
-        "Optax's decay is coupled",
-        {"Coupled decay"},
-        {"weight_decouple": False},
-    ),
     "pytorch_optimizer Lion": Namesakes(
         po.Lion,
         optax.lion(1e-4),
@@ -245,6 +238,14 @@ NAMESAKES = {
         mended_tx=schedule_free_from_one(optax.identity(), 0.1),
     ),
 }
+if hasattr(contrib, "madgrad"):  # Optax 0.2.6 has none.
+    NAMESAKES["pytorch_optimizer MADGRAD"] = Namesakes(
+        partial(po.MADGRAD, weight_decay=0.1, weight_decouple=True),
+        contrib.madgrad(1e-3, weight_decay=0.1),
+        "Optax's decay is coupled",
+        {"Coupled decay"},
+        {"weight_decouple": False},
+    )
 
 
 def main():

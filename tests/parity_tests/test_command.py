@@ -1,15 +1,21 @@
 """optax-parity, and the example that it can be pointed at."""
 
 import json
+import re
 import runpy
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
+import optax
 import pytest
+import torch
 
+from parity_tests import Case, Pair
 from parity_tests.__main__ import main
+from parity_tests._cli import _targets
 from parity_tests.pairs import load_pairs
 
 PORTS = """
@@ -69,11 +75,50 @@ def test_match(run):
     code, out, err = run("check ports:good ports.py:built --steps 3 --horizon 0")
     assert (code, err) == (0, "")
     header, _, *rows = (line.split() for line in out.splitlines())
-    assert header == ["optimizer", "cases", "worst", "error", "horizon", "verdict"]
+    assert header == ["optimizer", "cases", "float64", "error", "bound", "horizon", "verdict"]
     assert [(row[0], row[-1]) for row in rows] == [
         ("ports:good", "match"),
         ("ports.py:built", "match"),
     ]
+
+
+def sgd_pair(*excesses):
+    """A case for each share by which Optax's rate is too high. Any but 0 has a bound of 1e-5."""
+    loose = {"min_tolerance": 1e-5}
+    return Pair(
+        lambda params, excess: torch.optim.SGD(params, lr=0.1),
+        lambda excess: optax.sgd(0.1 * (1 + excess)),
+        cases=[Case(f"{x}", {"excess": x}, settings=loose if x else {}) for x in excesses],
+        settings={"leaves": {"w": (2,)}},
+    )
+
+
+def test_all_pairs_show_the_strict_error_and_fold_the_twins_that_match(run, monkeypatch):
+    pairs = {
+        "config": sgd_pair(0),
+        "library.a": sgd_pair(0),
+        "library.b": sgd_pair(1e-6),
+        "library.c": sgd_pair(0, 1e-2),
+        "lion": sgd_pair(0, 1e-6),
+    }
+    monkeypatch.setattr(_targets, "load_pairs", lambda: pairs)
+    code, out, _ = run("check --steps 1 --horizon 0 --json r.json")
+    report, table = out.split("optimizer   ")
+    assert (code, "library.c (0.01)\nMISMATCH" in report) == (1, True)
+    lion, config, library, failed = (re.split("  +", x.strip()) for x in table.splitlines()[2:6])
+    for row, name, cases in (
+        (lion, "lion", 2),
+        (config, "config", 1),
+        (library, "library (2 pairs)", 2),
+    ):
+        assert float(row.pop(2)) < 1e-12
+        assert row == [name, str(cases), "1.0e-09", "1", "match"]
+    assert failed == ["library.c", "2", "1.0e-02", "1.0e-05", "1", "MISMATCH in 1"]
+    assert "leave out 2 cases" in table
+    assert len(json.loads(Path("r.json").read_text())["reports"]) == 7
+
+    code, out, _ = run("check library.b --steps 1 --horizon 0")
+    assert (code, out.splitlines()[2].split()[:4]) == (0, ["library.b", "1", "1.0e-06", "1.0e-05"])
 
 
 def test_mismatch_with_json_and_plot(run):
@@ -125,9 +170,11 @@ def test_a_finding_is_printed_and_fails_within_a_horizon_that_was_asked_for(run)
     assert (code, out.split()[-2:]) == (0, ["300", "match"])
 
 
-def test_the_table_names_both_devices(run):
+def test_the_table_names_both_devices(run, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")  # Older JAX has a longer name for its CPU.
     header, _, row = run("check ports:built --steps 2 --device cpu")[1].splitlines()
-    assert (header.split()[-3:-1], row.split()[-3:-1]) == (["PyTorch", "JAX"], ["cpu", "cpu:0"])
+    assert header.split()[-3:-1] == ["PyTorch", "JAX"]
+    assert row.split()[-3:-1] == ["cpu", str(jax.devices("cpu")[0])]
 
 
 @pytest.mark.parametrize(

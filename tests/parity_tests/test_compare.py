@@ -13,6 +13,7 @@ import pytest
 import torch
 from torch import optim
 
+from optax_ext import interop
 from parity_tests import Case, Pair, assert_parity, compare
 from tests.timm_files import from_timm
 
@@ -216,6 +217,19 @@ sys.exit(parity_tests.__main__.main(["check"]))
 def test_bad_input_is_named(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         quick(**{"make_torch": sgd, "tx": SGD, **options})
+
+
+@pytest.mark.parametrize("leaves", [None, {"w": (3, 2)}])
+@pytest.mark.parametrize("is_moved", [False, True])
+def test_a_transformation_for_another_tree_is_told_what_it_got(is_moved, leaves):
+    model, groups = torch.nn.Sequential(torch.nn.Linear(2, 3)), {"0.bias": {"lr": 0.5}}
+    tx = optax.partition({"w": SGD, "b": optax.sgd(0.5)}, {"0.weight": "w", "0.bias": "b"})
+    if is_moved:
+        optimizer = sgd([{"params": [model[0].weight]}, {"params": [model[0].bias], "lr": 0.5}])
+        tx = interop.to_optax(model, optimizer).tx
+    with pytest.raises(ValueError, match=r"flat dict of leaves \(\w.*with leaves= or model="):
+        quick(sgd, tx, leaves=leaves)
+    assert quick(sgd, tx, leaves={"0.weight": (3, 2), "0.bias": (3,)}, groups=groups).ok
 
 
 def test_pair_layers_its_settings():

@@ -81,7 +81,7 @@ def test_rounding_at_the_start_of_a_slow_warm_up_is_no_mismatch(run, file):
         ("num_train_epochs: 3", [], "Give the number of optimizer steps as --total-steps"),
         (UNCLIPPED, ["--total-steps", "5"], "--total-steps is 5, but max_steps is 9"),
         ("optimizer: sgd\ntotal_steps: 9", ["--total-steps", "5"], "is 5, but it gives 9"),
-        ("optim: paged_adamw_8bit", [], "no twin. The nearest is optim='adamw_torch'"),
+        ("optim: paged_adamw_8bit", [], "no twin. The nearest is optim='adamw_torch_8bit'"),
         ("finetuning_type: full\nuse_badam: true", [], "use_badam replaces"),
         ("num_train_epochs: 3\nlerning_rate: 1", [], "not followed: lerning_rate"),
         ("num_train_epochs: 3\nmax_steps: 0100", [], "max_steps is 0100"),

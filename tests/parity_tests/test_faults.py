@@ -19,6 +19,7 @@ from parity_tests._optimizer._diagnose._probes import Probes
 from parity_tests._optimizer._problem import Packing
 from parity_tests._optimizer._runners import OptaxRunner, Sides, TorchRunner
 from parity_tests._report import Kind
+from parity_tests.suite.older_versions import MULTI_STEPS_TAKES_A_DTYPE
 from tests.parity_tests.faults import ADAM, CORRECT, FAULTS, Row, clip, labels, scheduled
 from tests.timm_files import from_timm
 
@@ -148,6 +149,41 @@ def test_capturable_is_rounding_and_the_twin_in_use_is_not_suggested(monkeypatch
 def test_accumulation_around_the_twin_does_not_suggest_the_twin():
     report = compare(optim.Adam, optax.MultiSteps(torch_optim.adam(), 4), steps=12, leaves=FEW)
     assert (labels(report), report.twin) == ("Accumulation", None)
+
+
+class Accumulating(optim.Adam):
+    """Steps once in `every` calls, on the clipped mean of their gradients."""
+
+    def __init__(self, params, every):
+        super().__init__(params)
+        self.every, self.seen = every, []
+
+    def step(self):
+        params = self.param_groups[0]["params"]
+        self.seen.append([param.grad for param in params])
+        if len(self.seen) == self.every:
+            for param, *grads in zip(params, *self.seen, strict=True):
+                param.grad = sum(grads) / self.every
+            self.seen = []
+            clip(0, self)
+            super().step()
+
+
+@pytest.mark.parametrize(
+    ("every", "threshold", "b2", "expected"),
+    [
+        (2, 1.0, 0.999, "Rounding" if MULTI_STEPS_TAKES_A_DTYPE else ""),  # It adds in float32.
+        (2, 0.5, 0.999, "Clipping"),
+        (1, 1.01, 0.999, "Clipping"),
+        pytest.param(2, 1.01, 0.999, "Clipping", marks=pytest.mark.slow),
+        pytest.param(16, 0.5, 0.999, "Clipping", marks=pytest.mark.slow),
+        pytest.param(2, 1.0, 0.99, "Unknown", marks=pytest.mark.slow),
+    ],
+)
+def test_a_fault_under_multi_steps_is_not_rounding(every, threshold, b2, expected):
+    inner = optax.chain(torch_optim.clip_grad_norm(threshold), torch_optim.adam(b2=b2))
+    row = Row(partial(Accumulating, every=every), optax.MultiSteps(inner, every))
+    assert labels(row.compare(steps=6 * max(every, 2), leaves=FEW)) == expected
 
 
 def test_master_weights_give_no_wrong_hint():

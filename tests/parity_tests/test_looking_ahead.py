@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 import optax
 import pytest
@@ -95,6 +96,35 @@ def test_a_hessian_that_no_hook_updates(rho, findings):
     report = short(partial(torch_ref.SophiaG, rho=0.04), optax_ext.sophia_g(rho=rho), horizon=5)
     assert found(report) == findings
     assert "Not reached: the Hessian" in str(report)
+
+
+ADAMW = partial(optim.AdamW, lr=1e-4), torch_optim.adamw(1e-4)
+PRODIGY = torch_ref.Prodigy, optax_ext.prodigy()  # Its steps grow only if the first ones are kept.
+at_random = partial(optax_ext.stochastic_rounding, key=jax.random.key(0))
+
+
+@pytest.mark.parametrize(
+    ("pair", "wrap", "findings"),
+    [
+        (ADAMW, at_random, [("Rounding", None)]),
+        (ADAMW, optax_ext.master_weights, [("Rounding", None)]),
+        (ADAMW, optax.chain, []),
+        (PRODIGY, at_random, [("Rounding", None)]),
+    ],
+)
+def test_small_steps_that_only_optax_keeps(pair, wrap, findings):
+    report = short(pair[0], wrap(pair[1]), dtype="bfloat16", horizon=5)
+    assert found(report) == findings
+    assert all("Optax keeps steps too small" in hint for hint in report.hints)
+    assert "steps too small for bfloat16 weights" in report.reached
+
+
+def test_small_steps_are_said_to_be_out_of_reach():
+    (part,) = short(ADAMW[0], at_random(ADAMW[1]), horizon=0).not_reached
+    assert part == "stochastic rounding or master weights, since the weights are float64"
+    decayed = partial(optim.AdamW, lr=0.1), torch_optim.adamw(0.1)  # By 1e-3 of a weight a step.
+    (part,) = short(*decayed, dtype="bfloat16", horizon=5).not_reached
+    assert part == "steps too small for bfloat16 weights, since no trial gave any"
 
 
 def test_a_trial_that_cannot_run_is_stated():

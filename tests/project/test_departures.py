@@ -10,7 +10,7 @@ def test_every_departure_names_a_test():
     files = [*ROOT.glob("tests/**/test_*.py"), *ROOT.glob("parity_tests/suite/test_*.py")]
     sources = "".join(path.read_text(encoding="utf-8") for path in files)
     defined = set(re.findall(r"^def (test_\w+)", sources, re.MULTILINE))
-    page = (ROOT / "docs" / "departures.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs" / "reference" / "departures.md").read_text(encoding="utf-8")
     rows = [line for line in page.splitlines() if line.startswith("| ")][1:]
     assert rows
     for row in rows:

@@ -7,8 +7,19 @@ import jax
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PAGES = {str(p.relative_to(ROOT)): p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-SLOW = {"docs/trainer.md", "docs/debugging-a-port.md"}  # These train, or run whole checks.
+PAGES = {
+    str(p.relative_to(ROOT)): p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+}
+# These train, run whole checks, or import large libraries.
+SLOW = {
+    "docs/check/debugging-a-port.md",
+    "docs/check/kinds.md",
+    "docs/move/eight-bit.md",
+    "docs/move/lightning.md",
+    "docs/move/mapping.md",
+    "docs/move/trainer.md",
+    "docs/train/trainers.md",
+}
 
 
 def code_blocks(page):
@@ -22,7 +33,9 @@ def code_blocks(page):
     "page",
     [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in PAGES if code_blocks(x)],
 )
-def test_the_code_runs(page, tmp_path, monkeypatch):
+# The warnings are Lightning's.
+@pytest.mark.filterwarnings("ignore:(GPU available|.*does not have many workers|.*LeafSpec)")
+def test_the_code_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     try:
@@ -30,6 +43,9 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
             exec(compile(block, PAGES[page], "exec"), namespace)
     finally:
         jax.config.update("jax_enable_x64", False)
+    if page == "README.md":
+        (shown,) = re.findall(r"^```text\n(.*?)^```", PAGES[page].read_text("utf-8"), re.S | re.M)
+        assert capsys.readouterr().out.replace(f"{ROOT}/", "").startswith(shown)
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -40,6 +56,8 @@ def test_links_lead_somewhere(page):
     assert [t for t in targets if not (PAGES[page].parent / t).exists()] == []
 
 
-def test_the_readme_lists_every_page():
-    readme = PAGES["README.md"].read_text(encoding="utf-8")
-    assert [page for page in PAGES if page != "README.md" and f"({page})" not in readme] == []
+def test_the_index_lists_every_page_once():
+    """The site's navigation is made from the list items of the index that begin with a link."""
+    index = PAGES["docs/index.md"].read_text(encoding="utf-8")
+    listed = re.findall(r"^- \[.*?\]\((.*?)\)", index, re.MULTILINE)
+    assert sorted(f"docs/{x}" for x in listed) == sorted({*PAGES} - {"README.md", "docs/index.md"})

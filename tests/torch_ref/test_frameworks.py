@@ -83,8 +83,10 @@ def plain_loop(name, micro_batches=MICRO_BATCHES, schedule=SCHEDULE):
 
 
 def from_the_docs(name):
-    page = (Path(__file__).parents[2] / "docs" / "pytorch.md").read_text(encoding="utf-8")
-    (block,) = (x for x in re.findall(r"^```py\n(.*?)^```", page, re.S | re.M) if name in x)
+    page = (Path(__file__).parents[2] / "docs" / "train" / "trainers.md").read_text(
+        encoding="utf-8"
+    )
+    (block,) = (x for x in re.findall(r"^```python\n(.*?)^```", page, re.S | re.M) if name in x)
     namespace = {"__name__": __name__}
     exec(block, namespace)
     return namespace[name]

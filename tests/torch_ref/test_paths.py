@@ -8,6 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_ref
+from benchmarks.speed._sources import peak_bytes
 from tests.torch_ref.problem import (
     OPTIMIZERS,
     SHAPES,
@@ -18,7 +19,7 @@ from tests.torch_ref.problem import (
     params_of,
     train,
 )
-from torch_ref import _paths
+from torch_ref import _norms, _paths
 
 
 def variant(name, **options):
@@ -61,7 +62,51 @@ def test_every_path_takes_the_per_tensor_steps(name, foreach, block, monkeypatch
 
     expected = run(foreach=False)
     monkeypatch.setattr(_paths, "CPU_BLOCK", block)
+    monkeypatch.setattr(_paths, "MOST_THREADS", 1)
+    monkeypatch.setattr(_paths, "_batch_size", lambda _: block)  # As on an accelerator.
     assert_same_path(run(foreach=foreach), expected, make_params(shapes=LEAVES), 1e-12)
+
+
+@pytest.mark.parametrize(("threads", "blocks"), [(1, 16), (2, 8), (8, 2), (64, 2)])
+def test_a_block_grows_with_the_threads_up_to_a_limit(threads, blocks, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    sizes = _paths.Paths(torch.numel, None).run
+    with torch.no_grad():
+        found = sizes([(torch.empty(2048, 2048),)], {"params": [], "foreach": False})
+    assert found == [2**22 // blocks] * blocks
+
+
+@torch.no_grad()
+def test_the_norm_of_the_largest_block_keeps_its_digits():
+    x = torch.rand(2**21, generator=torch.Generator().manual_seed(0))
+    assert abs(_norms.norm(x).item() / x.double().norm().item() - 1) < 3e-7
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "most"),
+    [
+        *[("Lion", torch.float32, 2), ("Prodigy", torch.float32, 1)],
+        *[("AdamWScale", torch.float32, 1), ("Lion", torch.bfloat16, 2)],
+        *[("Prodigy", torch.bfloat16, 2), ("AdamWScale", torch.bfloat16, 2)],
+    ],
+    ids=str,
+)
+def test_a_leaf_that_is_not_cut_takes_few_float32_temporaries(name, dtype, most):
+    param = torch.nn.Parameter(torch.ones(128, 128, dtype=dtype))
+    param.grad = torch.ones_like(param)
+    optimizer = getattr(torch_ref, name)([param], weight_decay=0.1)
+    optimizer.step()
+    assert round(peak_bytes(optimizer.step) / (4 * param.numel()), 1) == most
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_prodigy_s_moments_follow_a_gradient_that_its_slices_miss(foreach):
+    param = torch.nn.Parameter(torch.ones(2))
+    param.grad = torch.tensor([0.0, 1.0])
+    optimizer = torch_ref.Prodigy([param], betas=(0.5, 0.75), d0=1, slice_p=2, foreach=foreach)
+    optimizer.step()
+    moments = [optimizer.state[param][key].tolist() for key in ("exp_avg", "exp_avg_sq")]
+    assert (param.tolist(), moments) == ([1, 1], [[0, 0.5], [0, 0.25]])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -86,7 +131,10 @@ def test_a_bounded_step_survives_an_infinite_gradient(name, foreach):
 
 
 class Watch(TorchDispatchMode):
-    """Names every operation, and counts reads from the meta device, which it answers with ones."""
+    """Names every operation, and counts reads from the meta device, which it answers with ones.
+
+    Like a GPU, it takes a tensor from the host only as a 0-d operand, and not in a foreach list.
+    """
 
     def __init__(self):
         super().__init__()
@@ -95,6 +143,12 @@ class Watch(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
         self.names.append(name)
+        listed = [x for arg in args if isinstance(arg, list) for x in arg if torch.is_tensor(x)]
+        single = [x for x in (*args, *kwargs.values()) if torch.is_tensor(x)]
+        if any(x.is_meta for x in listed + single):
+            assert all(x.is_meta for x in listed), name
+            assert all(x.is_meta or x.ndim == 0 for x in single), name
+            assert not name.endswith("_") or listed or args[0].is_meta, name
         to_host = name == "_to_copy" and kwargs.get("device") == torch.device("cpu")
         if (to_host or name == "_local_scalar_dense") and args[0].is_meta:
             self.reads += 1
@@ -102,10 +156,12 @@ class Watch(TorchDispatchMode):
         return op(*args, **kwargs)
 
 
-def on_device(name, copies=1, **options):
+def on_device(name, copies=1, later=(), **options):
     """An optimizer of two groups, whose tensors are on the meta device, after its first step."""
     params = [torch.nn.Parameter(torch.ones(s, device="meta")) for s in SHAPES[:3] * 2 * copies]
     optimizer = VARIANTS[name]([{"params": params[::2]}, {"params": params[1::2]}], **options)
+    for group in optimizer.param_groups:
+        group.update(later)  # Options that the constructor would have to read.
     grads = [torch.ones_like(param) for param in params]
 
     def backward():
@@ -129,6 +185,20 @@ READERS = {"prodigy", "prodigy_coupled", "xadam", "xadam_radam", "adamw_scale_co
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_step_reads_from_the_device_once_or_never(name, foreach):
     assert on_device(name, foreach=foreach)().reads == (name in READERS)
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "prodigy"])
+def test_a_rate_that_is_a_tensor_on_either_side_costs_no_read(name, foreach):
+    for device in ("cpu", "meta"):
+        rate = torch.tensor(0.1, dtype=torch.float64, device=device)
+        assert on_device(name, later={"lr": rate}, foreach=foreach)().reads == (name in READERS)
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize("name", ["sophia", "sophia_g", "adamw_scale", "adamw_scale_compound"])
+def test_a_capturable_step_never_reads(name, foreach):
+    assert on_device(name, capturable=True, foreach=foreach)().reads == 0
 
 
 def test_a_hessian_estimate_reads_from_the_device_once():
@@ -155,6 +225,21 @@ def test_more_leaves_take_no_more_arithmetic_calls_with_foreach(name):
         return sum(op.startswith(arithmetic) for op in names)
 
     assert 0 < calls(1) == calls(3)
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_autograd_sees_a_step_and_can_use_what_it_leaves(name, foreach, monkeypatch):
+    monkeypatch.setattr(_paths, "CPU_BLOCK", 1)
+    optimizer = OPTIMIZERS[name](make_params(), foreach=foreach)
+    losses = [param.square().sum() for param in params_of(optimizer)]
+    train(optimizer, range(2))
+    for loss in losses:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    states = [state for state in optimizer.state.values() if isinstance(state, dict)]
+    kept = [x for each in (*states, *optimizer.param_groups) for x in each.values()]
+    assert not any(x.is_inference() for x in kept if torch.is_tensor(x))
 
 
 def test_a_differentiable_step_ignores_foreach():

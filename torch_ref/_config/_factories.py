@@ -1,5 +1,6 @@
 """An optimizer and its scheduler from a training config, which ``_config_reader`` reads."""
 
+import re
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from torch_ref import _checks as check
 from torch_ref._adamw_scale import AdamWScale
+from torch_ref._config._eight_bit import eight_bit_adam
 from torch_ref._config._muon import MuonWithAdamW
 from torch_ref._config._optimizers import (
     CLASSES,
@@ -83,7 +85,12 @@ def get_optimizer(model: torch.nn.Module, config: Any) -> Optimizer:
     if name == "muon":
         factory, groups[0]["params"] = MuonWithAdamW, [p for p in decayed if p.ndim > 2]
         groups.append({"params": [p for p in decayed if p.ndim == 2], "use_muon": True})
-    built = SAM(groups, factory, **options) if name == "sam_adamw" else factory(groups, **options)
+    if reading.has_eight_bits:
+        built = eight_bit_adam(name, groups, options)
+    elif name == "sam_adamw":
+        built = SAM(groups, factory, **options)
+    else:
+        built = factory(groups, **options)
     reading.warn(of_options=True)
     return built
 
@@ -135,6 +142,11 @@ def _optimizer_name(reading: Reading) -> str:
         raise ValueError(
             "optimizer must be one that we have, got 'adamwscale', which is nanoT5's. "
             "Our adamw_scale is another algorithm"
+        )
+    if re.search("4bit|8bit|fp8", str(name)):
+        raise ValueError(
+            f"optimizer must be one that we have, got {name!r}, whose low-bit state has no twin. "
+            "The nearest is adamw_torch_8bit, or another optimizer with state_dtype: 8bit"
         )
     return check.one_of(CLASSES)("optimizer", name)
 

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from torch_ref import _checks as check
 from torch_ref._adafactor_bv import AdafactorBigVision
 from torch_ref._adamw_scale import AdamWScale
+from torch_ref._config._eight_bit import EIGHT_BIT_NAMES
 from torch_ref._lion import Lion
 from torch_ref._prodigy import Prodigy
 from torch_ref._sophia import Sophia, SophiaG
@@ -32,7 +33,9 @@ CLASSES: dict[str, Callable[..., Optimizer]] = _PYTORCHS | {
     "adafactor_bv": AdafactorBigVision,
     "xadam": XAdam,
 }
-HUGGING_FACE_NAMES = {"adamw_torch": "adamw", "adamw_torch_fused": "adamw"}
+HUGGING_FACE_NAMES = dict.fromkeys(
+    ("adamw_torch", "adamw_torch_fused", "adamw_torch_8bit"), "adamw"
+)
 # Options of either framework that leave the algorithm alone. Each goes to a class that has it.
 IMPLEMENTATION = {"axis_name", "state_dtype", "capturable", "differentiable", "foreach", "fused"}
 IMPLEMENTATION |= {"fsdp_in_use", "rank"}
@@ -68,7 +71,7 @@ def canonical_name(value: Any) -> str | None:
     module, _, name = value.lower().rpartition(".")
     if module == "torch.optim" and name in _PYTORCHS:
         return name
-    return HUGGING_FACE_NAMES.get(value.lower(), value.lower())
+    return (HUGGING_FACE_NAMES | EIGHT_BIT_NAMES).get(value.lower(), value.lower())
 
 
 def _defaults(name: str) -> dict[str, Any]:

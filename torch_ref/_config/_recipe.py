@@ -9,6 +9,7 @@ from typing import Any
 
 from torch_ref import _checks as check
 from torch_ref._config import _keys as words
+from torch_ref._config._eight_bit import EIGHT_BIT_NAMES, HAVE_EIGHT_BITS, is_eight_bit
 from torch_ref._config._optimizers import (
     CLASSES,
     HUGGING_FACE_NAMES,
@@ -32,6 +33,7 @@ class Reading:
         self.values: dict[str, Any] = {}  # The optimizer's name, the rate and the schedule.
         self.options: dict[str, Any] = {}
         self.overrides: dict[str, Any] = {}  # From optimizer_kwargs.
+        self.has_eight_bits = False
         self._reasons: dict[str, str] = {}
         self._offers: list[tuple[str, Item]] = []
         items, self.rival_sections = items_of(config)
@@ -50,7 +52,11 @@ class Reading:
             name = self.values["optimizer"] = canonical_name(named.value) or named.value
             if isinstance(name, str) and name in CLASSES:
                 others = [item for item in others if not self._offer_option(name, item)]
+                for item in self._offered("optimizer"):
+                    if EIGHT_BIT_NAMES.get(str(item.value).lower()) == name:
+                        self._offers.append(("state_dtype", replace(item, value="8bit")))
                 self._settle_options(name)
+                self._settle_eight_bits(name)
                 self._doubt_the_name(name, named, items)
         self._of_options = set(self._reasons)
         self._settle_schedule()
@@ -103,6 +109,10 @@ class Reading:
                 self._offers += zip(("**eps1", "**eps2"), _halves(option, item), strict=True)
             else:
                 self._offers.append((f"**{option}", item))
+        elif item.zone in OPTIMIZER_ZONES and option == "state_dtype" and is_eight_bit(item.value):
+            self._offers.append((option, replace(item, value="8bit")))
+        elif item.zone == "root" and option == "state_dtype":
+            self._drop(item, "unless it is 8bit, it belongs in optimizer_kwargs")
         elif item.zone in ("mixed", "optimizer") and option in own | IMPLEMENTATION:
             if item.value is not None or (name == "adafactor_bv" and option == "momentum"):
                 self._offers.append((option, item))
@@ -157,6 +167,13 @@ class Reading:
                 self.overrides[starred[2:]] = item.value
                 if framework := lopsided_options(name).get(starred[2:]):
                     self._drop(item, f"only {framework} has it")
+
+    def _settle_eight_bits(self, name: str) -> None:
+        item = self._pick("**state_dtype") or self._pick("state_dtype")
+        if item and is_eight_bit(item.value):
+            self.has_eight_bits = name in HAVE_EIGHT_BITS
+            if not self.has_eight_bits:
+                self._drop(item, f"only Optax has 8-bit state for {name}")
 
     def _doubt_the_name(self, name: str, item: Item, items: list[Item]) -> None:
         """In another trainer's file, the same name or a missing key may mean something else."""

@@ -13,8 +13,9 @@ from optax_ext._leaves import PyTree
 from optax_ext._paths import by_path, dotted
 from optax_ext._runs._arrangement import Layout, Shape, unchanged
 from optax_ext._runs._trees import equinox_classes
+from optax_ext._wording import some
 
-from .._problems import Problems, some
+from .._problems import Problems
 from ._conventions import Convention, any_spelling, equinox_conventions, flax_conventions
 from ._links import Link
 from ._names import Rename, bare, canonical, ends_with, layout_keys, lora_spellings, renamed
@@ -137,6 +138,9 @@ class Matcher:
                     f"{name} matches no leaf. If the layers are stacked for scan, pass "
                     f"stack={{{number[1]!r}: 0}}"
                 )
+        outer, _, rest = name.partition(".")
+        if tied[0].layer is None and "." in rest and self._search([tied[0]._replace(name=rest)]):
+            return f"{name} matches no leaf. To drop its first part, pass rename={{{outer!r}: ''}}"
         tried = (paths for place in tied for paths, _ in self._candidates(place, is_equinox))
         options = " or ".join(dict.fromkeys(" + ".join(paths) for paths in tried))
         return f"{name} matches no leaf (tried {options}); rename it, or name it in ignore"
@@ -170,7 +174,8 @@ class Matcher:
                 place,
                 f"{place.name} belongs to a {type(place.module).__name__}, whose layout is not "
                 f"known. State it, as in layouts={{{place.stem!r}: {tuple(range(x.ndim))}}} if "
-                f"{paths[0]} has the same axes. The class itself as the key serves all of its kind",
+                f"{paths[0]} has the same axes. To state it for every such module, use the class "
+                "as the key",
             )
             return None
         if (leaves := self._leaves(place, paths)) is None:

@@ -10,9 +10,10 @@ from optax_ext._paths import by_path
 from optax_ext._runs._arrangement import unchanged
 from optax_ext._runs._trees import only_weights
 from optax_ext._stacks import Stack, checked_stack
+from optax_ext._wording import some
 
 from .._arrays import tensor_fault
-from .._problems import Problems, some
+from .._problems import Problems
 from ._links import Link
 from ._matching import Matcher
 from ._names import Ignore, Layouts, Rename, checked_layouts, ignored_names, layout_keys

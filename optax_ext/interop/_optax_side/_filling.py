@@ -14,14 +14,16 @@ from optax_ext._paths import by_path, from_paths
 from optax_ext._per_layer import PerLayerState
 from optax_ext._runs._parts import ScheduledState
 from optax_ext._runs._trees import only_weights, placement_faults, sharding_of
+from optax_ext._wording import some
 from optax_ext.torch_optim._plateau import PlateauState
 
 from .._arrays import as_numpy, fetch, loses_bits, new_array, tensor_fault
 from .._mapping import Arrangement, Link, Stacks
+from .._optax_fields import read_fields, with_fields
 from .._optimizers import Adapter
-from .._problems import Problems, some
+from .._problems import Problems
 from ._merging import MergedGroup, MergedOptimizer
-from ._transformation import optimizer_label
+from ._transformation import optimizer_label, sole_optimizer
 
 _Source = tuple[Arrangement, Callable[[], np.ndarray]]  # A tensor, and how to read it.
 
@@ -43,6 +45,9 @@ def check_state(adapter: Adapter, groups: Sequence[MergedGroup], problems: Probl
     for group, link in [(merged.group, link) for merged in groups for link in merged.seen_links()]:
         if tensor_fault(link.tensor):
             continue
+        if faults := list(adapter.state_faults(link)):
+            problems.extend(faults)
+            continue
         entries = adapter.entries(link.tensor)
         if unknown := sorted(entries.keys() - {*adapter.fields, *adapter.scalars}):
             problems.append(f"the state of {link.name} has {some(unknown)}, which Optax lacks")
@@ -52,7 +57,7 @@ def check_state(adapter: Adapter, groups: Sequence[MergedGroup], problems: Probl
                 _check_width({name: dtype}, problems)
             if key not in entries:
                 continue
-            if fault := tensor_fault(entries[key]):
+            if dtype.is_floating_point and (fault := tensor_fault(entries[key])):
                 problems.append(f"{name} {fault}")
             elif (found := adapter.unpacked(key, entries[key], slot.shape).shape) != slot.shape:
                 problems.append(f"{name} must have shape {slot.shape}, got {tuple(found)}")
@@ -112,10 +117,8 @@ def fill_run_state(state: Any, optimizers: Sequence[MergedOptimizer], whole: Sta
     """A new state with PyTorch's values. Each of its leaves is freed as it is replaced."""
     if isinstance(state, PerLayerState):
         return state._replace(inner_state=fill_run_state(state.inner_state, optimizers, whole))
-    trained = [each for each in optimizers if each.plan.trained_links()]
-    frozen = any(len(each.plan.trained_links()) < len(each.plan.links) for each in trained)
-    if len(optimizers) == 1 or not frozen:  # There is no partition among optimizers.
-        return _fill(state, trained[0], whole) if trained else state
+    if sole := sole_optimizer(optimizers):
+        return _fill(state, sole, whole) if sole.plan.trained_links() else state
     inner = dict(state.inner_states)
     for number, each in enumerate(optimizers):
         if (label := optimizer_label(number)) in inner:
@@ -148,12 +151,11 @@ def _fill(state: Any, optimizer: MergedOptimizer, whole: Stacks) -> Any:
             if key in entries:
                 tensor = adapter.unpacked(key, entries[key], slot.shape)
                 sources[field].append((slot, partial(as_numpy, tensor)))
-    trees = {field: _filled(getattr(state, field), own, whole) for field, own in sources.items()}
+    old = read_fields(state, sources)
+    state = with_fields(state, {k: _filled(old[k], own, whole) for k, own in sources.items()})
     scalars = adapter.read_scalars(merged.group, merged.links, merged.count)
     scalars["count"] = merged.count
-    return state._replace(
-        **trees, **{name: _replace(getattr(state, name), value) for name, value in scalars.items()}
-    )
+    return state._replace(**{k: _replace(getattr(state, k), x) for k, x in scalars.items()})
 
 
 def _filled(tree: PyTree, sources: Sequence[_Source], whole: Stacks) -> PyTree:

@@ -4,11 +4,13 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from optax_ext._wording import some
+
 from .._arrays import plain
 from .._mapping import Link
 from .._optimizers import Group, Options
 from .._plan import OptimizerPlan
-from .._problems import Problems, some
+from .._problems import Problems
 from .._schedulers import Curves, Timing
 
 
@@ -25,6 +27,11 @@ class MergedGroup:
     links: list[Link] = field(default_factory=list)
     decays: dict[str, float] = field(default_factory=dict)  # By name, for those that decay.
     in_layout: bool = False
+
+    @property
+    def has_uneven_decay(self) -> bool:
+        """Whether the parameters that decay do so at different rates."""
+        return len(set(self.decays.values())) > 1
 
     def seen_links(self) -> list[Link]:
         """The links to the leaves that the optimizer sees."""
@@ -43,8 +50,7 @@ class MergedOptimizer(NamedTuple):
 def merge_groups(plan: OptimizerPlan, timing: Timing, problems: Problems) -> MergedOptimizer:
     adapter, most = plan.adapter, max(timing.position or 0, plan.step_count())
     dtypes = {link.tensor.dtype for links in plan.members for link in links}
-    # PyTorch's state is as narrow as its parameter. One state for mixed dtypes is widened.
-    may_be_narrow = not (adapter.float32_state or (adapter.one_estimate and len(dtypes) > 1))
+    is_widened = adapter.one_estimate and len(dtypes) > 1  # It is one state for mixed dtypes.
     result: list[MergedGroup] = []
     for index, group, links in plan.moving_groups():
         curves, options = timing.curves[index], adapter.options(group)
@@ -65,13 +71,13 @@ def merge_groups(plan: OptimizerPlan, timing: Timing, problems: Problems) -> Mer
             "group": index if is_apart else None,
         }
         for link in links:
-            dtype = plain(link.tensor.dtype) if link.tensor.element_size() == 2 else None
-            narrow = {"state_dtype": dtype if may_be_narrow else None}
+            narrow = {"state_dtype": None if is_widened else adapter.state_dtype(link)}
             shared = None if adapter.one_estimate else decay  # That gives each leaf its own.
             merged = next((each for each in result if each.admits(common | narrow, shared)), None)
             if merged is None:
                 taken = any(each.label == f"group{index}" for each in result)
-                label = f"group{index}_{plain(link.tensor.dtype)}" if taken else f"group{index}"
+                stored = narrow["state_dtype"] or plain(link.tensor.dtype)
+                label = f"group{index}_{stored}" if taken else f"group{index}"
                 own = options | {"weight_decay": 0.0} | narrow
                 merged = MergedGroup(label, group, own, curves, count, common | narrow)
                 result.append(merged)

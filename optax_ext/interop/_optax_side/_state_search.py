@@ -11,12 +11,15 @@ from optax_ext._leaves import PyTree, unbox
 from optax_ext._paths import by_path, dotted
 from optax_ext._repacking import unpacked
 from optax_ext._runs._parts import ScheduledState
+from optax_ext._stochastic_rounding import StochasticRoundingState
+from optax_ext._wording import some
 from optax_ext.torch_optim._plateau import PlateauState
 
 from .._arrays import LayerOf, array_fault
 from .._mapping import Link, bare
+from .._optax_fields import read_fields
 from .._plan import OptimizerPlan
-from .._problems import Problems, some
+from .._problems import Problems
 
 
 class FoundState(NamedTuple):
@@ -29,6 +32,7 @@ class FoundState(NamedTuple):
     path: tuple  # Where it lies in the whole state.
     stacked: set[str]  # The leaves whose layers it holds as one. `fields` has them apart.
     plateau: PlateauState | None = None  # The one that it lies in, which holds its rate.
+    rounds_at_random: bool = False  # It lies in the state of `stochastic_rounding`.
 
     def link(self, link: Link) -> Link | None:
         """The link to its leaves for a parameter, if it has them."""
@@ -51,7 +55,14 @@ def find_states(
         problems.append(f"{some([p for p in faults if faults[p] == fault])} in opt_state {fault}")
     classes = adapter.state_classes(has_tx)
     foreign = [cls for other in plan.other_adapters for cls in other.state_classes(has_tx)]
-    stops = (*classes, *foreign, ScheduledState, InLayoutState, PlateauState)
+    stops = (
+        *classes,
+        *foreign,
+        ScheduledState,
+        InLayoutState,
+        PlateauState,
+        StochasticRoundingState,
+    )
 
     def class_of(node: Any) -> type:
         return getattr(type(node), "plain_class", type(node))  # See `with_epochs`.
@@ -66,8 +77,12 @@ def find_states(
             elif isinstance(node, PlateauState):
                 inside = search(node.inner_state, inner, position, in_layout)
                 yield from (each._replace(plateau=node) for each in inside)
+            elif isinstance(node, StochasticRoundingState):
+                inside = search(node.inner_state, inner, position, in_layout)
+                yield from (each._replace(rounds_at_random=True) for each in inside)
             elif class_of(node) in classes:
-                fields = {key: by_path(getattr(node, key, None)) for key in adapter.fields.values()}
+                trees = read_fields(node, adapter.fields.values())
+                fields = {key: by_path(tree) for key, tree in trees.items()}
                 at = node.count if position is None else position
                 names = {bare(name): name for leaves in fields.values() for name in leaves}
                 stacked = {

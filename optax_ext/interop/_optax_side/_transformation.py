@@ -7,10 +7,12 @@ from optax_ext._runs import _parts as parts
 from optax_ext._runs._call import Call
 from optax_ext._runs._parts import FROZEN
 from optax_ext._sam import sam
+from optax_ext._torchao import rounding_weights_at_random
+from optax_ext._wording import some
 
 from .._mapping import Link, Stacks
 from .._optimizers import Adapter
-from .._problems import Problems, some
+from .._problems import Problems
 from .._schedulers import Timing
 from ._merging import MergedGroup, MergedOptimizer
 
@@ -46,8 +48,8 @@ def describe(
     problems: Problems,
 ) -> Call:
     """`links` are all the parameters, and `whole` is from `whole_stacks`."""
-    if len(optimizers) == 1:
-        tx = _for_optimizer(optimizers[0], links, whole, problems)
+    if sole := sole_optimizer(optimizers):
+        tx = _for_optimizer(sole, links, whole, problems)
     else:
         labels, transforms = dict.fromkeys(_paths(links, whole), FROZEN), {}
         for number, each in enumerate(optimizers):
@@ -66,6 +68,13 @@ def describe(
     if frozen := sorted(used - set(_paths(moving, stacks))):
         tx = Call(parts.not_chained, (tx, frozen))
     return tx
+
+
+def sole_optimizer(optimizers: Sequence[MergedOptimizer]) -> MergedOptimizer | None:
+    """The optimizer that takes the whole tree, or None if the tree is partitioned among them."""
+    sole = max(optimizers, key=lambda each: len(each.plan.trained_links()))
+    trains_all_or_none = len(sole.plan.trained_links()) in (0, len(sole.plan.links))
+    return sole if len(optimizers) == 1 or trains_all_or_none else None
 
 
 def optimizer_label(number: int) -> str:
@@ -98,7 +107,7 @@ def _for_optimizer(
     if plan.sam is not None:
         flags = dict.fromkeys(labels, False) | dict.fromkeys(trained, True)
         tx = Call(sam, (tx,), plan.sam | {"mask": _mask(flags)})
-    return tx
+    return Call(rounding_weights_at_random, (tx,)) if plan.adapter.rounds_at_random() else tx
 
 
 def _for_group(
@@ -108,7 +117,7 @@ def _for_group(
     decays: dict[str, float] = {}
     for link in merged.seen_links():
         decays |= dict.fromkeys(_paths([link], whole), merged.decays.get(link.name, 0.0))
-    if len(set(merged.decays.values())) > 1:
+    if merged.has_uneven_decay:
         options["weight_decay"] = Call(parts.decay_of_each_leaf, (decays,))
     elif merged.decays:
         options["weight_decay_mask"] = _mask({path: bool(x) for path, x in decays.items()})

@@ -4,9 +4,11 @@ Most optimizers need only a row in a module's `ADAPTERS`. One whose options or s
 between the frameworks subclasses `Adapter`.
 """
 
-from . import _huggingface, _prodigy, _references, _torch_optim
+from . import _huggingface, _prodigy, _references, _torch_optim, _torchao
 from ._adapter import Adapter, Group, Options, Slot
+from ._torchao import REMEDIES
 
 ADAPTERS = _torch_optim.ADAPTERS | _prodigy.ADAPTERS | _references.ADAPTERS | _huggingface.ADAPTERS
+ADAPTERS |= _torchao.ADAPTERS
 
-__all__ = ["ADAPTERS", "Adapter", "Group", "Options", "Slot"]
+__all__ = ["ADAPTERS", "REMEDIES", "Adapter", "Group", "Options", "Slot"]

@@ -52,6 +52,7 @@ class Adapter:
     count_is_position: ClassVar[bool] = False  # Optax's `count` serves only the schedule.
     norm_per_group: ClassVar[bool] = False  # So groups cannot be merged, even if they are alike.
     rounding: ClassVar[float] = 0.0  # The error of a step whose arithmetic is always narrow.
+    weight_rounding: ClassVar[float] = 0.0  # The same for the weights, which pass through it.
     one_estimate: ClassVar[bool] = False  # It spans the groups, so they must all be merged.
     begins_with_state: ClassVar[bool] = False  # Its constructor makes the state.
     needs_whole_leaves: ClassVar[bool] = False  # Its state must be a tree like the parameters.
@@ -72,7 +73,8 @@ class Adapter:
         return [key for key in self.optimizer.defaults if _SPELLINGS.get(key, key) not in known]
 
     def _accepted(self) -> list[str]:
-        ours = ("mask", "weight_decay_mask", "pack")  # In a group, these are the user's labels.
+        # In a group, these are the user's labels.
+        ours = ("mask", "weight_decay_mask", "pack", "like_torchao")
         return [key for key in _keywords(self.factory) if key not in ours]
 
     def state_classes(self, has_tx: bool) -> list[type]:
@@ -106,6 +108,23 @@ class Adapter:
         """What rules out this optimizer as a whole."""
         return ()
 
+    def state_faults(self, link: Link) -> Iterable[str]:
+        """What rules out the state that a parameter has, beyond its shapes and dtypes."""
+        return ()
+
+    def rounds_at_random(self) -> bool:
+        """Whether it has bfloat16 parameters, and rounds them stochastically."""
+        return False
+
+    def quantizes(self, link: Arrangement) -> bool:
+        """Whether it keeps the state of such a tensor in 8 bits."""
+        return False
+
+    def state_dtype(self, link: Link) -> str | None:
+        """The factory's option for a parameter. PyTorch's state is as narrow as that is."""
+        is_narrow = link.tensor.element_size() == 2 and not self.float32_state
+        return plain(link.tensor.dtype) if is_narrow else None
+
     def holds_still(self, group: Group) -> bool:
         """Whether a group is frozen, although it has gradients."""
         return False
@@ -129,6 +148,10 @@ class Adapter:
     def entries(self, param: Tensor) -> Entries:
         """A parameter's state. To index `optimizer.state` would add to it."""
         return {k: v for k, v in self.optimizer.state.get(param, {}).items() if v is not None}
+
+    def store(self, param: Tensor, entries: Entries) -> None:
+        """The inverse of `entries`."""
+        self.optimizer.state[param] = entries
 
     def steps(self, param: Tensor) -> int:
         """How many steps a parameter has taken."""

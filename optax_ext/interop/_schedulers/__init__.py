@@ -12,14 +12,22 @@ from torch.optim import Optimizer, lr_scheduler
 
 from optax_ext._options import integer
 
-from ._adapter import SchedulerAdapter, Timing
+from ._adapter import SchedulerAdapter, Timing, rate_rounding, set_rates
 from ._closed_forms import Curves
 from ._optax_schedules import OptaxSchedules
 from ._plateau import Plateau
 from ._timm import TimmScheduler, is_timms
 from ._torch import TorchScheduler
 
-__all__ = ["Curves", "SchedulerAdapter", "Timing", "adapt_scheduler", "no_scheduler"]
+__all__ = [
+    "Curves",
+    "SchedulerAdapter",
+    "Timing",
+    "adapt_scheduler",
+    "no_scheduler",
+    "rate_rounding",
+    "set_rates",
+]
 
 
 def no_scheduler(optimizer: Optimizer) -> SchedulerAdapter:

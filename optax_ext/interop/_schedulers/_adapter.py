@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import jax
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -137,7 +138,15 @@ class SchedulerAdapter:
             problems.append(f"the schedule of group {index} cannot be evaluated: {error}")
             return
         rate, floor = plain(group["lr"]), 1e-7 * plain(group["initial_lr"])
-        if not math.isclose(value, rate, rel_tol=1e-5, abs_tol=floor):
+        if math.isclose(value, rate, rel_tol=1e-5, abs_tol=floor):
+            return
+        drift = position // self.period * rate_rounding(group)
+        if math.isclose(value, rate, rel_tol=drift, abs_tol=floor):
+            problems.doubts.append(
+                f"The rate of group {index} is a tensor, whose rounding has taken it to "
+                f"{rate:.6g}. Optax follows the schedule's formula, which gives {value:.6g}."
+            )
+        else:
             problems.append(
                 f"group {index} has lr={rate:.6g}, but the schedule gives {value:.6g} at "
                 f"{position // self.period}. Was the rate set by hand, or by a second scheduler, "
@@ -160,6 +169,11 @@ class SchedulerObject(SchedulerAdapter):
     def copied_to(self, optimizer: Optimizer) -> Self:
         scheduler = copy_scheduler(self.scheduler, optimizer)
         return replace(self, optimizer=optimizer, scheduler=scheduler)
+
+
+def rate_rounding(group: dict[str, Any]) -> float:
+    """The share of a group's rate that may be lost each time it is set. torchao's is float32."""
+    return torch.finfo(group["lr"].dtype).eps if isinstance(group["lr"], Tensor) else 0.0
 
 
 def set_rates(groups: list[dict[str, Any]], rates: list[Any]) -> None:

@@ -78,6 +78,11 @@ def _sequential(scheduler: Any, index: int, problems: Problems) -> Curves | None
     stages = [closed_form(stage, index, problems) for stage in _internals.stages(scheduler)]
     if any(stage and stage.momentum for stage in stages):
         problems.append(f"a stage of SequentialLR cycles the momentum; {BY_SAMPLING}")
+    if _internals.ran_an_empty_stage(scheduler):
+        problems.append(
+            "this SequentialLR has a milestone of 0 but began with its first stage, as older "
+            f"versions of PyTorch do, which its twin does not; {BY_SAMPLING}"
+        )
     rates = [stage.rate for stage in stages if stage]
     if len(rates) < len(stages):
         return None

@@ -14,7 +14,9 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from .._problems import Problems, some
+from optax_ext._wording import some
+
+from .._problems import Problems
 
 
 class Inert:

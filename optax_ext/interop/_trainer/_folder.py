@@ -11,7 +11,7 @@ from torch import nn
 
 from .._problems import Problems
 from ._files import Inert, read_arguments, read_json, read_state_dict
-from ._rebuilding import rebuild_optimizer, rebuild_scheduler
+from ._rebuilding import check_optimizer, rebuild_optimizer, rebuild_scheduler
 from ._training import SHARDED, Training
 from ._weights import load_weights, model_from_config, read_weights
 
@@ -44,6 +44,9 @@ def read_folder(
             f"{folder} was written with save_only_model, so it has no optimizer. To move the "
             "weights alone, load the model and call to_optax(model)"
         )
+        problems.refuse()
+    if args is not None:
+        check_optimizer(args, problems)
         problems.refuse()
     state = read_json(folder / "trainer_state.json", problems, global_step=int, max_steps=int)
     saved = read_state_dict(folder / "optimizer.pt", problems, state=dict, param_groups=list)

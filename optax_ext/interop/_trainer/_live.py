@@ -6,9 +6,11 @@ from typing import Any
 
 from torch import nn
 
+from optax_ext._wording import some
+
 from .._arguments import unwrapped
 from .._copying import copy_optimizer
-from .._problems import Problems, some
+from .._problems import Problems
 from ._training import SHARDED, Training
 
 

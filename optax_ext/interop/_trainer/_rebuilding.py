@@ -16,11 +16,14 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import SchedulerType, Trainer, get_scheduler
 from transformers.training_args import OptimizerNames
 
+from optax_ext._wording import some
+from optax_ext.huggingface._optimizer import TWINS, nearest
+
 from .._arrays import plain
-from .._problems import Problems, some
+from .._problems import Problems
+from .._schedulers import rate_rounding, set_rates
 from ._files import Inert
 
-_KNOWN = ("adamw_torch", "adamw_torch_fused", "adafactor", "sgd", "adagrad", "rmsprop")
 # Older releases of PyTorch do not save these.
 _NEWER = {"decoupled_weight_decay", "fused", "foreach", "capturable", "differentiable", "maximize"}
 _REMEDY = (
@@ -37,16 +40,27 @@ def _choice(value: Any, choices: type[Enum]) -> str:
     return str(getattr(member, "value", member))
 
 
+def check_optimizer(args: Any, problems: Problems) -> None:
+    """This comes before its state is read, which may hold a class of the optimizer's package."""
+    if (name := _choice(args.optim, OptimizerNames)) not in TWINS:
+        problems.append(
+            f"optim={name!r} has no Optax equivalent; {', '.join(TWINS)} do{nearest(name)}. To "
+            "move the weights alone, load the model and call to_optax(model)"
+        )
+    elif name == "adamw_torch_8bit":
+        try:
+            import torchao.optim  # noqa: F401  It tells `torch.load` that its state is plain data.
+        except ImportError:
+            problems.append(
+                f"reading the state of optim={name!r} needs torchao: pip install torchao"
+            )
+
+
 def rebuild_optimizer(
     model: nn.Module, stored: Collection[int], args: Any, saved: Any, problems: Problems
 ) -> Optimizer:
     """It has no state yet. Only the parameters in `stored` can have been trained."""
-    if (name := _choice(args.optim, OptimizerNames)) not in _KNOWN:
-        problems.append(
-            f"optim={name!r} has no Optax equivalent; {', '.join(_KNOWN)} do. To move the weights "
-            "alone, load the model and call to_optax(model)"
-        )
-        problems.refuse()
+    name = _choice(args.optim, OptimizerNames)
     options = {"optim_args": None} | vars(args) | {"optim": OptimizerNames(name)}
     cls, options = Trainer.get_optimizer_cls_and_kwargs(SimpleNamespace(**options))
 
@@ -164,7 +178,7 @@ def rebuild_scheduler(
 def _load(optimizer: Optimizer, saved: Any) -> None:
     """`load_state_dict` would round Adafactor's float32 state to a narrower parameter's dtype."""
     for group, theirs in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-        group["lr"] = plain(theirs["lr"])
+        set_rates([group], [plain(theirs["lr"])])
         for param, number in zip(group["params"], theirs["params"], strict=True):
             if number in saved["state"]:
                 optimizer.state[param] = saved["state"][number]
@@ -172,14 +186,15 @@ def _load(optimizer: Optimizer, saved: Any) -> None:
 
 def _other_rates(scheduler: Any, state: Mapping[str, Any]) -> Iterable[str]:
     """Two schedules may cross, as a line and a cosine do half way, so the log is read as well."""
-    position, base = scheduler.last_epoch, scheduler.base_lrs[0]
+    position, base = scheduler.last_epoch, plain(scheduler.base_lrs[0])
+    close = 1e-9 + 2 * rate_rounding(scheduler.optimizer.param_groups[0])
 
     def gives(rate: float, step: int) -> bool:
         value = base * scheduler.lr_lambdas[0](step)
-        return math.isclose(value, rate, rel_tol=1e-9, abs_tol=1e-12 * base)
+        return math.isclose(value, rate, rel_tol=close, abs_tol=1e-12 * base)
 
     for group in scheduler.optimizer.param_groups:
-        if not gives(group["lr"], position):
+        if not gives(plain(group["lr"]), position):
             yield f"its rate at step {position} is {group['lr']:.6g}"
     skipped = max(state["global_step"] - position, 0)
     for entry in [x for x in state.get("log_history", ()) if "learning_rate" in x][-1:]:

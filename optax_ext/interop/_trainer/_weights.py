@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
+from optax_ext._wording import some
+
 from .. import _internals
 from .._mapping import bare
-from .._problems import Problems, some
+from .._problems import Problems
 from ._files import read_json, read_tensors
 
 _ADAPTER_FILE = "adapter_model.safetensors"

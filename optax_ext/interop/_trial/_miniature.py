@@ -21,7 +21,7 @@ def representatives(plan: OptimizerPlan) -> list[Link]:
             tensor, state = link.tensor, tuple(plan.adapter.entries(link.tensor))
             axes = tensor.dim_order(), tuple(np.argsort(link.shape)), link.layout.axes
             sort = index, tensor.dtype, axes, len(link.leaves), link.only_transposes, state
-            first.setdefault(sort, link)
+            first.setdefault((sort, plan.adapter.quantizes(link)), link)
     return list(first.values())
 
 
@@ -41,7 +41,8 @@ def miniature(
     """The plan for a copy of the optimizer that holds stand-ins for these parameters alone."""
     rng, small = np.random.default_rng(0), {}
     for link in links:
-        stand_in = link.shrunk() if shrink else link
+        options, is_coded = link.stand_ins() if shrink else [link], plan.adapter.quantizes(link)
+        stand_in = next(x for x in options if plan.adapter.quantizes(x) == is_coded)
         # Small weights show a step that a narrow dtype would round away, and large ones the decay.
         least = 1e-3 if link.tensor.dtype == torch.float16 else 1e-5
         values = spread(rng, stand_in.shape, least) * rng.choice([-1, 1], stand_in.shape)
@@ -61,11 +62,12 @@ def miniature(
                 if key in shapes:
                     # So small that the trial's gradients decide a step, if the dtype can hold that.
                     most = 0.1 if real.dtype == torch.float16 else 1e-9
-                    values = spread(rng, shapes[key], most / 2, most)
+                    bounds = (most / 2, most) if value.is_floating_point() else (1, 256)  # Codes.
+                    values = spread(rng, shapes[key], *bounds)
                     state[key] = adapter.packed(key, _like(value, values))
                 elif key in adapter.scalars:
                     state[key] = value.detach().clone() if isinstance(value, Tensor) else value
-            optimizer.state[link.tensor] = state
+            adapter.store(link.tensor, state)
     scheduler = plan.scheduler.copied_to(optimizer)
     return plan._replace(
         optimizer=optimizer,

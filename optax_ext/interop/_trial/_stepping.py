@@ -56,10 +56,11 @@ class Gradients:
                 link.tensor.grad = grad.copy_(torch.tensor(values, device="cpu"))
 
         closure()
-        if two_passes and self.plan.sam:
-            self.plan.optimizer.step(closure)
-        else:
-            self.plan.adapter.optimizer.step()
+        with torch.compiler.set_stance("force_eager"):  # torchao would compile for each shape.
+            if two_passes and self.plan.sam:
+                self.plan.optimizer.step(closure)
+            else:
+                self.plan.adapter.optimizer.step()
 
 
 class Stepper:
@@ -108,7 +109,7 @@ class Stepper:
         tolerance, errors, others = _tolerance(plan, state), {}, {x.name for x in plan.elsewhere}
         for link in (link for link in plan.links if link.name not in others):
             theirs = link.join([np.asarray(leaves[path], float) for path in link.leaves])
-            errors[link.name] = _error(link, start[link.name], theirs, tolerance)
+            errors[link.name] = _error(plan, link, start[link.name], theirs, tolerance)
         return {name: error for name, error in errors.items() if not error <= tolerance}
 
 
@@ -119,8 +120,8 @@ def _values(link: Link) -> np.ndarray:
 def _tolerance(plan: OptimizerPlan, state: Any) -> float:
     """It follows the coarsest dtype in play, since a norm or Prodigy's d spreads its rounding."""
     slots = (x for link in plan.links for x in plan.adapter.entries(link.tensor).values())
-    stored = [DTYPES[x.dtype] for x in slots if torch.is_tensor(x) and x.ndim]
-    stored += [x.dtype for x in jax.tree.leaves(state) if x.ndim]
+    stored = [DTYPES[x.dtype] for x in slots if torch.is_tensor(x) and x.ndim and x.dtype in DTYPES]
+    stored += [x.dtype for x in jax.tree.leaves(state) if x.ndim and x.dtype in DTYPES.values()]
     weights = max(torch.finfo(link.tensor.dtype).eps for link in plan.links)
     of_state = 4 * max((float(jnp.finfo(dtype).eps) for dtype in stored), default=0.0)
     # Even in float64, PyTorch holds some scalars in float32, and a recursive schedule drifts.
@@ -128,13 +129,18 @@ def _tolerance(plan: OptimizerPlan, state: Any) -> float:
     return max(least, 16 * weights, of_state, plan.adapter.rounding)
 
 
-def _error(link: Link, start: np.ndarray, theirs: np.ndarray, tolerance: float) -> float:
+def _error(
+    plan: OptimizerPlan, link: Link, start: np.ndarray, theirs: np.ndarray, tolerance: float
+) -> float:
     """The gap as a share of the distance travelled, less what rounding the weights accounts for."""
     if not np.isfinite(ours := _values(link)).all():
         raise FloatingPointError(f"PyTorch's steps left {link.name} not finite")
-    rounding = STEPS * torch.finfo(link.tensor.dtype).eps * np.maximum(abs(start), abs(ours))
+    eps = max(torch.finfo(link.tensor.dtype).eps, plan.adapter.weight_rounding)
+    rounding = STEPS * eps * np.maximum(abs(start), abs(ours))
     gaps = np.sort(np.maximum(abs(ours - theirs) - rounding, 0), axis=None)
     if tolerance > 1e-3 and np.isfinite(gaps).all():  # A few signs or clips may fall either way.
         gaps = gaps[: -1 - gaps.size // 16]
+    elif plan.adapter.quantizes(link) and np.isfinite(gaps).all():  # So may a code on a boundary.
+        gaps = gaps[: -gaps.size // 512]
     gap = np.linalg.norm(gaps)
     return float(gap and gap / max(np.linalg.norm(ours - start), np.linalg.norm(theirs - start)))

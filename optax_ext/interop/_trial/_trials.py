@@ -12,6 +12,7 @@ import torch
 from optax_ext._leaves import PyTree
 from optax_ext._paths import by_path, from_paths
 from optax_ext._repacking import unpacked
+from optax_ext._wording import some
 
 from .._mapping import Stacks
 from .._optax_side._filling import copy_leaves, fill_run_state
@@ -19,7 +20,7 @@ from .._optax_side._merging import merge_groups
 from .._optax_side._state_search import find_states
 from .._optax_side._transformation import describe
 from .._plan import OptimizerPlan
-from .._problems import Problems, some
+from .._problems import Problems
 from .._schedulers import Timing, no_scheduler
 from .._writing import plan_states, write_states
 from ._miniature import miniature, representatives

@@ -74,7 +74,7 @@ def _axes(scene: Scene) -> Iterator[Variant]:
                     f"numbers with the axes in the order {order}"
                     + ", that is (H, W, C) for PyTorch's (C, H, W)"
                     * (order == (0, 2, 3, 1) and len(after) == 2)
-                    + ". Transpose first, or state the next weight's layout."
+                    + ". Transpose first, or state the next weight's order in layouts=."
                 )
                 edit = on_argument(0, functools.partial(_permuted, order))
                 yield Variant(Kind.AXES, text, dict.fromkeys(operations, edit))

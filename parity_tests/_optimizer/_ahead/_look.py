@@ -10,20 +10,24 @@ import jax
 import numpy as np
 
 import optax_ext
+from optax_ext._quantization import SMALL
 from parity_tests._report import Finding, Kind
 
-from .._diagnose import find_clipping
+from .._diagnose import find_clipping, find_storage
+from .._eight_bit import has_eight_bits
 from .._judge import epsilon
 from .._lanes import Lane
 from .._runners import resized, shrunk
 from .._torch_objects import metric_of, watches_a_metric
 from ._scan import Scan
+from ._small_steps import kept_shares, rounds_with_care
 from ._trial import GRADIENT_NORM, Trial, Visit
 
 _TOLERANCE = 1e-4  # Of one step. It leaves room for scalars in float32.
 _GROWTH, _HUGE_STEPS = 3.0, 22
 _SIDES = (127, 255, 63, 31)  # One between each two of the usual thresholds.
 _LONG_VECTOR = 5000
+_HALF = ("bfloat16", "float16")
 Shapes = dict[str, tuple[int, ...]]
 
 
@@ -111,6 +115,20 @@ def _grown(shapes: Shapes) -> Iterator[Shapes]:
         yield grown
 
 
+def _on_larger_leaves(large: Trial, shapes: Shapes) -> list[Finding]:
+    """Return what 8-bit state accounts for."""
+    return [
+        dataclasses.replace(
+            found,
+            evidence="the sides differ on larger leaves, of shape "
+            f"{' and '.join(str(shapes[name]) for name in found.leaves[:3])}. {found.evidence}",
+        )
+        if found.leaves
+        else found
+        for found in find_storage(large.torch, large.optax)
+    ]
+
+
 def _large_leaves(trial: Trial, outlook: Outlook) -> None:
     largest = 0
     for shapes in _grown(trial.packing.shapes):
@@ -118,7 +136,7 @@ def _large_leaves(trial: Trial, outlook: Outlook) -> None:
         largest = max(largest, large.packing.sizes.max())
         if (visit := _first_difference(large, 4)) and not _first_difference(trial, 4):
             leaves = large.leaves(visit)
-            outlook.findings += Kind.LEAF_SIZE.found(
+            outlook.findings += _on_larger_leaves(large, shapes) or Kind.LEAF_SIZE.found(
                 "the sides differ on larger leaves, of shape "
                 f"{' and '.join(str(shapes[name]) for name in (leaves or list(shapes))[:3])}. "
                 "Compare any threshold on a size, such as the least axis that is factored.",
@@ -161,22 +179,45 @@ def _hessian(trial: Trial, outlook: Outlook) -> None:
     outlook.reached.append("updates of the Hessian")
 
 
-def unused_parts(lane: Lane) -> list[str]:
-    """Return what the PyTorch side has, and the run did not use."""
+def _small_steps(trial: Trial, dtype: str, outlook: Outlook) -> None:
+    tried = f"steps too small for {dtype} weights"
+    if (shares := kept_shares(trial.torch, trial.optax, dtype)) is None:
+        outlook.not_reached.append(f"{tried}, since no trial gave any")
+        return
+    outlook.reached.append(tried)
+    loses, keeps = sorted(shares, key=lambda side: abs(shares[side]))
+    if shares[loses] == 0 and shares[keeps] > 0.5:
+        outlook.findings += Kind.ROUNDING.found(
+            f"{keeps} keeps {tried}, and {loses} loses them all. Use stochastic rounding or "
+            "master weights on both sides, or on neither."
+        )
+
+
+def unused_parts(lane: Lane, dtype: str) -> list[str]:
+    """Return what either side has, and a run in `dtype` did not use."""
     unused = []
+    if dtype not in _HALF and rounds_with_care(lane.torch.optimizers, lane.optax.state):
+        unused.append(f"stochastic rounding or master weights, since the weights are {dtype}")
     if _has_unused_hessian(lane):
         unused.append("the Hessian in the run itself, since no hook updated it")
+    if has_eight_bits(lane.torch.optimizers, lane.optax.state) and lane.packing.sizes.max() < SMALL:
+        unused.append(f"8-bit state in the run itself, since no leaf has {SMALL:,} weights")
     has_metric = metric_of(lane.torch.sides.update_args) is not None
     if any(map(watches_a_metric, lane.torch.schedulers)) and not has_metric:
         unused.append("a cut on a plateau, since update_args gives no loss as 'value'")
     return unused
 
 
-def look_ahead(lane: Lane, horizon: int | None, allowed: float, *, is_model: bool) -> Outlook:
-    """Look past a float64 run that matched to within `allowed`. A model's sizes are final."""
-    outlook = Outlook(not_reached=unused_parts(lane))
+def look_ahead(
+    lane: Lane, dtype: str, horizon: int | None, allowed: float, *, is_model: bool
+) -> Outlook:
+    """Look past a run in `dtype`, whose float64 `lane` matched to within `allowed`.
+
+    A model's sizes are final.
+    """
+    outlook = Outlook(not_reached=unused_parts(lane, dtype))
     rounding = max(epsilon(runner.precision) for runner in (lane.torch, lane.optax))
-    tolerance = max(_TOLERANCE, 8 * rounding, 4 * allowed)
+    tolerance = max(_TOLERANCE, 8 * rounding, 4 * allowed, lane.torch.float32_error)
     looks: dict[str, Callable[[Trial, Outlook], None]] = {
         "later steps": lambda trial, outlook: _rates(
             trial, horizon, lane.record.steps.max(), outlook
@@ -187,6 +228,8 @@ def look_ahead(lane: Lane, horizon: int | None, allowed: float, *, is_model: boo
         looks["larger leaves"] = _large_leaves
     if _has_unused_hessian(lane):
         looks["updates of the Hessian"] = _hessian
+    if dtype in _HALF:
+        looks["small steps"] = lambda trial, outlook: _small_steps(trial, dtype, outlook)
     trial = Trial(*shrunk(lane.torch, lane.optax), tolerance)
     for name, look in looks.items():
         # These trials are extreme on purpose. Whatever they do to an optimizer, the verdict stands.

@@ -6,9 +6,10 @@ import numpy as np
 
 from parity_tests._report import Finding, Kind
 
-from .._lanes import Outcome
+from .._eight_bit import has_eight_bits
+from .._lanes import Lane, Outcome
 from .._runners import OptaxRunner, TorchRunner
-from . import _confirm, _decay, _direction, _rate, _size
+from . import _confirm, _decay, _direction, _quantization, _rate, _size
 from ._probes import EXACT, LARGE, MAX_STEPS, SMALL, Probes
 
 _SCALES = (SMALL, 1.0, LARGE)
@@ -56,11 +57,15 @@ def _closure(probes: Probes) -> list[Finding]:
     )
 
 
-def _coarse_state(probes: Probes) -> list[Finding]:
+def _coarse_state(probes: Probes, max_error: float) -> list[Finding]:
     """Test whether the typical weight of every leaf differs by no more than coarse state does."""
-    if probes.stored[0] == probes.stored[1]:
+    # An error far beyond the rounding has a cause that the probes may not see.
+    if probes.stored[0] == probes.stored[1] or not max_error <= 1000 * probes.tolerance:
         return []
-    for torch, optax in (*(probes("random", s) for s in _SCALES), probes("random", point="held")):
+    others = probes("random", point="held"), probes("swelling")
+    for both in (*(probes("random", scale) for scale in _SCALES), *others):
+        moves = np.any(both, axis=(0, 2))  # The steps that only accumulate would hide the rest.
+        torch, optax = (steps[moves] if moves.any() else steps for steps in both)
         for part in probes.packing.slices:
             gap, size = np.abs(torch - optax)[:, part], np.abs(torch[:, part])
             if np.quantile(gap, 0.9) > probes.tolerance * np.quantile(size, 0.9):
@@ -83,7 +88,7 @@ def _probe(probes: Probes, max_error: float) -> list[Finding]:
     gap = float(np.max([probes.gap(*probes("random", scale)) for scale in _SCALES]))
     found = _closure(probes) + _decay.decay(probes, rest_agrees=gap <= probes.tolerance)
     if not gap <= EXACT:
-        rounding = [] if found else _coarse_state(probes)
+        rounding = [] if found else _coarse_state(probes, max_error)
         found = (rounding or _in_the_gradient_path(probes)) + found
     if not found and both_round:
         found = _rate.fine_factor(probes)
@@ -118,6 +123,16 @@ def _probe(probes: Probes, max_error: float) -> list[Finding]:
     return Kind.UNKNOWN.found(f"no known cause fits the probes.{seen}")
 
 
+def _with_eight_bits(lane: Lane, probes: Probes) -> list[Finding]:
+    """The probes are too small to be quantised, so they show the formulas alone."""
+    stored = _quantization.storage(lane.torch, lane.optax)
+    formulas_agree = all(probes.agree(*probes("random", scale)) for scale in _SCALES)
+    formulas_agree &= probes.agree(*probes("random", point="held"), held=True)
+    if formulas_agree and (found := stored or _quantization.codes(lane.torch, lane.optax)):
+        return found
+    return stored + _confirm.confirmed(probes, _probe(probes, lane.record.max_error))
+
+
 def find_clipping(torch: TorchRunner, optax: OptaxRunner) -> Finding | None:
     """Return clipping as the cause of a difference on huge gradients, if it is."""
     return next(iter(_size.clipping(Probes(torch, optax, 1, 1))), None)
@@ -150,6 +165,8 @@ def find_causes(outcome: Outcome) -> list[Finding]:
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         try:
             probes = Probes(exact.torch, exact.optax, step, outcome.steps)
+            if has_eight_bits(exact.torch.optimizers, exact.optax.state):
+                return found + _with_eight_bits(exact, probes)
             return found + _confirm.confirmed(probes, _probe(probes, exact.record.max_error))
         except Exception as error:
             return found + Kind.UNKNOWN.found(

@@ -74,7 +74,8 @@ def _amount(probes: Probes, pulls: list[np.ndarray], factors: np.ndarray | None)
     leaf = np.argmax(differs)
     step = np.argmax(np.abs(torch[:, leaf]) + np.abs(optax[:, leaf]))
     ours, theirs = torch[step, leaf] + 0.0, optax[step, leaf] + 0.0
-    is_steady = np.allclose(torch[:, leaf] * theirs, optax[:, leaf] * ours, 1e-3, 1e-15 * abs(ours))
+    slack = probes.weight_rounding * max(abs(ours), abs(theirs))
+    is_steady = np.allclose(torch[:, leaf] * theirs, optax[:, leaf] * ours, 1e-3, slack)
     if not is_steady:
         if factors is None:
             return []

@@ -10,11 +10,13 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
+from optax_ext._wording import some
+
 from .._judge import Both, epsilon
 from .._problem import axis_scales
-from .._runners import OptaxRunner, TorchRunner, resized, shrunk
+from .._runners import OptaxRunner, TorchRunner, resized, rounded, shrunk
 
-Gradient = Literal["random", "uneven", "steady", "signs", "fading", "weights", "zero"]
+Gradient = Literal["random", "uneven", "swelling", "steady", "signs", "fading", "weights", "zero"]
 Point = Literal["zero", "held", "moving", "path"]
 
 SMALL, LARGE = 2.0**-40, 2.0**30
@@ -45,7 +47,9 @@ class Probes:
         self.packing = self.runners[0].packing
         self.stored = torch.precision, optax.precision
         # The closest that a fit can be expected to come.
-        self.tolerance = max(1e-6, 2 * max(map(epsilon, self.stored)))
+        self.tolerance = max(1e-6, 2 * max(map(epsilon, self.stored)), torch.float32_error)
+        self._in_float32 = bool(torch.float32_error)  # PyTorch rounds even float64 weights so.
+        self.weight_rounding = epsilon("float32") if self._in_float32 else _WEIGHT_ROUNDING
         self.count = min(first_bad_step, MAX_STEPS) + EARLY_STEPS
         self.full_count = max(min(run_length, MAX_STEPS), self.count)
         steps = np.arange(self.count)
@@ -56,16 +60,26 @@ class Probes:
         self.weights = self._draw(1, 0) / 2
         self.trace = functools.cache(self._trace)
 
+    @functools.cached_property
+    def period(self) -> int:
+        """The number of steps over which both sides accumulate gradients before they move."""
+        trace = self.trace("random", 1.0, "zero")
+        return max(int(np.gcd.reduce(np.flatnonzero(trace.sizes + trace.optax_sizes) + 1)), 1)
+
     def _draw(self, *key: int) -> np.ndarray:
         """Return numbers of either sign whose sizes are between 0.5 and 1.5."""
         uniform = np.random.default_rng(key).uniform(-1, 1, self.packing.sizes.sum())
-        return uniform + np.copysign(0.5, uniform)
+        return rounded(
+            uniform + np.copysign(0.5, uniform), "float32" if self._in_float32 else "float64"
+        )
 
     def gradient(self, kind: Gradient, step: int) -> np.ndarray:
         """Return the gradient that a probe of this kind uses at `step`."""
         return {
             "random": lambda: self._scales * self._draw(0, step),
-            "uneven": lambda: self.gradient("random", step) * 4.0 ** (step % 3),
+            "uneven": lambda: self.gradient("random", step) * 4.0 ** (step // self.period % 3),
+            # It passes any usual threshold for clipping on the way.
+            "swelling": lambda: self.gradient("random", step) * 2 ** (24 * step / self.count - 16),
             "steady": lambda: self.gradient("random", 0),
             "signs": lambda: self.gradient("random", 0) * np.sign(self._draw(0, step)),
             "fading": lambda: self.gradient("steady", 0) * (1e-3 if step > 3 else 1),
@@ -96,6 +110,7 @@ class Probes:
         steps, offsets = np.zeros((2, 2, len(kept), len(self.weights)))
         rates, sizes, optax_sizes, factors = np.zeros((4, count))
         changes = np.zeros((2, len(self.weights)))
+        self.gradient(kind, 0)  # It may need `period`, whose own probe must not interrupt this one.
         for runner in runners:
             runner.reset(self.point(point, 0)[order])
         for step in range(count):
@@ -175,7 +190,7 @@ class Probes:
         return float(np.max([*self.leaf_gaps(a, b, held=held), *steps]))
 
     def _gaps(self, a: Any, b: Any, held: bool, total: Any, least: float = 0.0) -> np.ndarray:
-        difference = np.maximum(np.abs(a - b) - held * _WEIGHT_ROUNDING, 0)
+        difference = np.maximum(np.abs(a - b) - held * self.weight_rounding, 0)
         size = np.maximum(total(a**2), total(b**2))
         size = np.maximum(size, max(least * size.max(initial=0), 1e-300))
         return np.sqrt(total(difference**2) / size)
@@ -200,8 +215,7 @@ class Probes:
 
     def names(self, chosen: np.ndarray) -> str:
         """List the chosen leaves."""
-        names = [repr(self.packing.names[leaf]) for leaf in np.flatnonzero(chosen)]
-        return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+        return some([repr(self.packing.names[leaf]) for leaf in np.flatnonzero(chosen)], most=4)
 
 
 def _closure(asked_at: list[np.ndarray], gradient: np.ndarray, point: np.ndarray) -> np.ndarray:

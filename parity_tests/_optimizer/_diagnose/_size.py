@@ -8,6 +8,8 @@ from parity_tests._report import Finding, Kind
 
 from ._probes import EARLY_STEPS, EXACT, LARGE, SMALL, Point, Probes
 
+_APART = 1e-3  # More than the 1e-6 that PyTorch adds to the norm can do, at any usual threshold.
+
 
 class Knee(NamedTuple):
     """A step that goes as g / (|g| + size) or as g / √(g² + size²)."""
@@ -70,9 +72,20 @@ def eps(probes: Probes, *, same_direction: bool, same_length: bool) -> list[Find
     )
 
 
+def _unclipped_noise(probes: Probes) -> float | None:
+    """Return the gap that means nothing, if the sides agree on gradients too small to clip."""
+    gap = probes.gap(*probes("random", SMALL))
+    if gap <= EXACT:
+        return EXACT
+    # optax.MultiSteps, for one, accumulates in float32. Under that rounding, eps could hide another
+    # fault from the smallest gradients, so larger ones must agree too.
+    gap = max(gap, probes.gap(*probes("random", 2.0**-20)))
+    return probes.tolerance if "float32" in probes.stored and gap <= 1e-6 else None
+
+
 def clipping(probes: Probes) -> list[Finding]:
     """Test whether a side ignores how the size of a huge gradient changes from step to step."""
-    even, small = probes("random", LARGE), probes("random", SMALL)
+    even = probes("random", LARGE)
 
     def ignores_size(scale: float, point: Point) -> list[bool]:
         steps = zip(probes("random", scale, point), probes("uneven", scale, point), strict=True)
@@ -88,14 +101,15 @@ def clipping(probes: Probes) -> list[Finding]:
             f"{side} takes the same steps however huge gradients are rescaled, and "
             f"{other} does not. Only {side} clips or normalises them."
         )
-    if not all(clips) or probes.gap(*small) > EXACT:
+    if not all(clips) or (noise := _unclipped_noise(probes)) is None:
         return []
-    if probes.gap(*even) > EXACT:
+    # Adam's steps hardly depend on the threshold, unless some gradients are below it.
+    if probes.gap(*even) > noise or probes.gap(*probes("swelling")) > max(noise, _APART):
         return Kind.CLIPPING.found(
             "both sides clip, and they agree on small gradients but not on large ones. "
             "Compare the thresholds, and whether they apply to values, leaves or the whole tree."
         )
-    if (gap := probes.gap(*probes("random"))) > EXACT:
+    if (gap := probes.gap(*probes("random"))) > noise:
         return Kind.CLIPPING.found(
             f"both sides clip, and differ only near the threshold, by {gap:.0e}. "
             "PyTorch's clip_grad_norm_, for one, adds 1e-6 to the norm."

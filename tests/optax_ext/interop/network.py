@@ -189,6 +189,8 @@ def snapshot(model, optimizer, scheduler=None):
             for key, value in x.items() if isinstance(x, dict) else enumerate(x):
                 if key != "RMS":  # Transformers' Adafactor measures it anew before each use.
                     visit((*path, key), value)
+        elif hasattr(x, "qmap"):  # torchao's 8-bit state.
+            visit(path, [x.dtype, x.signed, x.codes, x.scale, x.qmap])
         elif isinstance(x, torch.Tensor):
             exact = x.float() if x.dtype == torch.bfloat16 else x
             flat[path] = x.dtype, x.shape, exact.numpy(force=True).tobytes()

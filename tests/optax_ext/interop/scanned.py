@@ -56,7 +56,8 @@ class FlaxBlock(nnx.Module):
 class FlaxNet(nnx.Module):
     def __init__(self, rngs, axis):
         self.axis = axis
-        self.layers = nnx.vmap(FlaxBlock, out_axes=axis)(rngs.split(DEPTH))
+        keys = jax.random.split(rngs(), DEPTH)
+        self.layers = nnx.vmap(lambda key: FlaxBlock(nnx.Rngs(key)), out_axes=axis)(keys)
         self.head = nnx.Linear(WIDTH, 2, use_bias=False, rngs=rngs)
 
     def __call__(self, x):

@@ -1,5 +1,7 @@
 """Each module's leaves make Flax compute what PyTorch computes."""
 
+from functools import partial
+
 import flax.linen as linen
 import jax
 import numpy as np
@@ -227,3 +229,10 @@ def test_bad_statements(options, error, message):
         interop.to_optax(
             model, torch.optim.SGD(model.parameters()), **{"like": small.like()} | options
         )
+
+
+def test_a_level_that_the_port_lacks_gets_its_rename():
+    model = nn.ModuleDict({"body": nn.ModuleDict({"fc": nn.Linear(3, 3)})})
+    move = partial(interop.to_optax, model, like={"fc": small.like()})
+    assert "pass rename={'body': ''}" in small.refusal(move)
+    assert move(rename={"body": ""}).params["fc"]["kernel"].shape == (3, 3)

@@ -18,6 +18,7 @@ import optax_ext
 import torch_ref
 from optax_ext import interop, torch_optim
 from optax_ext.torch_optim._adam import AdamState
+from parity_tests.suite.older_versions import skips_an_empty_stage
 from tests.optax_ext.interop import small
 from tests.optax_ext.interop.network import snapshot
 from tests.optax_ext.interop.test_schedulers import make, to_optax, to_torch
@@ -315,14 +316,26 @@ def no_warm_up(kind):
     return made
 
 
+@pytest.mark.parametrize("kind", [lr.LinearLR, lr.ConstantLR])
+def test_a_warm_up_of_no_steps_moves_as_the_installed_pytorch_runs_it(kind):
+    objects, back, options = make(no_warm_up(kind)), make(no_warm_up(kind)), {}
+    small.train(*objects, range(3))
+    if not skips_an_empty_stage():
+        with pytest.raises(ValueError, match=r"milestone of 0 but began.*pass total_steps"):
+            to_optax(objects)
+        options = {"total_steps": 10}
+    run = to_optax(objects, trial=False, **options)
+    to_torch(run.params, run.opt_state, back, trial=False, **options)
+    assert back[2].get_last_lr() == pytest.approx(objects[2].get_last_lr(), rel=1e-12)
+    assert small.drift(run, *objects, range(3, 10)) < 1e-12
+
+
 @pytest.mark.parametrize(
     "scheduler",
     [
         partial(lr.MultiStepLR, milestones=[4.0, 6.5, np.float64(7)]),
         partial(lr.CosineAnnealingLR, T_max=50.0),
         partial(lr.StepLR, step_size=3.0),
-        no_warm_up(lr.LinearLR),
-        no_warm_up(lr.ConstantLR),
         *(partial(kind, total_iters=0) for kind in (lr.LinearLR, lr.ConstantLR, lr.PolynomialLR)),
     ],
 )

@@ -74,7 +74,8 @@ def test_no_trial_raises_a_false_alarm(name, dtype, monkeypatch):
 def test_every_optimizer_has_a_setup():
     classes = {type(setup.make()[1]) for setup in SETUPS.values()}
     tested = {f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in classes}
-    assert tested == {re.sub(r"\..*\.", ".", name) for name in ADAPTERS} | {"torch_ref.SAM"}
+    in_float64 = [name for name in ADAPTERS if "torchao" not in name]  # See test_torchao.py.
+    assert tested == {re.sub(r"\..*\.", ".", name) for name in in_float64} | {"torch_ref.SAM"}
     exported = (getattr(torch_ref, name) for name in torch_ref.__all__)
     assert {x for x in exported if isinstance(x, type)} <= classes
     twins = {x for n, x in vars(torch.optim).items() if n.lower() in torch_optim.__all__}

@@ -1,0 +1,73 @@
+"""What came of all the cases of one pair."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from rich.text import Text
+
+from parity_tests._optimizer._judge import FLOAT64_TOLERANCE
+from parity_tests._report import Report
+
+
+def _flat(history: Mapping[str, list[float]]) -> np.ndarray:
+    return np.ravel(list(history.values()))
+
+
+@dataclass
+class Result:
+    """The reports of one pair by case, and the error that stopped it, if any."""
+
+    name: str
+    reports: list[tuple[str, Report]] = field(default_factory=list)
+    error: str | None = None
+    # The first step at which the sides differ within a horizon that was asked for, by case.
+    late: list[int] = field(default_factory=list)
+    falls_short: bool = False  # Of such a horizon.
+
+    def add(self, case: str, report: Report, horizon: int | None) -> None:
+        self.reports.append((case, report))
+        if report.ok and horizon:
+            self.late += [finding.step for finding in report.findings if finding.step]
+            self.falls_short |= max(report.horizon, report.steps) < horizon
+
+    @property
+    def failures(self) -> list[tuple[str, Report]]:
+        return [(case, report) for case, report in self.reports if not report.ok]
+
+    @property
+    def strict(self) -> list[tuple[str, Report]]:
+        """The cases that are held to the bound of float64 throughout."""
+        return [
+            item for item in self.reports if _flat(item[1].tolerances).max() <= FLOAT64_TOLERANCE
+        ]
+
+    def telling_case(self) -> tuple[str, Report]:
+        """Return the first case that failed, or else the worst, among the strict ones if any."""
+        if self.failures:
+            return self.failures[0]
+        return max(self.strict or self.reports, key=lambda item: item[1].max_error)
+
+    def error_and_bound(self) -> tuple[float, float]:
+        """Return the telling case's worst error, among any that fail, and its bound there."""
+        _, report = self.telling_case()
+        errors, bounds = _flat(report.errors), _flat(report.tolerances)
+        bad = ~(errors <= bounds)
+        worst = np.argmax(np.where(bad, errors, -1) if bad.any() else errors)
+        return errors[worst], bounds[worst]
+
+    def verdict(self) -> Text:
+        findings = sum(len(report.findings) for _, report in self.reports)
+        if self.error:
+            return Text("could not run", "bold yellow")
+        if self.failures:
+            return Text(f"MISMATCH in {len(self.failures)}", "bold red")
+        if self.late:
+            return Text(f"MISMATCH from step {min(self.late)}", "bold red")
+        if findings:
+            return Text(f"match, with {findings} finding{'s' * (findings > 1)}", "bold yellow")
+        return (
+            Text("match, short of the horizon", "yellow")
+            if self.falls_short
+            else Text("match", "green")
+        )

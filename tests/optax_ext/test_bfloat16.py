@@ -1,0 +1,111 @@
+"""The rounding itself and its noise, entry by entry."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from optax_ext._bfloat16 import random_update, randomly_rounded
+from optax_ext._noise import Stream, first_key, next_key
+
+pytestmark = pytest.mark.real_compiler
+LARGEST = float(jnp.finfo(jnp.bfloat16).max)
+GRID = 2**16
+
+
+@jax.tree_util.register_static
+class EveryDraw:
+    """Noise whose upper 16 bits take each value once in every row, so that a mean is exact."""
+
+    def bits(self, shape):
+        return jax.lax.broadcasted_iota(np.uint32, shape, 1) << 16
+
+
+def in_rows(values):
+    return jnp.broadcast_to(jnp.asarray(values, jnp.float32)[:, None], (len(values), GRID))
+
+
+@jax.jit
+def _landings(p, step):
+    update = random_update(in_rows(step), in_rows(p), EveryDraw())
+    return optax.apply_updates(in_rows(p).astype(jnp.bfloat16), update)
+
+
+def landings(p, step):
+    return np.asarray(_landings(np.float32(p), np.float32(step))).astype(np.float64)
+
+
+def bfloat16s(rng, size=100):
+    values = rng.normal(size=size) * 10 ** rng.uniform(-20, 20, size)
+    return values.astype(jnp.bfloat16).astype(np.float32)
+
+
+def spacing(x):
+    return np.spacing(np.abs(np.float32(x))).astype(np.float64) * GRID
+
+
+def test_a_small_step_lands_on_a_neighbour_and_the_mean_is_exactly_float32s():
+    rng = np.random.default_rng(0)
+    p = np.concatenate([bfloat16s(rng, 96), np.float32([1, -1, 0, 0])])
+    step = np.float32(p * rng.choice([-0.49, 0.99], 100) * 10 ** rng.uniform(-6, 0, 100))
+    step[-4:] = -1e-4, 1e-4, 0.3, -0.3
+    found = landings(p, step)
+    np.testing.assert_array_equal(found.mean(1), p + step)
+    assert (np.abs(found - (p + step)[:, None]).max(1) < spacing(p + step)).all()
+
+
+@pytest.mark.parametrize("kind", ["grows", "nearly cancels"])
+def test_a_step_whose_way_is_no_bfloat16_is_unbiased_too(kind):
+    rng = np.random.default_rng(1)
+    p, signs = bfloat16s(rng), rng.choice([-1, 1], 100)
+    factors = signs * 10 ** rng.uniform(0, 6, 100)
+    step = np.float32(p * (factors if kind == "grows" else 1 / factors - 1))
+    found, target = landings(p, step), p + step
+    unit = np.maximum(spacing(step), spacing(target))
+    assert (np.abs(found - target[:, None]).max(1) <= 2 * unit).all()
+    # The odds need not be a multiple of 2⁻¹⁶ here, so the grid of draws is one short at most.
+    assert (np.abs(found.mean(1) - target) <= np.ptp(found, axis=1) / GRID).all()
+
+
+def test_state_is_rounded_to_a_neighbour_and_the_mean_is_exact():
+    x = bfloat16s(rng := np.random.default_rng(2))
+    x[:90] *= rng.uniform(1, 2, 90)
+    found = np.asarray(randomly_rounded(in_rows(x), EveryDraw())).astype(np.float64)
+    np.testing.assert_array_equal(found.mean(1), x)
+    assert (np.abs(found - x[:, None]).max(1) < spacing(x)).all()
+    assert not np.ptp(found[90:], axis=1).any()
+
+
+def test_the_ends_of_the_range_and_steps_that_need_no_rounding():
+    full_nan = np.uint32(0x7FFFFFFF).view(np.float32)  # Any carry would make a zero of it.
+    cases = [
+        *((p, 0, p) for p in (0, 1.5, 2.0**-126, LARGEST, np.inf, np.nan)),
+        (1.5, 0.25, 1.75),
+        (1.5, -1.5, 0),
+        (LARGEST, 1e36, LARGEST),
+        (np.inf, -1, np.inf),
+        (1, np.inf, np.inf),
+        (1, full_nan, np.nan),
+    ]
+    p, step, wanted = np.concatenate([np.float32(cases), -np.float32(cases)]).T
+    np.testing.assert_array_equal(landings(p, step), in_rows(wanted))
+    ends = in_rows([LARGEST, -LARGEST, np.inf, -np.inf, full_nan, -full_nan])
+    np.testing.assert_array_equal(randomly_rounded(ends, EveryDraw()).astype(jnp.float32), ends)
+
+
+def test_the_noise_is_uniform_and_unrelated_across_entries_names_and_steps():
+    key = first_key(np.array([0, 0], np.uint32))
+    streams = [Stream.named(k, f"params {n}") for k in (key, next_key(key)) for n in range(3)]
+    draws = [np.asarray(stream.bits((512, 512))) for stream in streams]
+    shifts = [1, 2, 3, 256, 512, 1024, 2**16]
+    pairs = [
+        *itertools.combinations(draws, 2),
+        *((x, np.roll(x, k)) for x in draws for k in shifts),
+    ]
+    for a, b in pairs:
+        counts = np.bincount((a >> 27 << 5 | b >> 27).ravel(), minlength=1024)
+        chi_square = np.sum((counts - 256) ** 2 / 256)
+        assert abs(chi_square - 1023) < 5 * np.sqrt(2 * 1023)
