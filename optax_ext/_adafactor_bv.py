@@ -170,6 +170,7 @@ def adafactor_bv(
     legacy: bool = False,
     state_dtype: DTypeLike | None = None,
     pack: bool = False,
+    rounding: str = "stochastic",
 ) -> optax.GradientTransformationExtraArgs:
     """Big Vision's Adafactor (arXiv:2106.04560): a matrix keeps only row and column statistics.
 
@@ -200,6 +201,8 @@ def adafactor_bv(
         state_dtype: The dtype of the statistics, or "8bit" for those that are not factored. By
             default float32, or float64 for float64 parameters.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
+        rounding: "stochastic" rounds a new bfloat16 or float16 weight up or down at random, so
+            that small steps add up. "nearest" rounds it as the source does.
 
     >>> state = adafactor_bv(1e-3).init(jnp.ones((32, 64)))
     >>> state.v_row.shape, state.v_col.shape, state.mu.dtype.name
@@ -209,7 +212,9 @@ def adafactor_bv(
         min_dim_size_to_factor, decay_rate, decay_offset, beta2_cap, momentum, momentum_dtype,
         eps, clipping_threshold, caution, legacy, state_dtype, unscaled_wd,
     )  # fmt: skip
-    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, pack=pack)
+    return optimizer(
+        rule, learning_rate, weight_decay, weight_decay_mask, mask, pack=pack, rounding=rounding
+    )
 
 
 def scale_by_adafactor_bv(

@@ -50,6 +50,7 @@ def adamw_scale(
     state_dtype: DTypeLike | None = None,
     axis_name: AxisName = None,
     pack: bool = False,
+    rounding: str = "stochastic",
 ) -> optax.GradientTransformationExtraArgs:
     """PyTorch's AdamW, with its learning rate multiplied by min(1, 1/‖θ‖).
 
@@ -72,6 +73,8 @@ def adamw_scale(
             parameters.
         axis_name: Under `shard_map`, the axes over which the parameters are sharded.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
+        rounding: "stochastic" rounds a new bfloat16 or float16 weight up or down at random, so
+            that small steps add up. "nearest" rounds it as the source does.
 
     >>> tx, params = adamw_scale(), jnp.full(4, 2.0)
     >>> float(tx.update(params, tx.init(params), params)[1].factor)
@@ -100,5 +103,6 @@ def adamw_scale(
 
     rule = Rule(init, update)
     return optimizer(
-        rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize, pack=pack
-    )
+        rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize,
+        pack=pack, rounding=rounding,
+    )  # fmt: skip

@@ -58,6 +58,11 @@ def working_dtype(*leaves: Any) -> np.dtype:
     return np.dtype(np.float64 if wide else np.float32)
 
 
+def is_half(x: jax.Array) -> bool:
+    """Whether x is narrower than the arithmetic on it."""
+    return jnp.result_type(x) != working_dtype(x)
+
+
 def widen(x: jax.Array) -> jax.Array:
     """x in the dtype of arithmetic."""
     return x.astype(working_dtype(x))

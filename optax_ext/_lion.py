@@ -55,6 +55,7 @@ def lion(
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
     pack: bool = False,
+    rounding: str = "stochastic",
 ) -> optax.GradientTransformationExtraArgs:
     """Lion (arXiv:2302.06675), which moves every weight by the learning rate.
 
@@ -71,6 +72,8 @@ def lion(
         state_dtype: The dtype of m, or "8bit". By default float32, or float64 for float64
             parameters.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
+        rounding: "stochastic" rounds a new bfloat16 or float16 weight up or down at random, so
+            that small steps add up. "nearest" rounds it as the source does.
 
     >>> tx, params = lion(0.5), jnp.ones(2)
     >>> tx.update(jnp.array([3.0, -0.1]), tx.init(params), params)[0].tolist()
@@ -78,8 +81,9 @@ def lion(
     """
     rule = _rule(b1, b2, state_dtype)
     return optimizer(
-        rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize, pack=pack
-    )
+        rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize,
+        pack=pack, rounding=rounding,
+    )  # fmt: skip
 
 
 def scale_by_lion(

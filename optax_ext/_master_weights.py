@@ -3,12 +3,12 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from optax_ext._leaves import (
     PyTree,
     float_leaves,
+    is_half,
     paired_leaves,
     placeholder,
     restore,
@@ -16,7 +16,6 @@ from optax_ext._leaves import (
     state_like,
     tree_of,
     widen,
-    working_dtype,
 )
 from optax_ext._options import check_state, transformation
 
@@ -31,10 +30,6 @@ class MasterWeightsState(NamedTuple):
 
     master: PyTree
     inner_state: Any
-
-
-def _is_half(p: jax.Array) -> bool:
-    return jnp.result_type(p) != working_dtype(p)
 
 
 def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -59,7 +54,7 @@ def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransforma
 
     def init(params: PyTree) -> MasterWeightsState:
         params = tree_of(float_leaves("params", params), params)
-        master = state_like(lambda p: widen(p) if _is_half(p) else placeholder(), params)
+        master = state_like(lambda p: widen(p) if is_half(p) else placeholder(), params)
         return MasterWeightsState(master, inner.init(jax.tree.map(widen, params)))
 
     def update(
@@ -68,14 +63,14 @@ def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransforma
         gs, ps = paired_leaves(grads, params)
         check_state(state, *MasterWeightsState._fields)
         masters = jax.tree.leaves(state.master)
-        wide = tree_of((m if _is_half(p) else p for m, p in zip(masters, ps, strict=True)), params)
+        wide = tree_of((m if is_half(p) else p for m, p in zip(masters, ps, strict=True)), params)
         if callable(grad_fn := extra.get("grad_fn")):  # The model still runs in half precision.
             extra["grad_fn"] = lambda point: restore(grad_fn(restore(point, params)), wide)
         steps, inner_state = inner.update(restore(gs, wide), state.inner_state, wide, **extra)
 
         updates = jax.tree.leaves(restore(steps, wide))
         for k, p in enumerate(ps):
-            if _is_half(p):
+            if is_half(p):
                 masters[k] = masters[k] + updates[k]
                 updates[k] = widen(round_to(masters[k], p.dtype)) - widen(p)
         new_state = MasterWeightsState(restore(masters, state.master), inner_state)

@@ -1,7 +1,7 @@
 """Random bits that cost a few integer operations, and fuse into the kernel that uses them.
 
-An entry's bits are a hash of its position in its array, the array's name and a key. So they do not
-depend on the devices or on JAX's settings. A resumed run relies on them: they must never change.
+They are hashes, so they depend neither on the devices nor on JAX's settings. A resumed run relies
+on them: they must never change.
 """
 
 import hashlib
@@ -17,8 +17,27 @@ from jax import lax
 Key = tuple[jax.Array, jax.Array]
 
 
+def step_coefficients(count: jax.Array) -> list[jax.Array]:
+    """The three odd numbers that `noise_from_values` uses in the step of this number."""
+    x = 3 * count.astype(np.uint32) + np.arange(3, dtype=np.uint32)
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)  # MurmurHash3's finalizer.
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return list((x ^ (x >> 16)) | 1)
+
+
+def noise_from_values(coefficients: list[jax.Array], g: jax.Array, p: jax.Array) -> jax.Array:
+    """A uint32 for each weight, from its bits and its gradient's. Only the high bits are random.
+
+    This is multiply-shift hashing with new coefficients in each step. It needs no key, and no
+    position, so `torch_ref` draws the same bits for a weight in any layout.
+    """
+    a, b, c = coefficients
+    g, p = (lax.bitcast_convert_type(x.astype(np.float32), np.uint32) for x in (g, p))
+    return a + b * g + c * p
+
+
 class Stream(NamedTuple):
-    """The source of one array's bits in one step."""
+    """The source of one array's bits in one step: a hash of a key, its name and each position."""
 
     key: Key
     salt: tuple[np.uint32, ...]

@@ -96,6 +96,7 @@ def prodigy(
     state_dtype: DTypeLike | None = None,
     axis_name: AxisName = None,
     pack: bool = False,
+    rounding: str = "stochastic",
 ) -> optax.GradientTransformationExtraArgs:
     """Prodigy (arXiv:2306.06101): Adam that estimates its own step size d.
 
@@ -127,6 +128,8 @@ def prodigy(
             for float64 parameters. "8bit" quantises m and v.
         axis_name: Under `shard_map`, the axes over which the parameters are sharded.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
+        rounding: "stochastic" rounds a new bfloat16 or float16 weight up or down at random, so
+            that small steps add up. "nearest" rounds it as the source does.
 
     >>> tx, params = prodigy(), jnp.array([1.0, -2.0])
     >>> state = tx.init(params)
@@ -238,4 +241,6 @@ def prodigy(
         )
 
     rule = Rule(init, update)
-    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, pack=pack)
+    return optimizer(
+        rule, learning_rate, weight_decay, weight_decay_mask, mask, pack=pack, rounding=rounding
+    )

@@ -18,6 +18,7 @@ from optax_ext._leaves import (
     Leaves,
     PyTree,
     float_leaves,
+    is_half,
     paired_leaves,
     read,
     restore,
@@ -25,9 +26,11 @@ from optax_ext._leaves import (
     widen,
 )
 from optax_ext._masks import Mask, selected
-from optax_ext._options import check_state, flag, scheduled
+from optax_ext._noise import noise_from_values, step_coefficients
+from optax_ext._options import check_state, choice, flag, scheduled
 from optax_ext._packing import Packing, is_packed
 from optax_ext._quantization import dequantize, is_quantized, quantize
+from optax_ext._rounding import random_update
 from optax_ext._scalars import Scalar, is_zero, weak
 
 _DecaysAt = Callable[[jax.Array | None, PyTree], list[Scalar]]  # At a count, for each leaf.
@@ -92,6 +95,7 @@ def optimizer(
     maximize: bool = False,
     *,
     pack: bool,
+    rounding: str = "nearest",
 ) -> optax.GradientTransformationExtraArgs:
     """The full optimizer of a rule. Its state is the rule's, whatever the options."""
     if mask is not None and weight_decay_mask is not None:
@@ -99,7 +103,8 @@ def optimizer(
     named = ("weight_decay_mask", weight_decay_mask) if mask is None else ("mask", mask)
     rate_at = scheduled("learning_rate", learning_rate, "[0, inf)")
     decays_at = _decays(weight_decay, *named)
-    return _transformation(rule, rate_at, decays_at, flag("maximize", maximize), pack)
+    stochastic = choice("rounding", rounding, ("stochastic", "nearest")) == "stochastic"
+    return _transformation(rule, rate_at, decays_at, flag("maximize", maximize), pack, stochastic)
 
 
 def _decays(weight_decay: Any, mask_name: str, mask: Mask) -> _DecaysAt:
@@ -116,7 +121,7 @@ def _decays(weight_decay: Any, mask_name: str, mask: Mask) -> _DecaysAt:
 
 def direction(rule: Rule, pack: bool) -> optax.GradientTransformationExtraArgs:
     """The `scale_by_` form of a rule: a rate of −1 cancels the sign, and nothing decays."""
-    tx = _transformation(rule, lambda _: -1.0, _decays(0.0, "", None), False, pack)
+    tx = _transformation(rule, lambda _: -1.0, _decays(0.0, "", None), False, pack, False)
 
     def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
         return tx.update(grads, state, grads if params is None else params, **extra)
@@ -130,6 +135,7 @@ def _transformation(
     decays_at: _DecaysAt,
     maximize: bool,
     pack: bool,
+    stochastic: bool,
 ) -> optax.GradientTransformationExtraArgs:
     if not isinstance(pack, jax.core.Tracer):  # Only `init` reads it, so `update` may trace it.
         flag("pack", pack)
@@ -167,6 +173,12 @@ def _transformation(
             updates, new_state = _row_by_row(rule, step, old)
         else:
             updates, new_state = rule.update(step, old)
+        if stochastic and any(map(is_half, ps)):
+            coefficients = step_coefficients(count)
+            updates = [
+                _rounded_at_random(u, g, p, coefficients) if is_half(p) else u
+                for u, g, p in zip(updates, gs, ps, strict=True)
+            ]
         if packing:
             updates = packing.scatter(restore(updates, ps))
         _check_shapes(new_state, old)
@@ -178,6 +190,11 @@ def _transformation(
         )
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+@jax.jit  # It is then traced once for all the leaves of a shape.
+def _rounded_at_random(u: jax.Array, g: jax.Array, p: jax.Array, coefficients: Leaves) -> jax.Array:
+    return random_update(u.astype(np.float32), p, noise_from_values(coefficients, g, p))
 
 
 def _check_shapes(new: Any, old: Any) -> None:

@@ -121,6 +121,7 @@ def sophia_g(
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
     pack: bool = False,
+    rounding: str = "stochastic",
 ) -> optax.GradientTransformationExtraArgs:
     """Sophia as in its paper (arXiv:2305.14342): momentum over curvature, clipped.
 
@@ -143,6 +144,8 @@ def sophia_g(
         state_dtype: The dtype of m and h, or "8bit". By default float32, or float64 for float64
             parameters.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
+        rounding: "stochastic" rounds a new bfloat16 or float16 weight up or down at random, so
+            that small steps add up. "nearest" rounds it as the source does.
 
     >>> tx, params = sophia_g(0.5, weight_decay=0.0), jnp.ones(2)
     >>> tx.update(jnp.array([3.0, -0.1]), tx.init(params), params)[0].tolist()
@@ -150,8 +153,9 @@ def sophia_g(
     """
     rule = _sophia_g(b1, b2, rho, batch_size, state_dtype)
     return optimizer(
-        rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize, pack=pack
-    )
+        rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize,
+        pack=pack, rounding=rounding,
+    )  # fmt: skip
 
 
 def sophia(
@@ -167,6 +171,7 @@ def sophia(
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
     pack: bool = False,
+    rounding: str = "stochastic",
 ) -> optax.GradientTransformationExtraArgs:
     """A variant of Sophia, for runs that began with it. For new work use `sophia_g`.
 
@@ -183,8 +188,9 @@ def sophia(
     number("batch_size", batch_size, "(0, inf)")
     rule = _sophia(b1, b2, rho, state_dtype)
     return optimizer(
-        rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize, pack=pack
-    )
+        rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize,
+        pack=pack, rounding=rounding,
+    )  # fmt: skip
 
 
 def scale_by_sophia_g(

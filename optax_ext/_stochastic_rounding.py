@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optax_ext._bfloat16 import random_update, randomly_rounded
 from optax_ext._leaves import PyTree, float_leaves, paired_leaves, restore, tree_of, widen
 from optax_ext._noise import Key, Stream, first_key, key_words, next_key
 from optax_ext._options import check_state, transformation
+from optax_ext._rounding import random_update, randomly_rounded
 
 
 class StochasticRoundingState(NamedTuple):
@@ -34,11 +34,22 @@ def _widened(state: PyTree) -> PyTree:
     return jax.tree.map(lambda x: widen(jnp.asarray(x)) if _is_bfloat16(x) else x, state)
 
 
+# Under jit these are traced once for each shape, and their noise is sharded even in an eager step.
+@jax.jit
+def _rounded(x: jax.Array, stream: Stream) -> jax.Array:
+    return randomly_rounded(x, stream.bits(x.shape), jnp.bfloat16)
+
+
+@jax.jit
+def _update(step: jax.Array, p: jax.Array, stream: Stream) -> jax.Array:
+    return random_update(step, p, stream.bits(p.shape))
+
+
 def narrowed(state: PyTree, like: PyTree, key: Key, name: str) -> PyTree:
     """The state, rounded at random where `like` is bfloat16. Each name has noise of its own."""
     pairs = enumerate(zip(jax.tree.leaves(state), jax.tree.leaves(like), strict=True))
     leaves = (
-        randomly_rounded(jnp.astype(x, jnp.float32), Stream.named(key, f"{name} {k}"))
+        _rounded(jnp.astype(x, jnp.float32), Stream.named(key, f"{name} {k}"))
         if _is_bfloat16(old) and not _is_bfloat16(x)
         else x
         for k, (x, old) in pairs
@@ -119,7 +130,7 @@ def stochastic_rounding(
         key, updates = next_key(state.key), jax.tree.leaves(restore(steps, wide))
         for k, p in enumerate(ps):
             if _is_bfloat16(p):
-                updates[k] = random_update(updates[k], widen(p), Stream.named(key, f"params {k}"))
+                updates[k] = _update(updates[k], p, Stream.named(key, f"params {k}"))
         new_state = StochasticRoundingState(key, narrowed(new, state.inner_state, key, "state"))
         return tree_of(updates, params), new_state
 

@@ -101,6 +101,7 @@ def xadam(
     state_dtype: DTypeLike | None = None,
     axis_name: AxisName = None,
     pack: bool = False,
+    rounding: str = "stochastic",
 ) -> optax.GradientTransformationExtraArgs:
     """DeBERTa's XAdam: AdamW with clipping and without bias correction.
 
@@ -127,13 +128,17 @@ def xadam(
             parameters.
         axis_name: Under `shard_map`, the axes over which the parameters are sharded.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
+        rounding: "stochastic" rounds a new bfloat16 or float16 weight up or down at random, so
+            that small steps add up. "nearest" rounds it as the source does.
 
     >>> tx, params = xadam(1e-3, b1=0.0), jnp.ones(1)
     >>> tx.update(jnp.array([8.0]), tx.init(params), params, grad_scale=16.0)[1].mu.tolist()
     [0.5]
     """
     rule = _rule(b1, b2, eps, max_grad_norm, with_radam, radam_th, opt_type, state_dtype, axis_name)
-    return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, pack=pack)
+    return optimizer(
+        rule, learning_rate, weight_decay, weight_decay_mask, mask, pack=pack, rounding=rounding
+    )
 
 
 def scale_by_xadam(

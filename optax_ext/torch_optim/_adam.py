@@ -109,7 +109,7 @@ def adam(
     decoupled_weight_decay: bool = False,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
-    like_torchao: bool = True,
+    like_torchao: bool = False,
     pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """`torch.optim.Adam`.
@@ -132,7 +132,7 @@ def adam(
         state_dtype: The dtype of m and v, or "8bit". By default float32, or float64 for float64
             parameters.
         like_torchao: Round 8-bit state exactly as torchao does, which can diverge where some
-            weights seldom get a gradient. If False, a positive v never rounds to zero.
+            weights seldom get a gradient. By default a positive v never rounds to zero.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = adam(0.5, amsgrad=True), jnp.ones(())
@@ -166,7 +166,7 @@ def adamw(
     amsgrad: bool = False,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
-    like_torchao: bool = True,
+    like_torchao: bool = False,
     pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """`torch.optim.AdamW`: `adam` with decoupled decay.
@@ -186,7 +186,7 @@ def adamw(
         state_dtype: The dtype of m and v, or "8bit". By default float32, or float64 for float64
             parameters.
         like_torchao: Round 8-bit state exactly as torchao does, which can diverge where some
-            weights seldom get a gradient. If False, a positive v never rounds to zero.
+            weights seldom get a gradient. By default a positive v never rounds to zero.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = adamw(0.5, weight_decay=0.25), jnp.ones(1)

@@ -56,7 +56,7 @@ def _optimizer(name: str, *cases: Case, **settings: Any) -> Pair:
         cycle: bool = False,
         weight_decay_mask: Callable[[Params], Mapping[str, bool]] | None = None,
         state_dtype: Any = None,
-        like_torchao: bool = True,
+        like_torchao: bool = False,
         pack: bool = False,
         **options: Any,
     ) -> Any:
@@ -208,7 +208,7 @@ def _clipping(name: str, *cases: Case) -> Pair:
 
 _ADAM: dict[str, Any] = dict(learning_rate=0.01, b1=0.8, b2=0.95, eps=1e-6)
 # Float state ignores the second.
-_AMSGRAD: dict[str, Any] = dict(amsgrad=True, like_torchao=False)
+_AMSGRAD: dict[str, Any] = dict(amsgrad=True, like_torchao=True)
 _DECOUPLED: dict[str, Any] = dict(_ADAM, weight_decay=0.1, decoupled_weight_decay=True)
 _CYCLED = (_ascent(cycle=True), _float32_state(), packed())
 _TRIANGLES: dict[str, dict[str, Any]] = {

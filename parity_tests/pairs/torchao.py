@@ -38,7 +38,7 @@ def _pair(name: str, twin: Callable[..., Any], *cases: Case) -> Pair:
         ]
         return getattr(torchao.optim, name)(groups, learning_rate, (b1, b2), **options)
 
-    make_optax = partial(with_torchaos_state, twin, weight_decay_mask=None)
+    make_optax = partial(with_torchaos_state, twin, weight_decay_mask=None, like_torchao=True)
     # torchao computes in float32, even for float64 weights.
     settings = {"named": True, "leaves": LEAVES, "min_tolerance": 1e-4}
     return Pair(make_torch, make_optax, cases=cases, settings=settings)

@@ -32,7 +32,8 @@ def steps_from_equal_state(shape, steps):
     rng = np.random.default_rng(0)
     sizes = 10 ** rng.uniform(-3, 0, shape)
     param = torch.nn.Parameter(torch.tensor(rng.normal(0, 0.02, shape), dtype=torch.float32))
-    optimizer, tx = torchao_optim.AdamW8bit([param]), torch_optim.adamw(state_dtype="8bit")
+    optimizer = torchao_optim.AdamW8bit([param])
+    tx = torch_optim.adamw(state_dtype="8bit", like_torchao=True)
     state, update = tx.init(np.zeros(shape, np.float32)), jax.jit(tx.update)
     old = {"exp_avg": 0.0, "exp_avg_sq": 0.0}
     for _ in range(steps):

@@ -81,7 +81,7 @@ def test_options_and_defaults_are_pytorchs(name):
     if wanted.get("momentum") == 0:
         wanted["momentum"] = None
     if name in ("adam", "adamw"):
-        wanted["like_torchao"] = True
+        wanted["like_torchao"] = False
     assert defaults(getattr(torch_optim, name)) == wanted | {"pack": False}
 
 

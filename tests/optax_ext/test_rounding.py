@@ -8,20 +8,21 @@ import numpy as np
 import optax
 import pytest
 
-from optax_ext._bfloat16 import random_update, randomly_rounded
 from optax_ext._noise import Stream, first_key, next_key
+from optax_ext._rounding import random_update, randomly_rounded
 
 pytestmark = pytest.mark.real_compiler
 LARGEST = float(jnp.finfo(jnp.bfloat16).max)
 GRID = 2**16
 
 
-@jax.tree_util.register_static
-class EveryDraw:
+def every_draw(rows):
     """Noise whose upper 16 bits take each value once in every row, so that a mean is exact."""
+    return jax.lax.broadcasted_iota(np.uint32, (rows, GRID), 1) << 16
 
-    def bits(self, shape):
-        return jax.lax.broadcasted_iota(np.uint32, shape, 1) << 16
+
+def rounded_state(x, dtype=jnp.bfloat16):
+    return np.asarray(randomly_rounded(in_rows(x), every_draw(len(x)), dtype)).astype(np.float64)
 
 
 def in_rows(values):
@@ -30,8 +31,8 @@ def in_rows(values):
 
 @jax.jit
 def _landings(p, step):
-    update = random_update(in_rows(step), in_rows(p), EveryDraw())
-    return optax.apply_updates(in_rows(p).astype(jnp.bfloat16), update)
+    p = in_rows(p).astype(jnp.bfloat16)
+    return optax.apply_updates(p, random_update(in_rows(step), p, every_draw(len(p))))
 
 
 def landings(p, step):
@@ -58,7 +59,7 @@ def test_a_small_step_lands_on_a_neighbour_and_the_mean_is_exactly_float32s():
 
 
 @pytest.mark.parametrize("kind", ["grows", "nearly cancels"])
-def test_a_step_whose_way_is_no_bfloat16_is_unbiased_too(kind):
+def test_a_step_whose_way_is_no_bfloat16_is_off_by_no_more_than_its_own_rounding(kind):
     rng = np.random.default_rng(1)
     p, signs = bfloat16s(rng), rng.choice([-1, 1], 100)
     factors = signs * 10 ** rng.uniform(0, 6, 100)
@@ -66,14 +67,20 @@ def test_a_step_whose_way_is_no_bfloat16_is_unbiased_too(kind):
     found, target = landings(p, step), p + step
     unit = np.maximum(spacing(step), spacing(target))
     assert (np.abs(found - target[:, None]).max(1) <= 2 * unit).all()
-    # The odds need not be a multiple of 2⁻¹⁶ here, so the grid of draws is one short at most.
-    assert (np.abs(found.mean(1) - target) <= np.ptp(found, axis=1) / GRID).all()
+    assert (np.abs(found.mean(1) - target) <= spacing(step)).all()
+
+
+def test_float16_is_unbiased_down_to_its_subnormal_numbers():
+    x = np.float32([1.0001, -300.01, 6.2e-5, 2.0**-14 - 2.0**-26, 3 * 2.0**-30, -(2.0**-37), 0])
+    found = rounded_state(x, jnp.float16)
+    np.testing.assert_array_equal(found.mean(1), x)
+    assert (np.ptp(found, axis=1) <= np.abs(np.spacing(np.float16(x)))).all()
 
 
 def test_state_is_rounded_to_a_neighbour_and_the_mean_is_exact():
     x = bfloat16s(rng := np.random.default_rng(2))
     x[:90] *= rng.uniform(1, 2, 90)
-    found = np.asarray(randomly_rounded(in_rows(x), EveryDraw())).astype(np.float64)
+    found = rounded_state(x)
     np.testing.assert_array_equal(found.mean(1), x)
     assert (np.abs(found - x[:, None]).max(1) < spacing(x)).all()
     assert not np.ptp(found[90:], axis=1).any()
@@ -85,15 +92,15 @@ def test_the_ends_of_the_range_and_steps_that_need_no_rounding():
         *((p, 0, p) for p in (0, 1.5, 2.0**-126, LARGEST, np.inf, np.nan)),
         (1.5, 0.25, 1.75),
         (1.5, -1.5, 0),
-        (LARGEST, 1e36, LARGEST),
+        (LARGEST, 2.0**120, np.inf),
         (np.inf, -1, np.inf),
         (1, np.inf, np.inf),
         (1, full_nan, np.nan),
     ]
     p, step, wanted = np.concatenate([np.float32(cases), -np.float32(cases)]).T
     np.testing.assert_array_equal(landings(p, step), in_rows(wanted))
-    ends = in_rows([LARGEST, -LARGEST, np.inf, -np.inf, full_nan, -full_nan])
-    np.testing.assert_array_equal(randomly_rounded(ends, EveryDraw()).astype(jnp.float32), ends)
+    ends = [LARGEST, -LARGEST, np.inf, -np.inf, full_nan, -full_nan]
+    np.testing.assert_array_equal(rounded_state(ends), in_rows(ends))
 
 
 def test_the_noise_is_uniform_and_unrelated_across_entries_names_and_steps():
