@@ -82,7 +82,7 @@ def from_trainer(
     args, scheduler = training.args, unwrapped(training.scheduler)
     # The scheduler follows each step, so its position holds however many of them float16 skipped.
     is_stepped = not isinstance(scheduler, ReduceLROnPlateau) and hasattr(scheduler, "last_epoch")
-    run = move(
+    return move(
         training.model,
         training.optimizer,
         scheduler=scheduler,
@@ -99,5 +99,3 @@ def from_trainer(
         accumulation_steps=args.gradient_accumulation_steps,
         remarks=training.remarks(),
     )
-    problems.warn()
-    return run

@@ -117,14 +117,6 @@ def _check_members(
         )
     elif misfits := [k for k, x in zip(trained, states, strict=True) if not _fits(x, params[k])]:
         problems.append(f"optimizer.pt has state of another shape for {some(misfits)}. {remedy}")
-    elif len(trained) < len(params):
-        earliest = _first_fit(states, params)
-        latest = _first_fit(states[::-1], dict(reversed(params.items())))
-        if others := [name for name in params if name in (earliest | latest) - set(trained)]:
-            problems.doubts.append(
-                "optimizer.pt does not name its parameters, so the run is taken to have frozen "
-                f"those that are frozen in model. Its state would also fit {some(others)}."
-            )
 
 
 def _fits(state: Mapping[str, Any], param: Tensor) -> bool:
@@ -132,12 +124,6 @@ def _fits(state: Mapping[str, Any], param: Tensor) -> bool:
     factors = {"exp_avg_sq_row": shape[:-1], "exp_avg_sq_col": shape[:-2] + shape[-1:]}
     tensors = {key: x for key, x in state.items() if isinstance(x, Tensor) and x.ndim}
     return all(x.shape == factors.get(key, shape) for key, x in tensors.items())
-
-
-def _first_fit(states: Sequence[Mapping], params: Mapping[str, Tensor]) -> set[str]:
-    """The earliest parameters that could own these states, in their order."""
-    rest = iter(params)
-    return {next(name for name in rest if _fits(state, params[name])) for state in states}
 
 
 def rebuild_scheduler(

@@ -164,11 +164,6 @@ def test_frozen_parameters_are_taken_from_the_model(tmp_path):
     with pytest.raises(ValueError, match=r"state of another shape for model\.embed_tokens"):
         interop.from_trainer(folder, frozen("lm_head"))
 
-    trained(frozen("model.layers.0"), arguments(tmp_path))
-    with pytest.warns(UserWarning, match=r"would also fit model\.layers\.1") as caught:
-        interop.from_trainer(folder, frozen("model.layers.1"))
-    assert caught[0].filename == __file__
-
 
 def lora(adapter_name="default", **options):
     peft = pytest.importorskip("peft")
