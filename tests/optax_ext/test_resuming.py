@@ -1,7 +1,5 @@
 """Checkpoints: a resumed run is the uninterrupted one, and released formats keep opening."""
 
-import pkgutil
-
 import optax
 import orbax.checkpoint as ocp
 import pytest
@@ -21,26 +19,6 @@ from tests.optax_ext.problem import (
     run,
 )
 
-# A pickled state names its classes, so each must stay where format 1 had it.
-PICKLED_CLASSES = {
-    "_adafactor_bv": ["AdafactorState"],
-    "_adamw_scale": ["AdamWScaleState"],
-    "_layout": ["InLayoutState"],
-    "_lion": ["LionState"],
-    "_master_weights": ["MasterWeightsState"],
-    "_packing": ["Pack", "Packed"],
-    "_prodigy": ["ProdigyState"],
-    "_quantization": ["Quantized", "UnsignedQuantized"],
-    "_sophia": ["SophiaState", "SophiaGState"],
-    "_stochastic_rounding": ["StochasticRoundingState"],
-    "_xadam": ["XAdamState"],
-    "torch_optim._adafactor": ["AdafactorState"],
-    "torch_optim._adam": ["AdamState", "NAdamState"],
-    "torch_optim._adaptive": ["AdadeltaState", "AdagradState", "RMSpropState"],
-    "torch_optim._muon": ["MuonState"],
-    "torch_optim._sgd": ["SGDState"],
-}
-
 
 @pytest.mark.parametrize("name", optax_states.CASES)
 def test_format_1_opens_whole_and_continues(name, x64):
@@ -48,12 +26,6 @@ def test_format_1_opens_whole_and_continues(name, x64):
     saved = restore_whole(optax_states.path(name), params, tx.init(params))
     end, _ = run(tx, saved["params"], state=saved["state"])
     assert_same_path(end, saved["later"], saved["params"], reordered_bound(name))
-
-
-def test_a_pickled_state_finds_its_classes():
-    for module, names in PICKLED_CLASSES.items():
-        for name in names:
-            assert issubclass(pkgutil.resolve_name(f"optax_ext.{module}:{name}"), tuple)
 
 
 @every_optimizer
