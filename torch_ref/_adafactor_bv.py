@@ -13,6 +13,7 @@ from torch_ref import _foreach as each
 from torch_ref._foreach import Tensors
 from torch_ref._optimizer import Closure, Group, Reference, with_gradients
 from torch_ref._paths import Paths
+from torch_ref._rounding import rounding_rule, seed_of
 from torch_ref._tensors import Scalar, average_, beside, count_, descend_, shift_, wide
 
 _DTYPES = {
@@ -85,7 +86,7 @@ def _adafactor(param: Tensor, grad: Tensor, state: State, n: Scalar, group: Grou
     lr = group["lr"]
     if group["unscaled_wd"]:
         u, lr = u.mul_(beside(lr, u)), 1.0
-    descend_(param, u, lr, group["weight_decay"])
+    descend_(param, u, lr, group["weight_decay"], seed_of(group, grad, n))
 
 
 def _normalized_stack(grads: Tensors, states: list[State], beta: Scalar, group: Group) -> Tensor:
@@ -126,7 +127,7 @@ def _adafactor_foreach(
     lr = group["lr"]
     if group["unscaled_wd"]:
         us, lr = each.scale_(us, lr), 1.0
-    each.descend_(params, us, lr, group["weight_decay"])
+    each.descend_(params, us, lr, group["weight_decay"], seed_of(group, grads, ns))
 
 
 _STEP = Paths(
@@ -169,6 +170,8 @@ class AdafactorBigVision(Reference):
         foreach: Step the tensors of each shape together. None does so on a GPU.
         legacy: Reproduce older timm releases: their axis for R's mean, their inverted clipping
             and their ignoring of ``decay_offset``.
+        rounding: How a bfloat16 or float16 weight takes its step: ``"stochastic"``, so that small
+            steps add up, or ``"nearest"``, as in the source.
 
     >>> import torch, torch_ref
     >>> p = torch.zeros(20, 30, requires_grad=True)
@@ -194,6 +197,7 @@ class AdafactorBigVision(Reference):
         "unscaled_wd": check.flag,
         "caution": check.flag,
         "foreach": check.optional(check.flag),
+        "rounding": rounding_rule,
         "legacy": check.flag,
     }
 
@@ -215,6 +219,7 @@ class AdafactorBigVision(Reference):
         *,
         foreach: bool | None = False,
         legacy: bool = False,
+        rounding: str = "stochastic",
     ) -> None:
         defaults = dict(
             lr=lr,
@@ -231,6 +236,7 @@ class AdafactorBigVision(Reference):
             caution=caution,
             foreach=foreach,
             legacy=legacy,
+            rounding=rounding,
         )
         super().__init__(params, defaults)
 

@@ -12,6 +12,7 @@ from torch_ref._foreach import Tensors
 from torch_ref._norms import combined, norms_of
 from torch_ref._optimizer import Closure, Group, Reference, group_option, with_gradients
 from torch_ref._paths import Paths, Row
+from torch_ref._rounding import rounding_rule, seed_of
 from torch_ref._tensors import (
     Scalar,
     average_square_,
@@ -49,7 +50,8 @@ def _adamw(
     root = debias(beta2, n) ** 0.5
     c = root / debias(beta1, n)
     denominator = shift_(v.sqrt(), root * group["eps"])
-    descend_by_ratio_(param, m, denominator, c * lr, group["weight_decay"] / c)
+    seed = seed_of(group, grad, n)
+    descend_by_ratio_(param, m, denominator, c * lr, group["weight_decay"] / c, seed)
 
 
 def _adamw_foreach(
@@ -73,7 +75,7 @@ def _adamw_foreach(
     cs: list[Any] = [root / debias(beta1, n) for root, n in zip(roots, ns, strict=True)]
     us = each.quotients(ms, each.roots(vs), [root * group["eps"] for root in roots])
     torch._foreach_mul_(us, cs)
-    each.descend_(params, us, lr, group["weight_decay"])
+    each.descend_(params, us, lr, group["weight_decay"], seed_of(group, grads, ns))
 
 
 _STEP = Paths(_adamw, _adamw_foreach)
@@ -137,6 +139,8 @@ class AdamWScale(Reference, torch.optim.AdamW):
         scale_lr: If False, this is plain AdamW. The attribute of this name sets it in every group.
         compound: Multiply by the product of all the factors so far, as the original does. Training
             soon stops if ‖θ‖ > 1, so use it only to reproduce an old run.
+        rounding: How a bfloat16 or float16 weight takes its step: ``"stochastic"``, so that small
+            steps add up, or ``"nearest"``, as in the source.
 
     >>> import torch, torch_ref
     >>> p = torch.tensor([6.0, 8.0], requires_grad=True)
@@ -156,6 +160,7 @@ class AdamWScale(Reference, torch.optim.AdamW):
         "amsgrad": check.flag,
         "maximize": check.flag,
         "foreach": check.optional(check.flag),
+        "rounding": rounding_rule,
         "capturable": check.flag,
         "differentiable": check.flag,
         "fused": check.optional(check.flag),
@@ -182,6 +187,7 @@ class AdamWScale(Reference, torch.optim.AdamW):
         fused: bool | None = None,
         scale_lr: bool = True,
         compound: bool = False,
+        rounding: str = "stochastic",
     ) -> None:
         defaults = dict(
             lr=lr,
@@ -196,6 +202,7 @@ class AdamWScale(Reference, torch.optim.AdamW):
             fused=fused,
             scale_lr=scale_lr,
             compound=compound,
+            rounding=rounding,
         )
         super().__init__(params, defaults)
 

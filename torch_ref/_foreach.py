@@ -5,6 +5,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from torch_ref._rounding import Seed, store_foreach_
 from torch_ref._tensors import Scalar, number, operand, wide_dtype
 
 Tensors = list[Tensor]
@@ -92,11 +93,11 @@ def clamp_(xs: Tensors, low: Any, high: Any) -> Tensors:
     return xs
 
 
-def descend_(params: Tensors, us: Tensors, lr: Scalar, weight_decay: Scalar) -> None:
+def descend_(params: Tensors, us: Tensors, lr: Scalar, weight_decay: Scalar, seed: Seed) -> None:
     """θ ← θ − γ·(u + λθ), rounded once to the parameters' dtype. It overwrites u."""
     thetas = wide(params)
     if isinstance(weight_decay, Tensor) or weight_decay != 0:
         add_(us, thetas, weight_decay)
     add_(thetas, us, -lr)
     if thetas is not params:
-        torch._foreach_copy_(params, thetas)
+        store_foreach_(params, thetas, seed)

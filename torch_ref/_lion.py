@@ -11,26 +11,30 @@ from torch_ref import _checks as check
 from torch_ref import _foreach as each
 from torch_ref._foreach import Tensors
 from torch_ref._optimizer import Closure, Group, Reference, with_gradients
-from torch_ref._paths import Paths
-from torch_ref._tensors import Scalar, add, average_, descend_, sign_, wide
+from torch_ref._paths import Paths, Row
+from torch_ref._rounding import DROPPED_BITS, rounding_rule, seed_of
+from torch_ref._tensors import Scalar, add, average_, count_, descend_, sign_, wide
 
 
-def _lion(param: Tensor, grad: Tensor, m: Tensor, group: Group) -> None:
+def _lion(param: Tensor, grad: Tensor, m: Tensor, n: Scalar, group: Group) -> None:
     beta1, beta2 = group["betas"]
     g = -wide(grad) if group["maximize"] else wide(grad)
     blend = add(g, m, beta1 / (1 - beta1))  # It has the sign of β₁m + (1−β₁)g.
     average_(m, g, beta2)
     del g  # It may be a copy.
-    descend_(param, sign_(blend), group["lr"], group["weight_decay"])
+    descend_(param, sign_(blend), group["lr"], group["weight_decay"], seed_of(group, grad, n))
 
 
-def _lion_foreach(params: Tensors, grads: Tensors, ms: Tensors, group: Group) -> None:
+def _lion_foreach(
+    params: Tensors, grads: Tensors, ms: Tensors, ns: list[Scalar], group: Group
+) -> None:
     beta1, beta2 = group["betas"]
     gs = each.gradients(grads, group["maximize"])
     blends = each.add(gs, ms, beta1 / (1 - beta1))
     each.average_(ms, gs, beta2)
     signs = torch._foreach_sign(blends)
-    each.descend_(params, each.clamp_(blends, signs, signs), group["lr"], group["weight_decay"])
+    us = each.clamp_(blends, signs, signs)
+    each.descend_(params, us, group["lr"], group["weight_decay"], seed_of(group, grads, ns))
 
 
 _STEP = Paths(_lion, _lion_foreach)
@@ -50,6 +54,8 @@ def lion(
 ) -> None:
     """Take one step of :class:`Lion`, changing ``params`` and ``exp_avgs`` in place.
 
+    It has no step count to draw noise from, so it rounds to the nearest, as its source does.
+
     >>> import torch, torch_ref
     >>> p, g, m = torch.zeros(2), torch.tensor([3.0, -4.0]), torch.zeros(2)
     >>> torch_ref.lion([p], [g], [m], beta1=0.9, beta2=0.99, lr=0.5, weight_decay=0.0)
@@ -59,7 +65,8 @@ def lion(
     check.step_options(beta1=beta1, beta2=beta2, lr=lr, weight_decay=weight_decay)
     check.leaves(params, grads, exp_avgs=exp_avgs)
     group = dict(betas=(beta1, beta2), lr=lr, weight_decay=weight_decay, maximize=maximize)
-    _STEP.run(zip(params, grads, exp_avgs, strict=True), group | {"params": params}, group)
+    rows = ((*row, 0) for row in zip(params, grads, exp_avgs, strict=True))
+    _STEP.run(rows, {"params": params}, group | {"rounding": "nearest"})
 
 
 class Lion(Reference):
@@ -77,6 +84,8 @@ class Lion(Reference):
         weight_decay: λ.
         maximize: Ascend the gradient.
         foreach: Step many tensors with each kernel. None chooses as ``torch.optim`` does.
+        rounding: How a bfloat16 or float16 weight takes its step: ``"stochastic"``, so that small
+            steps add up, or ``"nearest"``, as in the source.
 
     >>> import torch, torch_ref
     >>> p = torch.zeros(2, requires_grad=True)
@@ -94,6 +103,7 @@ class Lion(Reference):
         "weight_decay": check.non_negative,
         "maximize": check.flag,
         "foreach": check.optional(check.flag),
+        "rounding": rounding_rule,
     }
 
     def __init__(
@@ -104,9 +114,16 @@ class Lion(Reference):
         weight_decay: float = 0.0,
         maximize: bool = False,
         foreach: bool | None = None,
+        *,
+        rounding: str = "stochastic",
     ) -> None:
         defaults = dict(
-            lr=lr, betas=betas, weight_decay=weight_decay, maximize=maximize, foreach=foreach
+            lr=lr,
+            betas=betas,
+            weight_decay=weight_decay,
+            maximize=maximize,
+            foreach=foreach,
+            rounding=rounding,
         )
         super().__init__(params, defaults)
 
@@ -115,6 +132,16 @@ class Lion(Reference):
         """Take one step, and return the closure's loss if there is a closure."""
         loss = self._begin(closure)
         for group in self.param_groups:
-            rows = [(p, g, self._slot("exp_avg", p, group)) for p, g in with_gradients([group])]
-            _STEP.run(rows, group, group)
+            _STEP.run(self._counted_rows(group), group, group)
         return loss
+
+    def _counted_rows(self, group: Group) -> list[Row]:
+        """Only stochastic rounding needs a step count. Without one, the state is the source's."""
+        counted = DROPPED_BITS if group["rounding"] == "stochastic" else ()
+        leaves = with_gradients([group])
+        steps = [self._counter(p, group, torch.float64) for p, _ in leaves if p.dtype in counted]
+        counts = iter(count_(steps))
+        return [
+            (p, g, self._slot("exp_avg", p, group), next(counts) if p.dtype in counted else 0)
+            for p, g in leaves
+        ]

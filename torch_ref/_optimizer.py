@@ -89,6 +89,9 @@ class Reference(torch.optim.Optimizer):
         for key, value in state["state"].items():
             if isinstance(value, _Saved):
                 state["state"][key] = value.entries
+        if "defaults" in state:  # An optimizer pickled without the option continues as it began.
+            for options in (state["defaults"], *state["param_groups"]):
+                options.setdefault("rounding", "nearest")
         torch.optim.Optimizer.__setstate__(self, state)
 
     def _checked(self, group: Group) -> Group:

@@ -31,6 +31,7 @@ from torch_ref._optimizer import (
     with_gradients,
 )
 from torch_ref._paths import Paths, Row
+from torch_ref._rounding import rounding_rule, seed_of
 from torch_ref._tensors import (
     Scalar,
     add,
@@ -104,7 +105,8 @@ def _descend(
     if group["betas"][0] == 0:
         m = d * _gradient(param, grad, group)
     denominator = shift_(v.sqrt(), d * group["eps"])
-    descend_by_ratio_(param, m, denominator, a, group["weight_decay"] if group["decouple"] else 0)
+    decay = group["weight_decay"] if group["decouple"] else 0
+    descend_by_ratio_(param, m, denominator, a, decay, seed_of(group, grad, group["n"]))
 
 
 def _adam(param: Tensor, grad: Tensor, m: Tensor, v: Tensor, group: Group, scales: _Scales) -> None:
@@ -154,7 +156,8 @@ def _descend_foreach(
     if group["betas"][0] == 0:
         ms = each.mul(_gradients(params, grads, group), d)
     us = each.quotients(ms, each.roots(vs), d * group["eps"])
-    each.descend_(params, us, a, group["weight_decay"] if group["decouple"] else 0)
+    decay = group["weight_decay"] if group["decouple"] else 0
+    each.descend_(params, us, a, decay, seed_of(group, grads, [group["n"]] * len(grads)))
 
 
 def _adam_foreach(
@@ -199,6 +202,7 @@ class Prodigy(Reference):
     One d serves all groups, and each reports it as ``group["d"]``. So ``betas``, ``beta3``,
     ``decouple``, ``use_bias_correction``, ``d0``, ``d_coef`` and ``growth_rate`` are read from the
     first group, and a group's ``lr`` is either the common one or 0, which freezes the group.
+    ``group["k"]`` counts the steps that estimated d, and ``group["idle_steps"]`` the others.
 
     Args:
         params: Parameters, or groups of them.
@@ -217,6 +221,8 @@ class Prodigy(Reference):
             FSDP's parameters and ``DTensor``s are detected without it.
         slice_p: Estimate d from every ``slice_p``-th entry of each tensor, to save memory.
         foreach: Step many tensors with each kernel. None chooses as ``torch.optim`` does.
+        rounding: How a bfloat16 or float16 weight takes its step: ``"stochastic"``, so that small
+            steps add up, or ``"nearest"``, as in the source.
 
     >>> import torch, torch_ref
     >>> p = torch.ones(3, requires_grad=True)
@@ -244,6 +250,7 @@ class Prodigy(Reference):
         "fsdp_in_use": check.flag,
         "slice_p": check.integer(1),
         "foreach": check.optional(check.flag),
+        "rounding": rounding_rule,
     }
 
     # What fairseq asks of an optimizer before it wraps it.
@@ -268,6 +275,7 @@ class Prodigy(Reference):
         slice_p: int = 1,
         *,
         foreach: bool | None = None,
+        rounding: str = "stochastic",
     ) -> None:
         defaults = dict(
             lr=lr,
@@ -284,6 +292,7 @@ class Prodigy(Reference):
             fsdp_in_use=fsdp_in_use,
             slice_p=slice_p,
             foreach=foreach,
+            rounding=rounding,
         )
         super().__init__(params, defaults)
 
@@ -297,8 +306,13 @@ class Prodigy(Reference):
         super().add_param_group(param_group)
         first = self.param_groups[0]
         d0 = first["d0"]
-        start = dict(d=d0, d_max=d0, d_numerator=0.0, d_denom=0.0, d_hat=d0, k=0)
+        start = dict(d=d0, d_max=d0, d_numerator=0.0, d_denom=0.0, d_hat=d0, k=0, idle_steps=0)
         param_group.update({key: first.get(key, value) for key, value in start.items()})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for group in self.param_groups:
+            group.setdefault("idle_steps", 0)  # prodigyopt does not count them.
 
     def step(self, closure: Closure | None = None) -> Any:
         """Take one step, and return the closure's loss if there is a closure."""
@@ -325,6 +339,7 @@ class Prodigy(Reference):
             raise ValueError(f"lr must be the same in every group, or 0 to freeze one, got {rates}")
         first = self.param_groups[0]
         shared = {key: first[key] for key in _SHARED}
+        shared["n"] = varying(first["k"] + first["idle_steps"] + 1, compiled)  # It seeds rounding.
         d, n, (beta1, beta2) = float(first["d"]), first["k"] + 1, first["betas"]
         a = d * max(rates)
         if first["use_bias_correction"]:
@@ -349,10 +364,11 @@ class Prodigy(Reference):
         self, parts: list[_Part], a: Scalar, sums: list[list[_Sums]], compiled: bool
     ) -> Scalar | None:
         """Count the step and return the next d, unless there is nothing to estimate it from."""
-        if not parts and not any(group["lr"] for group in self.param_groups):
-            return None
-        progress, s_norm = self._totals(parts, sums)
+        has_rate = parts or any(group["lr"] for group in self.param_groups)
+        progress, s_norm = self._totals(parts, sums) if has_rate else (0.0, 0.0)
         if s_norm == 0:
+            for group in self.param_groups:
+                group["idle_steps"] += 1
             return None
         estimate = _estimate(self.param_groups[0], float(a), progress, s_norm)
         for group in self.param_groups:

@@ -14,6 +14,7 @@ from torch_ref._distributed import gathered
 from torch_ref._foreach import Tensors
 from torch_ref._optimizer import Closure, Group, Reference, check_gradients, with_gradients
 from torch_ref._paths import Paths
+from torch_ref._rounding import rounding_rule, seed_of
 from torch_ref._tensors import (
     Scalar,
     average_,
@@ -33,7 +34,7 @@ def _sophia_g(param: Tensor, grad: Tensor, m: Tensor, h: Tensor, n: Scalar, grou
     average_(m, wide(grad), group["betas"][0], -1.0 if group["maximize"] else 1.0)
     denominator = shift_(scale_(h.clamp(min=0), group["rho"] * group["bs"]), 1e-15)
     u = (m / denominator).clamp_(-1, 1)  # sign(m)·min(|m|/…, 1), but NaN stays NaN.
-    descend_(param, u, group["lr"], group["weight_decay"])
+    descend_(param, u, group["lr"], group["weight_decay"], seed_of(group, grad, n))
 
 
 def _sophia(param: Tensor, grad: Tensor, m: Tensor, h: Tensor, n: Scalar, group: Group) -> None:
@@ -41,7 +42,7 @@ def _sophia(param: Tensor, grad: Tensor, m: Tensor, h: Tensor, n: Scalar, group:
     average_(m, wide(grad), beta1, -1.0 if group["maximize"] else 1.0)
     root = wide(h).abs().clamp_(min=1e-8).sqrt_()
     u = (m / root).div_(debias(beta1, n)).clamp_(-rho, rho)
-    descend_(param, u, group["lr"], group["weight_decay"])
+    descend_(param, u, group["lr"], group["weight_decay"], seed_of(group, grad, n))
 
 
 def _estimate(h: Tensor, grad: Tensor, beta2: float) -> None:
@@ -54,7 +55,7 @@ def _sophia_g_foreach(
     each.average_(ms, each.wide(grads), group["betas"][0], -1.0 if group["maximize"] else 1.0)
     curvatures = each.scale_(list(torch._foreach_clamp_min(hs, 0)), group["rho"] * group["bs"])
     us = each.clamp_(each.quotients(ms, curvatures, 1e-15), -1, 1)
-    each.descend_(params, us, group["lr"], group["weight_decay"])
+    each.descend_(params, us, group["lr"], group["weight_decay"], seed_of(group, grads, ns))
 
 
 def _sophia_foreach(
@@ -68,7 +69,8 @@ def _sophia_foreach(
     us = list(torch._foreach_div(ms, roots))
     corrections: list[Any] = [debias(beta1, n) for n in ns]
     torch._foreach_div_(us, corrections)
-    each.descend_(params, each.clamp_(us, -rho, rho), group["lr"], group["weight_decay"])
+    each.clamp_(us, -rho, rho)
+    each.descend_(params, us, group["lr"], group["weight_decay"], seed_of(group, grads, ns))
 
 
 def _estimate_foreach(hs: Tensors, grads: Tensors, beta2: float) -> None:
@@ -99,7 +101,7 @@ def sophia(
     """Take one step of :class:`Sophia`, changing ``params``, ``exp_avgs`` and ``state_steps``.
 
     ``hessians`` is only read, so ``beta2`` has no effect. Nor has ``capturable``, since no
-    tensor is ever read back to the host.
+    tensor is ever read back to the host. It rounds to the nearest, as its source does.
 
     >>> import torch, torch_ref
     >>> p, m, n = torch.zeros(1), torch.zeros(1), torch.zeros(())
@@ -116,7 +118,7 @@ def sophia(
         raise TypeError(f"state_steps must be one-element tensors, got {state_steps!r}")
     group = dict(betas=(beta1, beta2), rho=rho, lr=lr, weight_decay=weight_decay, maximize=maximize)
     rows = zip(params, grads, exp_avgs, hessians, count_(state_steps), strict=True)
-    _SOPHIA.run(rows, group | {"params": params}, group)
+    _SOPHIA.run(rows, {"params": params}, group | {"rounding": "nearest"})
 
 
 class _SophiaBase(Reference):
@@ -133,6 +135,7 @@ class _SophiaBase(Reference):
         "capturable": check.flag,
         "bs": check.positive,
         "foreach": check.optional(check.flag),
+        "rounding": rounding_rule,
         "skipped_estimates": check.integer(0),
     }
 
@@ -148,6 +151,7 @@ class _SophiaBase(Reference):
         capturable: bool = False,
         bs: float = 5120,
         foreach: bool | None = None,
+        rounding: str = "stochastic",
     ) -> None:
         defaults = dict(
             lr=lr,
@@ -158,6 +162,7 @@ class _SophiaBase(Reference):
             capturable=capturable,
             bs=bs,
             foreach=foreach,
+            rounding=rounding,
             skipped_estimates=0,
         )
         super().__init__(params, defaults)
@@ -224,6 +229,8 @@ class SophiaG(_SophiaBase):
         capturable: Keep the step count on the parameter's device, for CUDA graphs.
         bs: The number of examples or tokens in the mean loss behind the Hessian estimate.
         foreach: Step many tensors with each kernel. None chooses as ``torch.optim`` does.
+        rounding: How a bfloat16 or float16 weight takes its step: ``"stochastic"``, so that small
+            steps add up, or ``"nearest"``, as in the source.
 
     >>> import torch, torch_ref
     >>> p = torch.zeros(1, requires_grad=True)

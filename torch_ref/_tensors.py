@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling, is_dynamo_compiling
 
+from torch_ref._rounding import Seed, store_
+
 Scalar = float | Tensor
 _WIDE = (torch.float32, torch.float64)
 
@@ -104,25 +106,25 @@ def average_square_(mean: Tensor, x: Tensor, beta: Scalar, scale: Scalar = 1.0) 
     return scale_(mean, beta).addcmul_(beside(weight, x) * x, x)
 
 
-def descend_(param: Tensor, u: Tensor, lr: Scalar, weight_decay: Scalar) -> None:
+def descend_(param: Tensor, u: Tensor, lr: Scalar, weight_decay: Scalar, seed: Seed) -> None:
     """θ ← θ − γ·(u + λθ), rounded once to the parameter's dtype. It overwrites u."""
     theta = wide(param)
     if type(weight_decay) is Tensor or weight_decay != 0:
         add_(u, theta, weight_decay)
     add_(theta, u, -lr)
     if theta is not param:
-        param.copy_(theta)
+        store_(param, theta, seed)
 
 
 def descend_by_ratio_(
-    param: Tensor, m: Tensor, root: Tensor, lr: Scalar, weight_decay: Scalar
+    param: Tensor, m: Tensor, root: Tensor, lr: Scalar, weight_decay: Scalar, seed: Seed
 ) -> None:
     """``descend_`` with u = m / root, and no temporary for it. It overwrites the root."""
     if type(weight_decay) is Tensor or weight_decay != 0 or not _is_plain(lr):
         u = m / root if torch.is_grad_enabled() else torch.div(m, root, out=root)
-        descend_(param, u, lr, weight_decay)
+        descend_(param, u, lr, weight_decay, seed)
     elif (theta := wide(param).addcdiv_(m, root, value=-lr)) is not param:
-        param.copy_(theta)
+        store_(param, theta, seed)
 
 
 def count_(steps: Sequence[Tensor]) -> list[Scalar]:

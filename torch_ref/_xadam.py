@@ -16,6 +16,7 @@ from torch_ref._foreach import Tensors
 from torch_ref._norms import combined, norms_of
 from torch_ref._optimizer import Closure, Group, Reference, with_gradients
 from torch_ref._paths import Paths, Row
+from torch_ref._rounding import rounding_rule, seed_of
 from torch_ref._schedules import CYCLES, XADAM_SCHEDULES, xadam_factor
 from torch_ref._tensors import Scalar, average_, average_square_, descend_, wide
 
@@ -29,6 +30,7 @@ def _xadam(
     v: Tensor,
     divisor: Scalar,
     lr: Scalar,
+    n: Scalar,
     group: Group,
     eps_mode: int = _EPS_OUTSIDE,
 ) -> None:
@@ -41,7 +43,7 @@ def _xadam(
     else:
         average_square_(v, g, group["b2"])
         u = m / (v + group["e"]).sqrt_() if eps_mode == _EPS_INSIDE else m.clone()
-    descend_(param, wide(u), lr, group["weight_decay_rate"])
+    descend_(param, wide(u), lr, group["weight_decay_rate"], seed_of(group, grad, n))
 
 
 def _xadam_foreach(
@@ -51,6 +53,7 @@ def _xadam_foreach(
     vs: Tensors,
     divisor: float,
     lr: Scalar,
+    n: Scalar,
     group: Group,
 ) -> None:
     gs = each.wide(grads)
@@ -62,7 +65,8 @@ def _xadam_foreach(
         us = list(torch._foreach_div(ms, torch._foreach_add(vs, group["e"])))
     else:
         us = each.quotients(ms, each.roots(each.average_square_(vs, gs, group["b2"])), group["e"])
-    each.descend_(params, us, lr, group["weight_decay_rate"])
+    seed = seed_of(group, grads, [n] * len(grads))
+    each.descend_(params, us, lr, group["weight_decay_rate"], seed)
 
 
 _STEP = Paths(_xadam, _xadam_foreach)
@@ -118,7 +122,7 @@ def adamw(
     It neither clips nor schedules, so ``step`` has no effect. A positive ``bias_correction``
     multiplies ``lr``. An ``eps_mode`` of 0, 1 or 2 makes the direction m / √(v + eps),
     m / (√v + eps) or m, and adding 16 selects ``"admax"``. An ``out_data`` that is not empty
-    receives the result.
+    receives the result. It rounds to the nearest, as its source does.
 
     >>> import torch, torch_ref
     >>> p, m, v, g = torch.zeros(1), torch.zeros(1), torch.zeros(1), torch.tensor([4.0])
@@ -136,7 +140,7 @@ def adamw(
         lr = lr * bias_correction
     kind = "admax" if admax else "adam"
     group = dict(b1=beta1, b2=beta2, e=eps, weight_decay_rate=weight_decay, opt_type=kind)
-    _xadam(data, grad, next_m, next_v, grad_scale, lr, group, mode)
+    _xadam(data, grad, next_m, next_v, grad_scale, lr, step, group | {"rounding": "nearest"}, mode)
     if out_data is not None and out_data.numel() > 0:
         out_data.copy_(data)
 
@@ -148,9 +152,10 @@ class _Update(NamedTuple):
     group: Group
     divisor: Scalar
     lr: Scalar
+    n: Scalar
 
     def apply(self) -> None:
-        _STEP.run(self.rows, self.group, self.divisor, self.lr, self.group)
+        _STEP.run(self.rows, self.group, self.divisor, self.lr, self.n, self.group)
         for param, *_ in self.rows:
             if (out_data := getattr(param, "out_data", None)) is not None:
                 out_data.copy_(param)
@@ -201,6 +206,8 @@ class XAdam(Reference):
         rank: This process's rank. If it is not -1, a group with a ``rank`` is updated by that
             rank alone, which alone holds its state, and is then broadcast.
         foreach: Step many tensors with each kernel. None chooses as ``torch.optim`` does.
+        rounding: How a bfloat16 or float16 weight takes its step: ``"stochastic"``, so that small
+            steps add up, or ``"nearest"``, as in the source.
 
     >>> import torch, torch_ref
     >>> p = torch.zeros(2, requires_grad=True)
@@ -227,6 +234,7 @@ class XAdam(Reference):
         "opt_type": _opt_type,
         "rank": check.integer(-1),
         "foreach": check.optional(check.flag),
+        "rounding": rounding_rule,
     }
 
     last_grad_scale: float = 1
@@ -253,6 +261,7 @@ class XAdam(Reference):
         rank: int = -1,
         *,
         foreach: bool | None = None,
+        rounding: str = "stochastic",
     ) -> None:
         defaults = dict(
             lr=lr,
@@ -270,6 +279,7 @@ class XAdam(Reference):
             opt_type=opt_type,
             rank=-1,  # A group's owner, not this process.
             foreach=foreach,
+            rounding=rounding,
         )
         self.rank: int = check.integer(-1)("rank", rank)
         super().__init__(params, defaults)
@@ -342,10 +352,10 @@ class XAdam(Reference):
         grad_scale, lr_scale = _scales(grad_scale, lr_scale)
         if (grad := param.grad) is not None:
             check.dense_and_real("gradients", [grad])
-            factor = self.get_group_lr_sch(group, int(self.get_state(param)["step"]))
-            lr = group["lr"] * factor * lr_scale
+            t = int(self.get_state(param)["step"])
+            lr = group["lr"] * self.get_group_lr_sch(group, t) * lr_scale
             for c, rows in self._count(group, [(param, grad)]).items():
-                _Update(rows, group, grad_scale, lr * c).apply()
+                _Update(rows, group, grad_scale, lr * c, t + 1).apply()
 
     def _plan(
         self, owned: list[Group], grad_scale: float, lr_scale: Scalar, compiled: bool
@@ -353,7 +363,7 @@ class XAdam(Reference):
         """Count the step. Return what it does to each parameter, and the schedule's factor."""
         t = self.state.get("global_step", 0)  # type: ignore[call-overload]
         norm = self._norm(owned) / grad_scale
-        updates = []
+        updates, n = [], varying(t + 1, compiled)
         for group in self.param_groups:
             factor = self.get_group_lr_sch(group, t)
             if self._owner(group) not in (None, self.rank):
@@ -362,7 +372,7 @@ class XAdam(Reference):
             clip = max(norm / limit, 1.0) if limit > 0 else 1.0  # A NaN norm stays NaN.
             divisor = varying(grad_scale * clip, compiled)
             for c, rows in self._count(group, with_gradients([group])).items():
-                updates.append(_Update(rows, group, divisor, varying(lr * c, compiled)))
+                updates.append(_Update(rows, group, divisor, varying(lr * c, compiled), n))
         self.state["global_step"] = t + 1  # type: ignore[index]
         self.last_grad_scale = grad_scale
         return updates, factor

@@ -39,7 +39,8 @@ SIGNATURES = {
 def test_arguments_are_in_the_source_s_order(name):
     arguments = list(inspect.signature(getattr(torch_ref, name)).parameters.values())[1:]
     found = [a.name if a.default is a.empty else f"{a.name}={a.default!r}" for a in arguments]
-    assert ", ".join(found) == SIGNATURES[name]
+    added = "" if name == "SAM" else ", rounding='stochastic'"
+    assert ", ".join(found) == SIGNATURES[name] + added
 
 
 def test_functional_lion_equals_the_class():

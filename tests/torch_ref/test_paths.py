@@ -86,8 +86,8 @@ def test_the_norm_of_the_largest_block_keeps_its_digits():
     ("name", "dtype", "most"),
     [
         *[("Lion", torch.float32, 2), ("Prodigy", torch.float32, 1)],
-        *[("AdamWScale", torch.float32, 1), ("Lion", torch.bfloat16, 2)],
-        *[("Prodigy", torch.bfloat16, 2), ("AdamWScale", torch.bfloat16, 2)],
+        *[("AdamWScale", torch.float32, 1), ("Lion", torch.bfloat16, 3.5)],
+        *[("Prodigy", torch.bfloat16, 3.5), ("AdamWScale", torch.bfloat16, 3.5)],
     ],
     ids=str,
 )
@@ -112,9 +112,9 @@ def test_prodigy_s_moments_follow_a_gradient_that_its_slices_miss(foreach):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("foreach", [False, True])
 @pytest.mark.parametrize("name", [name for name in VARIANTS if not name.startswith("sam")])
-def test_a_half_precision_step_is_the_float32_step_rounded_once(name, foreach, dtype):
+def test_a_step_to_the_nearest_is_the_float32_step_rounded_once(name, foreach, dtype):
     def run(dtype):
-        optimizer = VARIANTS[name](make_params(dtype), foreach=foreach)
+        optimizer = VARIANTS[name](make_params(dtype), foreach=foreach, rounding="nearest")
         if "adafactor" in name:
             optimizer.param_groups[0]["eps"] = 1e-7
         return train(optimizer, [0])
@@ -156,9 +156,10 @@ class Watch(TorchDispatchMode):
         return op(*args, **kwargs)
 
 
-def on_device(name, copies=1, later=(), **options):
+def on_device(name, copies=1, later=(), dtype=torch.float32, **options):
     """An optimizer of two groups, whose tensors are on the meta device, after its first step."""
-    params = [torch.nn.Parameter(torch.ones(s, device="meta")) for s in SHAPES[:3] * 2 * copies]
+    shapes = SHAPES[:3] * 2 * copies
+    params = [torch.nn.Parameter(torch.ones(s, dtype=dtype, device="meta")) for s in shapes]
     optimizer = VARIANTS[name]([{"params": params[::2]}, {"params": params[1::2]}], **options)
     for group in optimizer.param_groups:
         group.update(later)  # Options that the constructor would have to read.
@@ -183,8 +184,9 @@ READERS = {"prodigy", "prodigy_coupled", "xadam", "xadam_radam", "adamw_scale_co
 
 @pytest.mark.parametrize("foreach", [False, True])
 @pytest.mark.parametrize("name", VARIANTS)
-def test_a_step_reads_from_the_device_once_or_never(name, foreach):
-    assert on_device(name, foreach=foreach)().reads == (name in READERS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_step_reads_from_the_device_once_or_never(name, foreach, dtype):
+    assert on_device(name, dtype=dtype, foreach=foreach)().reads == (name in READERS)
 
 
 @pytest.mark.parametrize("foreach", [False, True])
@@ -197,8 +199,9 @@ def test_a_rate_that_is_a_tensor_on_either_side_costs_no_read(name, foreach):
 
 @pytest.mark.parametrize("foreach", [False, True])
 @pytest.mark.parametrize("name", ["sophia", "sophia_g", "adamw_scale", "adamw_scale_compound"])
-def test_a_capturable_step_never_reads(name, foreach):
-    assert on_device(name, capturable=True, foreach=foreach)().reads == 0
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_capturable_step_never_reads(name, foreach, dtype):
+    assert on_device(name, dtype=dtype, capturable=True, foreach=foreach)().reads == 0
 
 
 def test_a_hessian_estimate_reads_from_the_device_once():

@@ -66,7 +66,7 @@ def test_the_source_continues_from_our_checkpoint(source, ours, options):
     assert_same_path(train(mine, range(15, 30)), train(theirs, range(15, 30)), middle)
 
 
-def test_prodigy_has_prodigyopt_s_arguments_and_keys_and_foreach():
+def test_prodigy_has_prodigyopt_s_arguments_and_keys_and_few_more():
     def describe(kind):
         optimizer = kind(make_params())
         train(optimizer, [0])
@@ -75,7 +75,8 @@ def test_prodigy_has_prodigyopt_s_arguments_and_keys_and_foreach():
         return arguments, saved["state"][0].keys(), saved["param_groups"][0].keys()
 
     arguments, state, group = describe(prodigyopt.Prodigy)
-    expected = [*arguments, ("foreach", None)], state, {*group, "foreach"}
+    added = {"foreach": None, "rounding": "stochastic"}
+    expected = [*arguments, *added.items()], state, {*group, *added, "idle_steps"}
     assert describe(torch_ref.Prodigy) == expected
 
 

@@ -81,7 +81,8 @@ def get_optimizer(model: torch.nn.Module, config: Any) -> Optimizer:
     if factory is torch.optim.AdamW:
         options |= check.options(AdamWScale._rules, options)
         if any(param.element_size() < 4 for param in decayed + others):
-            factory, options["scale_lr"] = AdamWScale, False  # PyTorch's state would be half too.
+            factory = AdamWScale  # PyTorch's state would be half too.
+            options |= {"scale_lr": False, "rounding": "nearest"}
     if name == "muon":
         factory, groups[0]["params"] = MuonWithAdamW, [p for p in decayed if p.ndim > 2]
         groups.append({"params": [p for p in decayed if p.ndim == 2], "use_muon": True})

@@ -65,7 +65,9 @@ OPTION_SYNONYMS = {
     "weightdecayrate": "weight_decay",
 }
 # Options that are read at the top level, since nothing but an optimizer has them.
-TOP_LEVEL_OPTIONS = _folded("amsgrad beta3 d0 d_coef dampening max_grad_norm momentum nesterov rho")
+TOP_LEVEL_OPTIONS = _folded(
+    "amsgrad beta3 d0 d_coef dampening max_grad_norm momentum nesterov rho rounding"
+)
 
 # These hold single words of a key, and neighbouring words joined by "+".
 _CHORES = _folded(
