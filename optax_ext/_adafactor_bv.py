@@ -25,7 +25,7 @@ from optax_ext._masks import Mask
 from optax_ext._options import flag, integer, number
 from optax_ext._quantization import Storage
 from optax_ext._rule import Rule, Step, direction, optimizer
-from optax_ext._scalars import Scalar
+from optax_ext._scalars import AxisName, Scalar
 
 
 class AdafactorState(NamedTuple):
@@ -84,6 +84,7 @@ def _rule(
     caution: bool,
     legacy: bool,
     state_dtype: DTypeLike | None,
+    axis_name: AxisName,
     unscaled_wd: bool = False,
 ) -> Rule:
     min_size = 16 if min_dim_size_to_factor is None else min_dim_size_to_factor
@@ -148,7 +149,7 @@ def _rule(
             updates = step.descend(step.decayed(directions))
         return updates, state._replace(v_row=rows, v_col=cols, v=vs, mu=mu)
 
-    return Rule(init, update, per_leaf=True)
+    return Rule(init, update, per_leaf=True, axis_name=axis_name)
 
 
 def adafactor_bv(
@@ -169,6 +170,7 @@ def adafactor_bv(
     caution: bool = False,
     legacy: bool = False,
     state_dtype: DTypeLike | None = None,
+    axis_name: AxisName = None,
     pack: bool = False,
     rounding: str = "stochastic",
 ) -> optax.GradientTransformationExtraArgs:
@@ -200,6 +202,8 @@ def adafactor_bv(
         legacy: Repeat older timm releases, with their bugs in R's mean, clipping and decay_offset.
         state_dtype: The dtype of the statistics, or "8bit" for those that are not factored. By
             default float32, or float64 for float64 parameters.
+        axis_name: Under `shard_map`, pass () if each device has a model of its own. A shard of a
+            leaf is refused, since the step needs all of it.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
         rounding: "stochastic" rounds a new bfloat16 or float16 weight up or down at random, so
             that small steps add up. "nearest" rounds it as the source does.
@@ -210,7 +214,7 @@ def adafactor_bv(
     """
     rule = _rule(
         min_dim_size_to_factor, decay_rate, decay_offset, beta2_cap, momentum, momentum_dtype,
-        eps, clipping_threshold, caution, legacy, state_dtype, unscaled_wd,
+        eps, clipping_threshold, caution, legacy, state_dtype, axis_name, unscaled_wd,
     )  # fmt: skip
     return optimizer(
         rule, learning_rate, weight_decay, weight_decay_mask, mask, pack=pack, rounding=rounding
@@ -230,11 +234,12 @@ def scale_by_adafactor_bv(
     caution: bool = False,
     legacy: bool = False,
     state_dtype: DTypeLike | None = None,
+    axis_name: AxisName = None,
     pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """The direction of `adafactor_bv`, with no learning rate, sign or decay."""
     rule = _rule(
         min_dim_size_to_factor, decay_rate, decay_offset, beta2_cap, momentum, momentum_dtype,
-        eps, clipping_threshold, caution, legacy, state_dtype,
+        eps, clipping_threshold, caution, legacy, state_dtype, axis_name,
     )  # fmt: skip
     return direction(rule, pack)

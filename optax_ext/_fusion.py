@@ -21,13 +21,13 @@ def stored(tree: Any) -> Any:
     """
     if not is_traced(tree):
         return tree
-    return lax.platform_dependent(tree, cpu=_through_a_loop, default=_barriers)
+    return lax.platform_dependent(tree, cpu=_through_a_loop, default=barriers)
 
 
 stored.defjvp(lambda primals, tangents: (stored(*primals), *tangents))
 
 
-def _barriers(tree: Any) -> Any:
+def barriers(tree: Any) -> Any:
     # Under `shard_map`, one barrier for all would make every leaf vary over the same axes.
     return jax.tree.map(lax.optimization_barrier, tree)
 
@@ -36,7 +36,7 @@ def _through_a_loop(tree: Any) -> Any:
     # For a CPU, XLA removes barriers before it fuses, but too late to see that this loop never
     # runs. A branch would do too, but it copies what passes through it.
     start = lax.optimization_barrier(False), tree
-    return lax.while_loop(lambda carry: carry[0], _barriers, start)[1]
+    return lax.while_loop(lambda carry: carry[0], barriers, start)[1]
 
 
 def in_one_kernel(*scalars: jax.Array) -> list[jax.Array]:
@@ -53,7 +53,7 @@ def unstacked(stacks: list[jax.Array]) -> list[list[jax.Array]]:
     if not is_traced(stacks):
         return _rows(stacks)
     return lax.platform_dependent(
-        stacks, cpu=_rows_at_run_time, default=lambda same: _rows(_barriers(same))
+        stacks, cpu=_rows_at_run_time, default=lambda same: _rows(barriers(same))
     )
 
 

@@ -25,7 +25,7 @@ from optax_ext._options import integer
 from optax_ext._packing import Packing, is_packed
 from optax_ext._quantization import dequantize, quantize
 from optax_ext._repacking import unpacked
-from optax_ext._scalars import AxisName, total, weak
+from optax_ext._scalars import AxisName, check_whole, total, weak
 from optax_ext._sophia import SophiaState
 from optax_ext._stochastic_rounding import StochasticRoundingState, narrowed
 
@@ -174,7 +174,13 @@ def gauss_newton_bartlett(
     return jax.tree.map(lambda g: jnp.square(widen(g)), jax.grad(loss)(params))
 
 
-def hutchinson(loss_fn: Callable[[PyTree], jax.Array], params: PyTree, key: jax.Array) -> PyTree:
+def hutchinson(
+    loss_fn: Callable[[PyTree], jax.Array],
+    params: PyTree,
+    key: jax.Array,
+    *,
+    axis_name: AxisName = None,
+) -> PyTree:
     """z ⊙ Hz for random signs z: an unbiased estimate of the Hessian diagonal of any loss.
 
     Pair it with `batch_size=1` in `sophia_g`.
@@ -183,11 +189,13 @@ def hutchinson(loss_fn: Callable[[PyTree], jax.Array], params: PyTree, key: jax.
         loss_fn: Maps parameters to a scalar.
         params: Where to estimate.
         key: For sampling z. Use a new one each time.
+        axis_name: Under `shard_map`, pass () if each device has a model of its own. Shards of a
+            leaf are refused, since they would draw the same signs.
 
     >>> hutchinson(lambda p: jnp.sum(p**3), jnp.array([1.0, 2.0]), jax.random.key(0)).tolist()
     [6.0, 12.0]
     """
-    float_leaves("params", params)
+    check_whole(float_leaves("params", params), axis_name)
 
     def signs(p: jax.Array, key: jax.Array) -> jax.Array:
         ones = jnp.ones_like(p)  # The product has the sharding of p.

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from optax_ext._fusion import is_traced
+from optax_ext._fusion import barriers, is_traced
 from optax_ext._scalars import Scalar
 
 PyTree = Any
@@ -95,13 +95,14 @@ def unshared(tree: PyTree) -> PyTree:
     """
     if not is_traced(tree):
         return tree
-    return lax.platform_dependent(tree, cpu=lax.optimization_barrier, default=lambda same: same)
+    return lax.platform_dependent(tree, cpu=barriers, default=lambda same: same)
 
 
 def mean_square_along(x: jax.Array, axis: int) -> jax.Array:
-    """The mean of x² along an axis, which is kept."""
+    """The mean of x² along an axis, which is kept. That of no entries is 0."""
     # For speed: without the barrier, a TPU gives the division a kernel of its own.
-    return lax.optimization_barrier(jnp.sum(jnp.square(x), axis, keepdims=True)) / x.shape[axis]
+    squares = lax.optimization_barrier(jnp.sum(jnp.square(x), axis, keepdims=True))
+    return squares / max(x.shape[axis], 1)
 
 
 def read(tree: PyTree, like: Leaves) -> Leaves:

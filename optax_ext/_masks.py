@@ -9,7 +9,7 @@ import numpy as np
 from optax_ext._leaves import PyTree, tree_of, unbox
 from optax_ext._options import flag, static_args_hint
 from optax_ext._paths import dotted
-from optax_ext._stacks import Stack, layer_axes
+from optax_ext._stacks import Stack, apparent_stacks, layer_axes
 
 Mask = PyTree | Callable[[PyTree], PyTree] | None
 
@@ -49,7 +49,8 @@ def decay_mask(params: PyTree, *, stack: Stack | None = None) -> PyTree:
 
     Args:
         params: Any tree of arrays.
-        stack: As for `per_layer`. The axis of the layers is then not counted.
+        stack: As for `per_layer`. The axis of the layers is not counted. By default, layers are
+            taken to be stacked on the first axis around any norm whose scale is a matrix.
 
     Returns:
         The same tree of booleans. A leaf is False if it has fewer than two axes, if its path
@@ -60,7 +61,7 @@ def decay_mask(params: PyTree, *, stack: Stack | None = None) -> PyTree:
     {'LayerNorm': {'scale': False}, 'kernel': True}
     """
 
-    stacked = {} if stack is None else layer_axes(params, stack)
+    stacked = apparent_stacks(params) if stack is None else layer_axes(params, stack)
 
     def decays(path: jax.tree_util.KeyPath, leaf: jax.Array, is_stacked: bool) -> bool:
         name = jax.tree_util.keystr(path, simple=True, separator="/")

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from optax_ext._leaves import (
@@ -12,7 +13,7 @@ from optax_ext._leaves import (
     paired_leaves,
     placeholder,
     restore,
-    round_to,
+    rounded,
     state_like,
     tree_of,
     widen,
@@ -32,12 +33,17 @@ class MasterWeightsState(NamedTuple):
     inner_state: Any
 
 
+def _start(master: jax.Array, p: jax.Array) -> jax.Array:
+    """The copy where it still rounds to its weight, and elsewhere the weight."""
+    return jnp.where(rounded(master, p.dtype) == widen(p), master, widen(p))
+
+
 def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
     """Run a transformation on float32 copies of bfloat16 or float16 parameters.
 
     Steps too small for the parameters' dtype add up in the copies, and each update takes a
-    parameter to its copy's rounded value. So `tx` must be the whole optimizer, and a change made
-    to the parameters from outside is undone by the next step. Wider leaves are not copied.
+    parameter to its copy's rounded value. So `tx` must be the whole optimizer. A weight that was
+    changed from outside, as by loading or pruning, replaces its copy. Wider leaves are not copied.
 
     Args:
         tx: Any transformation. It sees float32 gradients and parameters.
@@ -63,7 +69,8 @@ def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransforma
         gs, ps = paired_leaves(grads, params)
         check_state(state, *MasterWeightsState._fields)
         masters = jax.tree.leaves(state.master)
-        wide = tree_of((m if is_half(p) else p for m, p in zip(masters, ps, strict=True)), params)
+        starts = [_start(m, p) if is_half(p) else p for m, p in zip(masters, ps, strict=True)]
+        wide = tree_of(starts, params)
         if callable(grad_fn := extra.get("grad_fn")):  # The model still runs in half precision.
             extra["grad_fn"] = lambda point: restore(grad_fn(restore(point, params)), wide)
         steps, inner_state = inner.update(restore(gs, wide), state.inner_state, wide, **extra)
@@ -71,8 +78,12 @@ def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransforma
         updates = jax.tree.leaves(restore(steps, wide))
         for k, p in enumerate(ps):
             if is_half(p):
-                masters[k] = masters[k] + updates[k]
-                updates[k] = widen(round_to(masters[k], p.dtype)) - widen(p)
+                # An update that takes a weight to near zero is itself rounded, and so may miss
+                # the copy by a few roundings of a step. That is no change from outside.
+                miss = 4 * float(jnp.finfo(p.dtype).eps) * jnp.abs(updates[k])
+                is_kept = jnp.abs(starts[k] - masters[k]) <= miss
+                masters[k] = jnp.where(is_kept, masters[k], starts[k]) + updates[k]
+                updates[k] = rounded(masters[k], p.dtype) - widen(p)
         new_state = MasterWeightsState(restore(masters, state.master), inner_state)
         return restore(updates, params), new_state
 

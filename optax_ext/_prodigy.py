@@ -28,7 +28,7 @@ from optax_ext._masks import Mask
 from optax_ext._options import flag, integer, number
 from optax_ext._quantization import Storage
 from optax_ext._rule import Rule, Step, optimizer
-from optax_ext._scalars import AxisName, Scalar, bias_correction, is_zero, total, weak
+from optax_ext._scalars import AxisName, Scalar, bias_correction, check_whole, is_zero, total, weak
 
 
 class ProdigyState(NamedTuple):
@@ -149,7 +149,7 @@ def prodigy(
     safeguard_warmup = flag("safeguard_warmup", safeguard_warmup)
     stride = 1 if slice_p is None else integer("slice_p", slice_p, 1)
     storage = Storage.of(state_dtype)
-    if stride > 1 and axis_name is not None:
+    if stride > 1 and axis_name:
         raise ValueError(
             f"slice_p must be 1 with axis_name, got {stride}: a shard does not know where it lies "
             "in its leaf. Use jit over a mesh instead of shard_map."
@@ -180,6 +180,8 @@ def prodigy(
 
     def update(step: Step, state: ProdigyState) -> tuple[Leaves, ProdigyState]:
         grads = step.grads if decouple else step.decayed(step.grads)
+        if stride > 1:
+            check_whole([*grads, *step.params], axis_name)
         d = weak(state.d)
         factor = d
         if use_bias_correction:

@@ -31,7 +31,7 @@ from optax_ext._options import check_state, choice, flag, scheduled
 from optax_ext._packing import Packing, is_packed
 from optax_ext._quantization import dequantize, is_quantized, quantize
 from optax_ext._rounding import random_update
-from optax_ext._scalars import Scalar, is_zero, weak
+from optax_ext._scalars import AxisName, Scalar, check_whole, is_zero, weak
 
 _DecaysAt = Callable[[jax.Array | None, PyTree], list[Scalar]]  # At a count, for each leaf.
 
@@ -77,6 +77,7 @@ class Rule(NamedTuple):
     update: Callable[[Step, Any], tuple[Leaves, Any]]
     # It takes statistics of each leaf and none across them, and keeps no scalar but the count.
     per_leaf: bool = False
+    axis_name: AxisName = None  # With `per_leaf`, the axes along which leaves must be whole.
     like_torchao: bool = False  # Its 8-bit state is rounded exactly as torchao rounds it.
 
 
@@ -152,6 +153,8 @@ def _transformation(
     def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
         gs, ps = paired_leaves(grads, params)
         check_state(state, "count")
+        if rule.per_leaf:
+            check_whole([*gs, *ps], rule.axis_name)
         old = state._make(map(dequantize, state))
         packing = next((Packing.recorded(x, params) for x in old if is_packed(x)), None)
         if packing:

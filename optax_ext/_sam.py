@@ -1,5 +1,7 @@
 """SAM: Foret et al. 2020, arXiv:2010.01412. ASAM: Kwon et al. 2021, arXiv:2102.11600."""
 
+import inspect
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +35,31 @@ def ascent(
     return ascend
 
 
+_WRONG_WRAPPERS = {
+    "MultiSteps": "only the last micro-batch would count. Use sam_value_and_grad instead of sam",
+    "apply_if_finite": "the second gradient would not be checked. Put it inside: "
+    "sam(optax.apply_if_finite(base, ...))",
+    **dict.fromkeys(
+        ("chain", "named_chain"),
+        "what comes before it, such as clipping, would miss the gradient that is applied. Put it "
+        "inside: sam(optax.chain(..., base))",
+    ),
+}
+
+
+def _check_callers() -> None:
+    """Refuse the wrappers that act on the first gradient as if it were the one that is applied.
+
+    Optax tells a transformation nothing of what is around it, so only the call stack shows them.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        name = frame.f_code.co_qualname.partition(".")[0]
+        if name in _WRONG_WRAPPERS and frame.f_globals["__name__"].startswith("optax."):
+            is_first_of_chain = "chain" in name and frame.f_locals.get("new_state") in ([], {})
+            if not is_first_of_chain:
+                raise ValueError(f"sam cannot be inside optax.{name}: {_WRONG_WRAPPERS[name]}")
+
+
 def sam(
     base: optax.GradientTransformation,
     *,
@@ -47,9 +74,8 @@ def sam(
     and 1 otherwise. `update` needs the extra argument `grad_fn`, which maps parameters to
     gradients on the same batch with the same random numbers. The state is that of `base`.
 
-    Keep SAM outermost: clipping, `apply_if_finite` and `partition` go inside `base`. To
-    accumulate gradients use `sam_value_and_grad`, since under `optax.MultiSteps` only the last
-    micro-batch would reach `base`.
+    Keep SAM outermost: clipping, `apply_if_finite` and `partition` go inside `base`, and are
+    refused around it. So is `optax.MultiSteps`: to accumulate gradients, use `sam_value_and_grad`.
 
     Args:
         base: The transformation that takes the step.
@@ -91,6 +117,7 @@ def sam(
                 "update(grads, state, params, grad_fn=...). If your loop cannot pass it, use "
                 "sam_value_and_grad with the base optimizer."
             )
+        _check_callers()
         second = grad_fn(ascend(grads, params))
         leaves, _ = paired_leaves(second, params)
         return inner.update(tree_of(leaves, grads), state, params, **extra)

@@ -56,21 +56,52 @@ def _traced_bias_correction(decay: jax.Array, n: jax.Array) -> jax.Array:
 _traced_bias_correction.defjvps(lambda change, _, decay, n: -n * decay ** (n - 1) * change, None)
 
 
+def _axes(axis_name: AxisName) -> tuple[str, ...]:
+    return (axis_name,) if isinstance(axis_name, str) else tuple(axis_name or ())
+
+
+def _divided_axes(values: Iterable[jax.Array]) -> tuple[str, ...]:
+    """The axes of a `shard_map` over whose devices these values differ."""
+    axes = {axis for x in values for axis in varying_axes(x)}
+    return tuple(sorted(axis for axis in axes if lax.axis_size(axis) > 1))
+
+
+def check_whole(leaves: Iterable[jax.Array], axis_name: AxisName) -> None:
+    """Refuse a shard of a leaf, for arithmetic that needs all of it."""
+    axes = _divided_axes(leaves)
+    if sharded := [axis for axis in axes if axis_name is None or axis in _axes(axis_name)]:
+        raise ValueError(
+            f"this needs whole leaves, but under shard_map they differ along {sharded[0]!r}. Use "
+            "jit over a mesh instead, or pass axis_name=() if each device has a model of its own"
+        )
+
+
+def check_axis_name(values: Iterable[jax.Array], axis_name: AxisName) -> None:
+    """Refuse to guess whether values that differ between devices are shards of one model."""
+    if axis_name is None and (axes := _divided_axes(values)):
+        raise ValueError(
+            "a norm or a sum would cover only one shard, since under shard_map the leaves differ "
+            f"along {axes}. Pass axis_name={axes} if they are sharded, or axis_name=() if each "
+            "device has a model of its own. Replicas must average their gradients first. Under "
+            "jit over a mesh, no option is needed"
+        )
+
+
 def total(parts: Iterable[jax.Array], axis_name: AxisName = None) -> jax.Array:
     """The sum of one scalar per leaf, and over the shards along `axis_name`."""
-    if axis_name is None:
-        terms = [weak(part) for part in parts]
+    terms = [weak(part) for part in parts]
+    check_axis_name(terms, axis_name)
+    if not (axes := _axes(axis_name)):
         if len(terms) > _LONGEST_CHAIN:
             return weak(jnp.sum(stored(jnp.stack(terms))))
         return weak(sum(terms, 0.0))
-    axes = (axis_name,) if isinstance(axis_name, str) else tuple(axis_name)
     # A replicated leaf must count once. `shard_map` tracks which those are, unless check_vma is
     # off; then not even the axis index is seen to vary, and every leaf is taken for sharded.
     tracked = bool(varying_axes(lax.axis_index(axes)))
     groups = defaultdict(list)
-    for part in parts:
-        groups[tuple(a for a in axes if not tracked or a in varying_axes(part))].append(part)
-    return total(lax.psum(total(group), over) for over, group in groups.items())
+    for term in terms:
+        groups[tuple(a for a in axes if not tracked or a in varying_axes(term))].append(term)
+    return total((lax.psum(total(group, ()), over) for over, group in groups.items()), ())
 
 
 def norm(leaves: Iterable[jax.Array], axis_name: AxisName = None) -> jax.Array:

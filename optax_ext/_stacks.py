@@ -12,6 +12,8 @@ from optax_ext._leaves import PyTree, unbox
 from optax_ext._paths import dotted
 
 Stack = Mapping[str, int]
+# The gain of a normalization layer, as Flax and Equinox name it.
+_NORM_GAIN = re.compile(r"(^|\.)(scale|(ln(_?\d+|_f)?|\w*norm\w*)\.weight)$", re.IGNORECASE)
 
 
 def checked_stack(stack: Any) -> dict[str, int]:
@@ -51,3 +53,25 @@ def layer_axes(params: PyTree, stack: Stack) -> dict[str, int]:
             if len(sizes := {p: n for (own, n), p in counts.items() if own == owner}) > 1:
                 raise ValueError(f"the leaves of {name!r} differ in size on axis {axis}: {sizes}")
     return axes
+
+
+def apparent_stacks(params: PyTree) -> set[str]:
+    """The paths of the leaves whose shapes show that they hold layers along their first axis.
+
+    A normalization's gain is a vector. Where it is a matrix, the stack is the largest subtree
+    around it in which every leaf begins with the same axis.
+    """
+    leaves = jax.tree.leaves_with_path(unbox(params))
+    shapes = {path: jnp.shape(leaf) for path, leaf in leaves}
+    found: set[jax.tree_util.KeyPath] = set()
+    for gain, shape in shapes.items():
+        # A key with dots is a name from PyTorch, which stacks no layers.
+        is_gain = _NORM_GAIN.search(dotted(gain)) and "." not in dotted(gain[-1:])
+        if gain in found or not is_gain or len(shape) != 2 or shape[1] == 1:
+            continue
+        for depth in range(len(gain) + 1):
+            subtree = [path for path in shapes if path[:depth] == gain[:depth]]
+            if all(len(shapes[x]) > 1 and shapes[x][0] == shape[0] for x in subtree):
+                found.update(subtree)
+                break
+    return {dotted(path) for path in found}

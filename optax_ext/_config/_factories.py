@@ -22,7 +22,9 @@ from optax_ext._config._recipe import SCHEDULERS, Recipe, is_eight_bit, read_rec
 from optax_ext._leaves import PyTree
 from optax_ext._masks import decay_mask
 from optax_ext._options import choice, integer, number
+from optax_ext._paths import by_path
 from optax_ext._sam import sam
+from optax_ext._stacks import apparent_stacks
 from optax_ext._torchao import with_torchaos_state
 from optax_ext.torch_optim import (
     constant_lr,
@@ -101,7 +103,25 @@ def build_optimizer(recipe: Recipe) -> optax.GradientTransformationExtraArgs:
     if name in ("adam", "adamw") and is_eight_bit(options.get("state_dtype")):
         del options["state_dtype"]
         return with_torchaos_state(factory, schedule, **options)
-    return muon_with_adamw(schedule, **options) if name == "muon" else factory(schedule, **options)
+    tx = muon_with_adamw(schedule, **options) if name == "muon" else factory(schedule, **options)
+    return _refusing_stacks(name, tx) if name in ("muon", "adafactor", "adafactor_bv") else tx
+
+
+def _refusing_stacks(
+    name: str, tx: optax.GradientTransformationExtraArgs
+) -> optax.GradientTransformationExtraArgs:
+    """For an optimizer that would take a stack of layers for one of PyTorch's tensors."""
+
+    def init(params: PyTree) -> Any:
+        leaves = by_path(params)
+        if stacked := [path for path in apparent_stacks(params) if leaves[path].ndim > 2]:
+            raise ValueError(
+                f"{min(stacked)} holds stacked layers, but {name} must see each layer alone, as "
+                "in PyTorch. Name them, as in optax_ext.per_layer(tx, stack={'layers': 0})"
+            )
+        return tx.init(params)
+
+    return tx._replace(init=init)
 
 
 def peak_rate(settings: dict[str, Any]) -> float:

@@ -23,7 +23,7 @@ from optax_ext._masks import Mask
 from optax_ext._options import number
 from optax_ext._quantization import Storage
 from optax_ext._rule import Rule, Step, optimizer
-from optax_ext._scalars import Scalar, weak
+from optax_ext._scalars import AxisName, Scalar, weak
 
 
 class AdafactorState(NamedTuple):
@@ -73,6 +73,7 @@ def adafactor(
     mask: Mask = None,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
+    axis_name: AxisName = None,
     pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """`torch.optim.Adafactor`, which factors the last two axes of every leaf that has two.
@@ -84,7 +85,6 @@ def adafactor(
         θ ← θ − min(γ, 1/√n)·max(ε₂, rms θ)·u / max(1, rms(u)/d) − γλθ
 
     The result depends on the order of a leaf's axes: for Flax kernels, use `optax_ext.in_layout`.
-    The statistics cover a whole leaf, so under `shard_map` leaves must not be sharded.
 
     Args:
         learning_rate: γ, a number or a schedule. It caps a step relative to the size of θ.
@@ -98,6 +98,8 @@ def adafactor(
         maximize: Climb the gradient.
         state_dtype: The dtype of the statistics, or "8bit" for those that are not factored. By
             default float32, or float64 for float64 parameters.
+        axis_name: Under `shard_map`, pass () if each device has a model of its own. A shard of a
+            leaf is refused, since the step needs all of it.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> state = adafactor().init(jnp.ones((5, 3, 2)))
@@ -133,7 +135,7 @@ def adafactor(
             updates.append(-rate * size / jnp.fmax(1, rms(again) / d) * u)
         return step.decayed(updates, -step.rate), state._replace(v_row=rows, v_col=cols, v=vs)
 
-    rule = Rule(init, update, per_leaf=True)
+    rule = Rule(init, update, per_leaf=True, axis_name=axis_name)
     return optimizer(
         rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize, pack=pack
     )

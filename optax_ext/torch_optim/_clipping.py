@@ -12,7 +12,7 @@ from jax import lax
 from optax_ext._fusion import stored
 from optax_ext._leaves import Leaves, PyTree, float_leaves, restore, widen
 from optax_ext._options import number
-from optax_ext._scalars import AxisName, Scalar, norm, total, weak
+from optax_ext._scalars import AxisName, Scalar, check_axis_name, norm, total, weak
 
 
 def _stateless(clip: Callable[[Leaves], Leaves]) -> optax.GradientTransformationExtraArgs:
@@ -31,7 +31,8 @@ def _p_norm(leaves: Leaves, p: Scalar, axis_name: AxisName) -> jax.Array:
         return norm(leaves, axis_name)
     peaks = [weak(jnp.max(jnp.abs(x), initial=0)) for x in leaves]
     largest = weak(jnp.max(stored(jnp.stack([weak(0.0), *peaks]))))
-    if axis_name is not None:
+    check_axis_name(leaves, axis_name)
+    if axis_name:
         largest = lax.pmax(largest, axis_name)
     if isinstance(p, float) and p == math.inf:
         return largest

@@ -17,7 +17,7 @@ from optax_ext._masks import Mask
 from optax_ext._options import choice, flag, integer, number, scheduled
 from optax_ext._quantization import Storage
 from optax_ext._rule import Rule, Step, optimizer
-from optax_ext._scalars import Scalar
+from optax_ext._scalars import AxisName, Scalar
 from optax_ext.torch_optim._momentum import Momentum
 
 _ADJUSTMENTS = {
@@ -90,6 +90,7 @@ def muon(
     ns_steps: int = 5,
     adjust_lr_fn: str | None = None,
     state_dtype: DTypeLike | None = None,
+    axis_name: AxisName = None,
     pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """`torch.optim.Muon`, for matrices only. Give the other leaves to `optax.partition`.
@@ -99,8 +100,7 @@ def muon(
         θ ← θ − γ·(sX + λθ)
 
     As in PyTorch, X is rounded to bfloat16 whatever the dtype of the parameters, and the rows of a
-    matrix are its outputs. A Flax kernel is the transpose: use `optax_ext.in_layout`. Under
-    `shard_map`, leaves must not be sharded.
+    matrix are its outputs. A Flax kernel is the transpose: use `optax_ext.in_layout`.
 
     Args:
         learning_rate: γ, a number or a schedule.
@@ -117,6 +117,8 @@ def muon(
             "spectral_unclamped" for s = √(rows/columns).
         state_dtype: The dtype of m, or "8bit". By default float32, or float64 for float64
             parameters.
+        axis_name: Under `shard_map`, pass () if each device has a model of its own. A shard of a
+            leaf is refused, since the step needs all of it.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> def labels(params):
@@ -148,10 +150,10 @@ def muon(
         decay = momentum_at(state.count)
         mu = ema(state.mu, step.grads, decay)
         directions = [
-            adjustment(*m.shape) * _orthogonalize(m, coefficients, ns_steps, eps)
+            adjustment(*m.shape) * _orthogonalize(m, coefficients, ns_steps, eps) if m.size else m
             for m in (ema(mu, step.grads, decay) if nesterov else mu)
         ]
         return step.descend(step.decayed(directions)), state._replace(mu=mu)
 
-    rule = Rule(init, update, per_leaf=True)
+    rule = Rule(init, update, per_leaf=True, axis_name=axis_name)
     return optimizer(rule, learning_rate, weight_decay, weight_decay_mask, mask, pack=pack)

@@ -80,6 +80,8 @@ def test_options_and_defaults_are_pytorchs(name):
         wanted["eps1"], wanted["eps2"] = wanted.pop("eps")
     if wanted.get("momentum") == 0:
         wanted["momentum"] = None
+    if name in ("adafactor", "muon"):
+        wanted["axis_name"] = None
     if name in ("adam", "adamw"):
         wanted["like_torchao"] = False
     assert defaults(getattr(torch_optim, name)) == wanted | {"pack": False}

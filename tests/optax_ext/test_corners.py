@@ -10,13 +10,30 @@ import optax
 import pytest
 
 import optax_ext
-from tests.optax_ext.problem import assert_identical, assert_same_path, make_params, run, step
+from tests.optax_ext.problem import (
+    TRANSFORMS,
+    assert_identical,
+    assert_same_path,
+    every_rule,
+    make_params,
+    plain_run,
+    run,
+    step,
+)
 
 pytestmark = pytest.mark.real_compiler
 
 
 def first_update(tx, grads):
     return jax.jit(tx.update)(grads, tx.init(grads), grads)[0]
+
+
+@every_rule
+def test_a_leaf_with_no_entries_changes_nothing_and_leaves_the_state_finite(name, x64):
+    empty = {"no rows": jnp.zeros((0, 20)), "no columns": jnp.zeros((20, 0))}
+    end, state = run(TRANSFORMS[name](), make_params() | empty)
+    assert not any(np.isnan(x).any() for x in jax.tree.leaves(state))
+    assert_same_path({key: end[key] for key in make_params()}, plain_run(name), make_params())
 
 
 def test_adafactor_commutes_with_transposing(x64):

@@ -99,12 +99,13 @@ def run_in_shards(tx, specs, **options):
 
 
 NEED_WHOLE_LEAVES = {name for name, row in TABLE.items() if row.whole_leaves}
+NEED_WHOLE_LEAVES |= {"prodigy-sliced", "scale_by_adafactor_bv"}
 WITH_SUMS = {
     **{
         name: partial(factory, axis_name="x")
         for name, factory in TRANSFORMS.items()
         if "axis_name" in inspect.signature(factory).parameters
-        and name not in ("prodigy-sliced", "xadam-8bit")  # A shard has other slices and blocks.
+        and name not in (*NEED_WHOLE_LEAVES, "xadam-8bit")  # A shard has other blocks.
     },
     "sam": partial(optax_ext.sam, optax_ext.xadam(0.05, axis_name="x"), axis_name="x"),
 }
@@ -120,6 +121,61 @@ def test_shard_map_with_one_leaf_replicated(name):
 def test_shard_map_without_tracking(name):
     end = run_in_shards(WITH_SUMS[name](), SPECS, check_vma=False)
     assert_same_path(end, plain_run(name), make_params())
+
+
+def traced_in_shards(tx, specs=SPECS):
+    def one_step(params):
+        return step(tx, params, tx.init(params))[0]
+
+    mapped = jax.shard_map(one_step, mesh=make_mesh(), in_specs=(specs,), out_specs=specs)
+    return jax.jit(mapped).trace(make_params())
+
+
+@pytest.mark.parametrize("name", sorted({*WITH_SUMS, *NEED_WHOLE_LEAVES}))
+def test_shards_are_refused_without_axis_name(name):
+    remedy = "needs whole leaves" if name in NEED_WHOLE_LEAVES else r"Pass axis_name=\('x',\)"
+    with pytest.raises(ValueError, match=remedy):
+        traced_in_shards(TRANSFORMS[name]())
+    traced_in_shards(TRANSFORMS[name](), P())  # Replicas need no option.
+    if name != "sam":  # Its base takes a norm too.
+        traced_in_shards(TRANSFORMS[name](axis_name=()))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(optax_ext.torch_optim.clip_grad_norm, 1.0),
+        partial(optax_ext.torch_optim.clip_grad_norm, 1.0, norm_type="inf"),
+        partial(optax_ext.torch_optim.adafactor, 0.1),
+    ],
+)
+def test_an_empty_axis_name_makes_the_shards_independent(make):
+    def update(g, **options):
+        tx = make(**options)
+        return tx.update(g, tx.init(g), g)[0]
+
+    grads = jnp.arange(8.0) ** 3
+    mapped = partial(jax.shard_map, mesh=make_mesh(), in_specs=P("x"), out_specs=P("x"))
+    with pytest.raises(ValueError, match=r"axis_name=\(\)"):
+        jax.eval_shape(mapped(update), grads)
+    found = jax.jit(mapped(partial(update, axis_name=())))(grads)
+    np.testing.assert_allclose(found, jax.vmap(update)(grads.reshape(4, 2)).ravel(), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda p: optax_ext.hutchinson(jnp.sum, p, jax.random.key(0)),
+        lambda p: optax_ext.update_hessian(optax_ext.sophia().init(p), p).hessian,
+        lambda p: p * optax_ext.diagnostics(optax_ext.sophia().init(p))["sophia_unclipped"],
+        lambda p: optax_ext.sam_value_and_grad(lambda x: jnp.sum(x * x))(p)[1],
+        lambda p: step(tx := optax_ext.adafactor_bv(axis_name="x"), p, tx.init(p))[0],
+    ],
+)
+def test_the_helpers_refuse_shards_too(function):
+    mapped = jax.shard_map(function, mesh=make_mesh(), in_specs=P("x"), out_specs=P("x"))
+    with pytest.raises(ValueError, match="under shard_map"):
+        jax.eval_shape(mapped, jnp.ones(8))
 
 
 def test_one_shards_bad_estimate_is_skipped_on_all():

@@ -31,13 +31,14 @@ def test_prodigys_d_grows_in_bfloat16():
         return float(optax_ext.diagnostics(state)["prodigy_d"])
 
     tx = optax_ext.prodigy()
-    assert final_d(tx, jnp.bfloat16) == np.float32(1e-6)
+    assert final_d(optax_ext.prodigy(rounding="nearest"), jnp.bfloat16) == np.float32(1e-6)
     wanted = final_d(tx, jnp.float32)
     assert final_d(optax_ext.master_weights(tx), jnp.bfloat16) == pytest.approx(wanted, rel=0.02)
 
 
 def test_lion_moves_bfloat16_weights():
-    params, tx = jax.random.normal(jax.random.key(0), (2000,), jnp.bfloat16), optax_ext.lion(1e-4)
+    params = jax.random.normal(jax.random.key(0), (2000,), jnp.bfloat16)
+    tx = optax_ext.lion(1e-4, rounding="nearest")
     assert np.mean(descend(tx, params, 200, jnp.ones_like)[0] == params) > 0.95
     wanted, _ = descend(tx, params.astype(jnp.float32), 200, jnp.ones_like)
     found, state = descend(optax_ext.master_weights(tx), params, 200, jnp.ones_like)
@@ -59,6 +60,18 @@ def test_the_copies_follow_the_float32_run(name):
     wanted, _ = five_steps(tx, optax.tree.cast(params, jnp.float32))
     _, state = five_steps(optax_ext.master_weights(tx), params)
     jax.tree.map(partial(np.testing.assert_allclose, rtol=1e-6), state.master, wanted)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_weight_that_was_changed_from_outside_replaces_its_copy(dtype):
+    tx = optax_ext.master_weights(optax_ext.lion(1e-5, weight_decay=0.5))
+    params, state = descend(tx, jnp.ones(3, dtype), 3, jnp.ones_like)
+    loaded = params.at[1:].set(jnp.array([0.5, 0], dtype))
+    end, new = step(tx, loaded, state, jnp.ones_like(loaded))
+    start = np.array([state.master[0], 0.5, 0])
+    assert start[0] != 1 == params[0]
+    np.testing.assert_allclose(new.master, start - 1e-5 * (1 + start / 2), rtol=1e-7)
+    assert_identical(end, new.master.astype(dtype))
 
 
 def test_wide_leaves_are_not_copied():

@@ -41,6 +41,37 @@ def test_apply_if_finite_inside_skips_a_bad_second_gradient():
     assert (state.total_notfinite, state.inner_state.count) == (1, 0)
 
 
+@pytest.mark.parametrize(
+    ("wrap", "remedy"),
+    [
+        (lambda tx: optax.MultiSteps(tx, 2), "sam_value_and_grad"),
+        (lambda tx: optax.MultiSteps(optax.chain(tx), 2), "sam_value_and_grad"),
+        (lambda tx: optax.apply_if_finite(tx, 2), r"sam\(optax.apply_if_finite"),
+        (lambda tx: optax.chain(optax.clip_by_global_norm(1.0), tx), r"sam\(optax.chain"),
+        (lambda tx: optax.chain(optax.clip(1.0), optax_ext.master_weights(tx)), "clipping"),
+        (lambda tx: optax.named_chain(("clip", optax.clip(1.0)), ("sam", tx)), "clipping"),
+    ],
+)
+def test_a_wrapper_that_would_miss_the_second_gradient_is_refused(wrap, remedy):
+    tx, params = wrap(optax_ext.sam(optax.sgd(1.0))), jnp.ones(2)
+    with pytest.raises(ValueError, match=f"sam cannot be inside optax.*{remedy}"):
+        jax.eval_shape(partial(tx.update, grad_fn=jnp.sin), params, tx.init(params), params)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda sam: optax.chain(sam(-1.0), optax.scale(-1.0)),
+        lambda sam: optax.named_chain(("sam", sam(-1.0)), ("sign", optax.scale(-1.0))),
+        lambda sam: optax.inject_hyperparams(sam)(1.0),
+    ],
+)
+def test_a_wrapper_that_leaves_the_gradient_alone_is_not(make):
+    tx = make(lambda rate: optax_ext.sam(optax.sgd(rate), rho=0.5))
+    params = jnp.array([2.0])
+    assert tx.update(params, tx.init(params), params, grad_fn=lambda p: p)[0] == -2.5
+
+
 def test_accumulation_uses_every_micro_batch():
     tx, params = optax.MultiSteps(optax.sgd(1.0), 2), jnp.zeros(2)
     state = tx.init(params)

@@ -11,6 +11,7 @@ from flax import nnx
 
 import optax_ext
 from optax_ext import torch_optim
+from optax_ext._paths import by_path
 from tests.optax_ext.problem import assert_same_path, run
 
 STACK = {"layers": 0}
@@ -65,6 +66,29 @@ def test_decay_mask_does_not_count_the_axis_of_the_layers():
     assert mask(stacked) == {"head": True, "layers": layers, "mlp": {"layers": [{"kernel": True}]}}
     boxed = nnx.State(jax.tree.map(nnx.Param, {"layers": stacked["layers"]}))
     assert jax.tree.leaves(mask(boxed)) == [True, False]
+
+
+@pytest.mark.parametrize("gain", ["scale", "weight"])
+def test_decay_mask_sees_a_stack_by_its_norms(gain):
+    layers = {"ln1": {gain: (3, 4)}, "gamma": (3, 4), "mlp": {"kernel": (3, 4, 5)}}
+    shapes = {"blocks": layers, "embedding": (9, 4), "head": {"kernel": (3, 9), "scale": (3, 1)}}
+    params = jax.tree.map(jnp.ones, shapes, is_leaf=lambda x: isinstance(x, tuple))
+    decaying = [path for path, on in by_path(optax_ext.decay_mask(params)).items() if on]
+    assert decaying == ["blocks.mlp.kernel", "embedding", "head.kernel", "head.scale"]
+    assert all(jax.tree.leaves(optax_ext.decay_mask(params, stack={})))
+
+
+@pytest.mark.parametrize("name", ["adamw", "lion", "adafactor", "adafactor_bv", "muon"])
+def test_a_config_steps_a_stack_as_its_layers_or_names_the_remedy(name, x64):
+    stacked, listed = params_of()
+    tx = on_stack = optax_ext.get_optimizer({"optimizer": name, "lr": 0.01, "weight_decay": 0.1})
+    if name not in ("adamw", "lion"):
+        with pytest.raises(ValueError, match=r"layers.kernel holds stacked layers.*per_layer"):
+            tx.init(stacked)
+        on_stack = optax_ext.per_layer(tx, stack=STACK)
+    wanted, _ = run(tx, listed)
+    wanted["layers"] = jax.tree.map(lambda *x: jnp.stack(x), *wanted["layers"])
+    assert_same_path(run(on_stack, stacked)[0], wanted, stacked)
 
 
 @pytest.mark.parametrize(
