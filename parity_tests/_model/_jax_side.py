@@ -44,7 +44,7 @@ class JaxSide:
             weights = from_paths(leaves | dict.fromkeys(self.tables), weights)
         problems = Problems()
         self.mapping = map_model(
-            source, weights, self.model.statistics, problems=problems, **naming
+            source, weights, self.model.statistics, problems=problems, may_guess=True, **naming
         )
         problems.refuse("PyTorch's weights cannot be copied into the JAX model")
         self._programs: dict[str, Program] = {}

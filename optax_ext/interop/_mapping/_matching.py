@@ -17,6 +17,7 @@ from optax_ext._wording import some
 
 from .._problems import Problems
 from ._conventions import Convention, any_spelling, equinox_conventions, flax_conventions
+from ._guesses import flattened_images, offset_gain
 from ._links import Link
 from ._names import Rename, bare, canonical, ends_with, layout_keys, lora_spellings, renamed
 from ._places import Place, Tied
@@ -36,9 +37,17 @@ class Matcher:
     """Each leaf goes to one tensor, or each of its layers does."""
 
     def __init__(
-        self, tree: PyTree, rename: Rename, layouts: dict[Any, Layout], problems: Problems
+        self,
+        tree: PyTree,
+        rename: Rename,
+        layouts: dict[Any, Layout],
+        problems: Problems,
+        may_guess: bool,
     ) -> None:
         self.rename, self.layouts, self.problems = rename, layouts, problems
+        self.may_guess = may_guess
+        self.transposes_kernel = dict(_kernel_flags(tree))
+        self.images: dict[str, str] = {}  # As `flattened_images` finds them.
         self.keys = set(tree) if isinstance(tree, dict) else set()
         self.shapes = {path: np.shape(leaf) for path, leaf in by_path(tree).items()}
         self.equinox = set(_equinox_leaves(tree, ()))
@@ -57,6 +66,7 @@ class Matcher:
         names = {bare(place.stem) for tied in tensors for place in tied}
         self.is_flat = self.keys == set(self.shapes) and set(map(bare, self.keys)) <= names
         self.is_flat &= not (self.rename or self.layouts)
+        self.images = dict(flattened_images([tied[0] for tied in tensors]))
         searched = [(tied, self._search(tied)) for tied in tensors]
         trained = [(tied, found) for tied, found in searched if tied[0].tensor.requires_grad]
         frozen = (found for tied, found in searched if not tied[0].tensor.requires_grad)
@@ -100,12 +110,15 @@ class Matcher:
     def _lookup(self, path: str) -> list[str]:
         return [path] if path in self.shapes else self.paths.get(canonical(path), [])
 
+    def _stated(self, place: Place) -> list[Any]:
+        return layout_keys(self.layouts, place.module, (place.name, place.stem), place.tensor)
+
     def _conventions(self, place: Place, is_equinox: bool) -> list[Convention]:
         usual = [
             *(equinox_conventions if is_equinox else flax_conventions)(place),
             *recurrent_conventions(place, is_equinox),
         ]
-        if keys := layout_keys(self.layouts, place.module, (place.name, place.stem), place.tensor):
+        if keys := self._stated(place):
             usual[0] = usual[0]._replace(
                 spellings=usual[0].spellings + any_spelling(place.attribute)
             )
@@ -180,6 +193,10 @@ class Matcher:
             return None
         if (leaves := self._leaves(place, paths)) is None:
             return None
+        if len(layouts) > 1 and paths[0] in self.transposes_kernel:
+            layouts = (layouts[self.transposes_kernel[paths[0]]],)
+        if layouts == (unchanged(x.ndim),) and _are_rows(leaves, x.shape):
+            layouts = (Layout((0,), unflatten=(x.numel(),)),)  # Leaves divide the last axis.
         names, shape = tuple(each.name for each in tied), tuple((x[start:] if start else x).shape)
         parts: dict[str, Any] = dict(tensor=x, start=start, second=second, added=added)
         links = [Link(names, shape, layout, leaves, **parts) for layout in layouts]
@@ -188,15 +205,24 @@ class Matcher:
         for path, shape in leaves.items():
             if heads and len(shape) > x.ndim and heads not in itertools.pairwise(shape):
                 fault = f"{place.name} has {heads[0]} heads of {heads[1]}, but {path} is {shape}"
+        if not (fault or self.may_guess or self.is_flat or self._stated(place)):
+            fault = self._guess(place, paths[0], link.layout, [other.layout for other in others])
         if fault:
             self._report(place, fault)
-        elif any(other.layout.axes != link.layout.axes for other in others) and x.numel() > 1:
-            self.problems.doubts.append(
-                f"The shape of {paths[0]} does not tell whether its ConvTranspose has "
-                "transpose_kernel=True, and it is taken not to. State which: "
-                f"layouts={{{place.stem!r}: {link.layout!r}}} if not, or {others[0].layout.axes}."
-            )
         return None if fault else link
+
+    def _guess(self, place: Place, path: str, layout: Layout, others: list[Layout]) -> str | None:
+        """What to ask the user, if a layout that fits may still be wrong."""
+        if any(other.axes != layout.axes for other in others) and place.tensor.numel() > 1:
+            return (
+                f"the shape of {path} does not tell whether its ConvTranspose has "
+                f"transpose_kernel=True. Pass layouts={ {place.stem: layout} } if not, or "
+                f"layouts={ {place.stem: others[0].axes} } if so"
+            )
+        if place.name in self.images and path not in self.equinox:
+            return self.images[place.name]
+        # A leaf called `weight` outside Equinox's layers is from a port of the very class.
+        return offset_gain(place) if path in self.equinox or ends_with(path, "scale") else None
 
     def _leaves(self, place: Place, paths: tuple[str, ...]) -> dict[str, Shape] | None:
         """The shapes of the leaves, or of this place's layer in them."""
@@ -233,6 +259,22 @@ class Matcher:
                 if len(dtypes := {place.tensor.dtype for place in owners.values()}) > 1:
                     found = ", ".join(sorted(map(str, dtypes)))
                     self.problems.append(f"the layers of {path} need one dtype, but have {found}")
+
+
+def _are_rows(leaves: dict[str, Shape], shape: Shape) -> bool:
+    """Whether several leaves divide a matrix along its first axis, as Equinox's outputs lie."""
+    return len(leaves) > 1 and len(shape) > 1 and all(x[1:] == shape[1:] for x in leaves.values())
+
+
+def _kernel_flags(tree: PyTree) -> Iterator[tuple[str, bool]]:
+    """The option `transpose_kernel` of each NNX ConvTranspose in a tree, by its kernel's path."""
+
+    def has_flag(node: Any) -> bool:
+        return hasattr(node, "transpose_kernel")
+
+    for path, node in jax.tree.leaves_with_path(tree, has_flag):
+        if has_flag(node):
+            yield f"{dotted(path)}.kernel".lstrip("."), bool(node.transpose_kernel)
 
 
 def _equinox_leaves(tree: PyTree, root: tuple) -> Iterator[str]:

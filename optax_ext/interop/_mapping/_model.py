@@ -70,8 +70,12 @@ def map_model(
     *,
     stack: Stack | None = None,
     ignore: Ignore = None,
+    may_guess: bool = False,
 ) -> ModelMapping:
-    """Link the parameters and the buffers to two trees. None stands for a dict by name."""
+    """Link the parameters and the buffers to two trees. None stands for a dict by name.
+
+    `may_guess` is for a caller that goes on to run both models, and so would see a wrong layout.
+    """
     if not isinstance(model, nn.Module):
         is_trainer = hasattr(model, "create_optimizer_and_scheduler")
         remedy = "; for a Hugging Face Trainer use from_trainer" * is_trainer
@@ -94,10 +98,11 @@ def map_model(
     def link(tensors: list[Tied], tree: PyTree, needed: Callable[[Tied], bool]) -> list[Link]:
         if tree is None:
             return [_by_name(tied) for tied in tensors if needed(tied)]
-        matcher = Matcher(only_weights(tree), rename, stated, problems)
+        matcher = Matcher(only_weights(tree), rename, stated, problems, may_guess)
         links = matcher.match(tensors, needed, frozen_optional=tensors is weights)
         if tensors is weights:  # A table of positions, say, that the JAX model keeps among them.
-            links += matcher.match_spare([tied for tied in others if not tied[0].is_statistic])
+            spare = [tied for tied in others if not (tied[0].is_statistic and by_path(buffers))]
+            links += matcher.match_spare(spare)
         matcher.check_leaves()
         stacks.update(matcher.stacks)
         return links

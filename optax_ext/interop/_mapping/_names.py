@@ -80,11 +80,13 @@ def layout_keys(
 ) -> list:
     """The keys of `layouts` that apply to a tensor of these names, the most specific first.
 
-    The name or class of a module applies to its matrices, and not to its biases.
+    The name or class of a module applies to its matrices, and not to its biases. The class of a
+    norm, with a layout of one axis, applies to its vectors.
     """
     names = [*own, *(name.rpartition(".")[0] for name in own if x.ndim > 1)]
     strings = sorted((key for key in layouts if isinstance(key, str)), key=len, reverse=True)
-    classes = [cls for cls in type(module).__mro__ if cls in layouts and x.ndim > 1]
+    classes = [cls for cls in type(module).__mro__ if cls in layouts]
+    classes = [cls for cls in classes if x.ndim > 1 or x.ndim == len(layouts[cls].axes) == 1]
     return [*(key for whole in names for key in strings if ends_with(whole, key)), *classes]
 
 

@@ -1,7 +1,9 @@
 """Each module's leaves make Flax compute what PyTorch computes."""
 
+import re
 from functools import partial
 
+import equinox as eqx
 import flax.linen as linen
 import jax
 import numpy as np
@@ -29,7 +31,7 @@ def moved(model, like, **options):
     params = interop.to_optax(model, optimizer, like=like, **options)
     before = snapshot(model, optimizer)
     randomized(model, 1)
-    interop.to_torch(params.params, params.opt_state, model, optimizer, **options)
+    interop.to_torch(params.params, params.opt_state, model, optimizer, tx=params.tx, **options)
     assert snapshot(model, optimizer) == before
     return params.params
 
@@ -103,6 +105,79 @@ def test_linen_compact_with_a_linear_after_flattening(rename):
     layouts = {"2": Layout((2, 3, 1, 0), unflatten=(5, 2, 2, 3))}
     params = moved(model, like, rename=rename, layouts=layouts)
     assert_close(Flax().apply({"params": params}, x), model(torch.tensor(x).movedim(-1, 1)))
+
+
+def advised_layouts(model, like, **names):
+    """Each `layouts=` that the refusal offers, as the user would paste it."""
+    text = small.refusal(lambda: interop.to_optax(model, like=like))
+    offers = re.findall(r"layouts=(\{.*?\})", text)
+    return [eval(offer, {"Layout": Layout, **names}) for offer in offers]
+
+
+@pytest.mark.parametrize("flag", [False, True])
+def test_a_square_conv_transpose_is_read_from_its_module_or_asked_about(flag):
+    model, x = randomized(nn.Sequential(nn.ConvTranspose1d(2, 2, 3)), 0), data(1, 4, 2)
+    layer = nnx.ConvTranspose(2, 2, 3, padding="VALID", transpose_kernel=flag, rngs=nnx.Rngs(0))
+    net, wanted = nnx.Sequential(layer), model(torch.tensor(x).mT).mT
+    assert_close(interop.to_optax(model, like=net).params(x), wanted)
+    layouts = advised_layouts(model, nnx.state(net))[flag]
+    nnx.update(net, interop.to_optax(model, like=nnx.state(net), layouts=layouts).params)
+    assert_close(net(x), wanted)
+
+
+@pytest.mark.parametrize("channels_last", [True, False])
+def test_a_linear_after_flattening_is_asked_about(channels_last):
+    model = randomized(nn.Sequential(nn.Conv2d(2, 2, 2), nn.Flatten(), nn.Linear(12, 5)), 0)
+    x, rngs = data(1, 3, 4, 2), nnx.Rngs(0)
+
+    def flatten(x):
+        return (x if channels_last else x.transpose(0, 3, 1, 2)).reshape(1, -1)
+
+    net = nnx.Sequential(conv((2, 2))(rngs), flatten, nnx.Linear(12, 5, rngs=rngs))
+    layouts = advised_layouts(model, net)[not channels_last]
+    found = interop.to_optax(model, like=net, layouts=layouts).params(x)
+    assert_close(found, model(torch.tensor(x).movedim(-1, 1)))
+
+
+def test_a_linear_that_makes_an_image_is_asked_about():
+    layers = nn.Linear(3, 12), nn.Unflatten(1, (2, 2, 3)), nn.Conv2d(2, 2, 2)
+    model, x, rngs = randomized(nn.Sequential(*layers), 0), data(1, 3), nnx.Rngs(0)
+    net = nnx.Sequential(
+        nnx.Linear(3, 12, rngs=rngs), lambda x: x.reshape(1, 2, 3, 2), conv((2, 2))(rngs)
+    )
+    found = interop.to_optax(model, like=net, layouts=advised_layouts(model, net)[0]).params(x)
+    assert_close(found, model(torch.tensor(x)).movedim(1, -1))
+
+
+def test_a_linear_after_pooling_is_not():
+    model = nn.Sequential(nn.Conv1d(2, 2, 2), nn.AdaptiveAvgPool1d(1), nn.Linear(2, 3))
+    like = {"0": small.shapes(kernel=(2, 2, 2), bias=(2,)), "2": small.like(2, 3)}
+    assert moved(model, like)["2"]["kernel"].T.tolist() == model[2].weight.tolist()
+
+
+@pytest.mark.slow
+def test_a_norm_that_adds_one_to_its_weight_is_asked_about():
+    from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+    from transformers.models.llama.modeling_llama import LlamaRMSNorm
+    from transformers.models.nemotron.modeling_nemotron import NemotronLayerNorm1P
+
+    like = nnx.RMSNorm(3, rngs=nnx.Rngs(0))
+    assert moved(LlamaRMSNorm(3), like).scale.shape == (3,)
+    assert advised_layouts(GemmaRMSNorm(3), eqx.nn.RMSNorm(3, use_bias=False), GemmaRMSNorm=1)
+    for model in GemmaRMSNorm(3), NemotronLayerNorm1P(3, bias=False):
+        model.register_forward_hook(lambda *_: pytest.fail("a move called a hook"))
+        (layouts,) = advised_layouts(model, like, **{type(model).__name__: type(model)})
+        assert moved(model, like, layouts=layouts).scale[...].tolist() == model.weight.tolist()
+
+
+@pytest.mark.parametrize("widths", [(4, 4, 4), (8, 2, 2)])
+def test_rename_splits_an_equinox_layer_along_its_outputs(widths):
+    model, x = nn.ModuleDict({"qkv": nn.Linear(4, 12)}), data(4)
+    like = {
+        k: eqx.nn.Linear(4, n, key=jax.random.key(0)) for k, n in zip("qkv", widths, strict=True)
+    }
+    params = moved(model, like, rename={"qkv": ("q", "k", "v")})
+    assert_close(np.concatenate([params[k](x) for k in "qkv"]), model.qkv(torch.tensor(x)))
 
 
 class Conv1D(nn.Module):
