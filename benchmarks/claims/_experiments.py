@@ -24,14 +24,14 @@ GUARDED_PRODIGY = _decayed(optax_ext.prodigy, 0.1, use_bias_correction=True, saf
 SOPHIA_G = _decayed(optax_ext.sophia_g, 0.2, batch_size=tasks.BATCH * tasks.CONTEXT)
 
 WIDE = 64  # The least width at which every matrix of the block gets 8-bit state.
-# The dtype of the weights, that of the state, and whether bfloat16 is rounded stochastically.
-WAYS = {
-    "8-bit state": ("float32", "8bit", False),
-    "stochastic bfloat16 state": ("float32", "bfloat16", True),
-    "plain bfloat16 state": ("float32", "bfloat16", False),
-    "stochastic bfloat16 weights": ("bfloat16", None, True),
-    "plain bfloat16 weights": ("bfloat16", None, False),
-    "stochastic bfloat16 weights, 8-bit state": ("bfloat16", "8bit", True),
+# The dtype of the weights, the optimizer's options, and whether `stochastic_rounding` is around it.
+WAYS: dict[str, tuple[str, dict[str, str], bool]] = {
+    "8-bit state": ("float32", {"state_dtype": "8bit"}, False),
+    "stochastic bfloat16 state": ("float32", {"state_dtype": "bfloat16"}, True),
+    "plain bfloat16 state": ("float32", {"state_dtype": "bfloat16"}, False),
+    "bfloat16 weights": ("bfloat16", {}, False),
+    "bfloat16 weights, rounded to the nearest": ("bfloat16", {"rounding": "nearest"}, False),
+    "bfloat16 weights and 8-bit state": ("bfloat16", {"state_dtype": "8bit"}, False),
 }
 
 
@@ -58,7 +58,7 @@ def papers(steps: int, seeds: int) -> dict[str, list[Sweep]]:
             run("SophiaG", tasks.prose(SOPHIA_G, steps, hessian=True), 0.004),
             run("SophiaG, half the steps", tasks.prose(SOPHIA_G, steps // 2, hessian=True), 0.004),
             bfloat16("AdamW, bfloat16 + master", lambda r: optax_ext.master_weights(ADAMW(r))),
-            bfloat16("AdamW, plain bfloat16", ADAMW),
+            bfloat16("AdamW, plain bfloat16", functools.partial(ADAMW, rounding="nearest")),
         ],
         "Error with noisy labels, %": [
             run("SGD", tasks.noisy_digits(sgd, 3 * steps), 0.02),
@@ -73,11 +73,11 @@ def saving_memory(steps: int, seeds: int) -> dict[str, list[Sweep]]:
     run = functools.partial(sweep, seeds=seeds)
 
     def compare(name: str, factory: Any, rate: float, tune: bool = True) -> list[Sweep]:
-        def trial(dtype: str, state_dtype: str | None, stochastic: bool) -> tasks.Trial:
-            own = functools.partial(factory, state_dtype=state_dtype)
+        def trial(dtype: str, options: dict[str, str], stochastic: bool) -> tasks.Trial:
+            own = functools.partial(factory, **options)
             return tasks.prose(own, steps, width=WIDE, dtype=dtype, stochastic=stochastic)
 
-        baseline = run(f"{name}, float32", trial("float32", None, False), rate, tune=tune)
+        baseline = run(f"{name}, float32", trial("float32", {}, False), rate, tune=tune)
         others = (
             run(f"{name}, {k}", trial(*x), baseline.best, tune=False) for k, x in WAYS.items()
         )

@@ -25,7 +25,7 @@ from benchmarks.speed._timing import Figures
 
 PARTS = {
     "base": "large leaves, beside stock Optax",
-    "memory": "8-bit state and stochastic rounding, beside float32",
+    "memory": "8-bit state beside float32, and stochastic rounding beside nearest",
     "torch_ref": "its time and temporaries, beside its sources'",
     "many": "small leaves, packed and not",
     "growth": "compile time, on 500 and on 2,000 leaves",

@@ -51,13 +51,17 @@ def large_leaves(model: Model, names: list[str], compiled: bool) -> Measured:
 
 
 def less_memory(model: Model, names: list[str]) -> Measured:
-    """Ours in float32, with 8-bit state, and on bfloat16 weights with stochastic rounding."""
+    """Ours in float32, with 8-bit state, and on bfloat16 weights with each kind of rounding."""
     side, half = JaxSide(model.shapes), JaxSide(model.shapes, "bfloat16")
     for name in (name for name in IN_LESS_MEMORY if name in names):
         match = MATCHES[name]
-        rounding = optax_ext.stochastic_rounding(match.ours, np.zeros(2, np.uint32))
+        if match.reference:
+            rounded = {"nearest": match.with_options(rounding="nearest"), "stochastic": match.ours}
+        else:  # A twin rounds as PyTorch does, unless it is wrapped.
+            wrapped = optax_ext.stochastic_rounding(match.ours, np.zeros(2, np.uint32))
+            rounded = {"nearest": match.ours, "stochastic": wrapped}
         txs = {"float32": match.ours, "8bit": match.with_options(state_dtype="8bit")}
-        yield name, _timed(side.contenders(**txs) | half.contenders(rounding=rounding), model)
+        yield name, _timed(side.contenders(**txs) | half.contenders(**rounded), model)
 
 
 def many_leaves(model: Model, names: list[str]) -> Measured:

@@ -87,11 +87,12 @@ def _twins(part: Part) -> str:
 
 def _less_memory(part: Part, model: Model) -> str:
     header = ["Optimizer", "8-bit state, bytes"]
-    header += ["8-bit step", "Its temporaries, bytes", "Step with stochastic rounding"]
+    header += ["8-bit step", "Its temporaries, bytes", "Stochastic over nearest"]
     rows = []
     for name, x in part.items():
         size = (x["8bit"].state_bytes or 0) / _size(model)
-        coded, rounded = (x[key].seconds / x["float32"].seconds for key in ("8bit", "rounding"))
+        coded = x["8bit"].seconds / x["float32"].seconds
+        rounded = x["stochastic"].seconds / x["nearest"].seconds
         figures = size, coded, _temporary(x["8bit"]) / _size(model), rounded
         rows.append([_label(name), *(f"{figure:.2f}" for figure in figures)])
     return table(header, rows)

@@ -53,7 +53,7 @@ OPTION_KEYS = _spelled(
 # The options that can mean nothing else, and so are read outside the optimizer's table too.
 BARE_OPTIONS = (
     *("momentum", "nesterov", "dampening", "amsgrad", "rho", "beta3", "d0", "d_coef"),
-    "max_grad_norm",
+    *("max_grad_norm", "rounding"),
 )
 
 # These are searched for in a key's words, joined by single spaces.

@@ -160,5 +160,5 @@ NEGATIVE = [-0.1, math.nan, math.inf, "0.1"]
 NOT_A_BETA = [-0.1, 1.0, math.nan]
 NOT_A_FLAG = ["false"]
 ADAM_LIKE: dict[str, list[Any]] = dict(
-    learning_rate=NEGATIVE, b1=NOT_A_BETA, b2=NOT_A_BETA, weight_decay=NEGATIVE
+    learning_rate=NEGATIVE, b1=NOT_A_BETA, b2=NOT_A_BETA, weight_decay=NEGATIVE, rounding=["up"]
 )

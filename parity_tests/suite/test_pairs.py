@@ -113,8 +113,9 @@ def test_every_option_is_varied_by_some_case(name):
         for option, default in defaults(getattr(optax_ext, name)).items()
         if all(case.options.get(option, default) == default for case in PAIRS[name].cases)
     }
-    # One needs several devices, and the other is a second name: see tests/optax_ext.
-    assert unvaried <= ({"axis_name"} if name == "sam" else {"axis_name", "mask"})
+    # One needs several devices, and `mask` is a second name: see tests/optax_ext. `rounding` needs
+    # half-precision weights: see test_stochastic_rounding.py.
+    assert unvaried <= ({"axis_name"} if name == "sam" else {"axis_name", "mask", "rounding"})
 
 
 def test_every_name_in_the_config_has_a_case():

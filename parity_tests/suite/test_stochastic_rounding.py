@@ -1,4 +1,4 @@
-"""Random bits cannot agree across frameworks, so the distributions of the weights are compared."""
+"""Both frameworks round a half-precision weight to the same neighbour."""
 
 import jax
 import jax.numpy as jnp
@@ -7,51 +7,64 @@ import optax
 import pytest
 import torch
 
-import optax_ext
-from optax_ext import torch_optim
+from parity_tests import Case
+from parity_tests.suite.ours import PAIRS, assert_ok
 
-torchao_adam = pytest.importorskip("torchao.optim.adam")
-
-# Each row holds many copies of one weight. Some cross a power of two, where the spacing changes.
-START = np.repeat(np.float32([[1.5], [1.0], [-1.0], [-0.49609375], [0.125], [20.0]]), 8192, axis=1)
-RATE, DECAY = 1e-3, 0.1
-
-
-def theirs(steps):
-    p = torch.nn.Parameter(torch.tensor(START, dtype=torch.bfloat16))
-    p.grad = torch.ones_like(p)
-    # torchao rounds its averages to the nearest bfloat16. With these betas that loses nothing.
-    optimizer = torchao_adam._AdamW(
-        [p], lr=RATE, betas=(0.0, 0.0), weight_decay=DECAY, bf16_stochastic_round=True
-    )
-    with torch.random.fork_rng(devices=[]), torch.compiler.set_stance("force_eager"):
-        torch.manual_seed(0)
-        for _ in range(steps):
-            optimizer.step()
-    return p.detach().float().numpy()
+pytestmark = pytest.mark.real_compiler
+# Steps of about a tenth of the spacing of a typical weight, and many spacings of a small one.
+OPTIONS = {
+    "lion": dict(learning_rate=3e-4),
+    "prodigy": dict(d0=1e-4),
+    "sophia": dict(learning_rate=1e-2),
+    "sophia_g": dict(learning_rate=3e-4, maximize=True),
+    "adafactor_bv": dict(learning_rate=3e-4, momentum_dtype="float32"),
+    "xadam": dict(learning_rate=1e-4),
+    "adamw_scale": dict(learning_rate=1e-2),
+}
 
 
-@jax.jit
-def ours(steps, rate):
-    adamw = torch_optim.adamw(rate, b1=0.0, b2=0.0, weight_decay=DECAY)
-    tx, params = optax_ext.stochastic_rounding(adamw, jax.random.key(0)), jnp.bfloat16(START)
-
-    def step(_, carry):
-        params, state = carry
-        updates, state = tx.update(jnp.ones_like(params), state, params)
-        return optax.apply_updates(params, updates), state
-
-    return jax.lax.fori_loop(0, steps, step, (params, tx.init(params)))[0].astype(jnp.float32)
+def as_torch(x):
+    return torch.tensor(np.float32(x)).to(getattr(torch, x.dtype.name))
 
 
-def largest_gap(a, b):
-    """Kolmogorov and Smirnov's distance between two samples."""
-    return max(abs(np.mean(a <= x) - np.mean(b <= x)) for x in np.union1d(a, b))
+def shares(name, dtype, torch_options, optax_options):
+    """Of the weights, the share that moves in a step, and the share that lands elsewhere.
+
+    Each step starts from JAX's weights, which it holds transposed.
+    """
+    rng, shape = np.random.default_rng(0), (96, 64)
+    params = jnp.asarray(rng.normal(size=shape) * 10 ** rng.uniform(-5, 0, shape), dtype)
+    weight = torch.nn.Parameter(as_torch(params.T).contiguous())
+    optimizer = PAIRS[name].make_torch({"w": weight}, **OPTIONS[name], **torch_options)
+    tx = PAIRS[name].make_optax(**OPTIONS[name], **optax_options)
+    state, update, moved, apart = tx.init(params), jax.jit(tx.update), [], []
+    for _ in range(8):
+        grads = jnp.asarray(rng.normal(1, size=shape), dtype)
+        weight.data.copy_(as_torch(params.T))
+        weight.grad = as_torch(grads.T).contiguous()
+        optimizer.step()
+        updates, state = update(grads, state, params)
+        before, params = params, optax.apply_updates(params, updates)
+        moved.append(np.mean(before != params))
+        apart.append((weight != as_torch(params.T)).float().mean())
+    return np.mean(moved), np.mean(apart)
 
 
-@pytest.mark.parametrize("steps", [1, 50])
-def test_the_weights_are_distributed_as_under_torchaos_adamw(steps):
-    wanted = theirs(steps)
-    bound = 1.95 * np.sqrt(2 / START.shape[1])  # Chance passes it once in 1,000 times at most.
-    assert max(map(largest_gap, np.asarray(ours(steps, RATE)), wanted)) < bound
-    assert max(map(largest_gap, np.asarray(ours(steps, 1.05 * RATE)), wanted)) > bound
+@pytest.mark.parametrize(("dtype", "foreach"), [("bfloat16", False), ("float16", True)])
+@pytest.mark.parametrize("name", OPTIONS)
+def test_the_same_weights_round_up_in_either_layout(name, dtype, foreach):
+    moved, apart = shares(name, dtype, {"foreach": foreach}, {})
+    # The float32 targets differ in their last bits, and the noise may fall between them.
+    assert apart < 2e-3
+    assert moved > 0.5
+
+
+def test_rounding_on_one_side_only_would_be_seen():
+    assert shares("lion", "bfloat16", {"rounding": "nearest"}, {})[1] > 0.05
+
+
+@pytest.mark.parametrize("rounding", ["stochastic", "nearest"])
+@pytest.mark.parametrize("name", ["lion", "prodigy"])
+def test_the_checker_passes_a_run_in_bfloat16(name, rounding):
+    case = Case("", OPTIONS[name] | {"rounding": rounding})
+    assert_ok(PAIRS[name].compare(case, dtype="bfloat16", steps=40, horizon=0))

@@ -51,13 +51,14 @@ def test_the_language_task_trains_at_the_rate_it_is_given():
 
 @pytest.mark.slow
 def test_the_language_task_rounds_as_it_is_told():
-    def gain(**options):  # Each step is too small for nearly every bfloat16 weight.
-        trial = tasks.prose(optax_ext.lion, 30, **options)
+    def gain(rounding, **options):  # Each step is too small for nearly every bfloat16 weight.
+        trial = tasks.prose(lambda rate: optax_ext.lion(rate, rounding=rounding), 30, **options)
         return trial(0.0, 0)["score"] - trial(1e-4, 0)["score"]
 
-    wanted = gain()
-    assert gain(dtype="bfloat16") < wanted / 2
-    assert gain(dtype="bfloat16", stochastic=True) == pytest.approx(wanted, rel=0.1)
+    wanted = gain("nearest")
+    assert gain("nearest", dtype="bfloat16") < wanted / 2
+    assert gain("stochastic", dtype="bfloat16") == pytest.approx(wanted, rel=0.1)
+    assert gain("nearest", dtype="bfloat16", stochastic=True) == pytest.approx(wanted, rel=0.1)
 
 
 @pytest.mark.real_compiler

@@ -8,8 +8,12 @@ import numpy as np
 import optax
 import pytest
 
-from optax_ext._noise import Stream, first_key, next_key
+import optax_ext
+from optax_ext._noise import Stream, first_key, next_key, noise_from_values, step_coefficients
 from optax_ext._rounding import random_update, randomly_rounded
+from tests.optax_ext.problem import alike_params, assert_identical, make_params
+from tests.optax_ext.test_devices import SPECS, both_axis_types, make_mesh
+from tests.optax_ext.test_master_weights import descend
 
 pytestmark = pytest.mark.real_compiler
 LARGEST = float(jnp.finfo(jnp.bfloat16).max)
@@ -116,3 +120,43 @@ def test_the_noise_is_uniform_and_unrelated_across_entries_names_and_steps():
         counts = np.bincount((a >> 27 << 5 | b >> 27).ravel(), minlength=1024)
         chi_square = np.sum((counts - 256) ** 2 / 256)
         assert abs(chi_square - 1023) < 5 * np.sqrt(2 * 1023)
+
+
+def test_the_noise_from_values_is_uniform_and_unrelated_across_steps_and_neighbours():
+    g, p = jnp.bfloat16([1, 1, 1 + 2**-7, 0]), jnp.bfloat16([1, 1 + 2**-7, 1, 0])
+    draws = jax.vmap(lambda n: noise_from_values(step_coefficients(n), g, p))(jnp.arange(2**16))
+    draws = np.asarray(draws).T >> 28
+    for a, b in [*itertools.combinations(draws, 2), *((x, np.roll(x, 1)) for x in draws)]:
+        chi_square = np.sum((np.bincount(a << 4 | b, minlength=256) - 256) ** 2 / 256)
+        assert abs(chi_square - 255) < 5 * np.sqrt(2 * 255)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_lions_small_steps_add_up_by_default(dtype):
+    start = jax.random.uniform(jax.random.key(0), (2048,), dtype, 1.25, 2)
+    grads = jax.random.uniform(jax.random.key(1), start.shape, dtype, 0.5, 1)
+    end, _ = descend(optax_ext.lion(1e-4), start, 1000, lambda _: grads)
+    assert np.mean(np.float32(start) - np.float32(end)) == pytest.approx(0.1, rel=0.03)
+    assert_identical(
+        descend(optax_ext.lion(1e-4, rounding="nearest"), start, 9, lambda _: grads)[0], start
+    )
+
+
+def test_prodigy_trains_bfloat16_weights_by_default():
+    start = jax.random.normal(jax.random.key(0), (1000,), jnp.bfloat16)
+    end, _ = descend(optax_ext.prodigy(), start, 300, lambda p: p)
+    assert np.abs(np.float32(end)).mean() < 0.01
+
+
+@both_axis_types
+def test_packing_and_sharding_change_no_bit(kind):
+    def three_steps(params, **options):
+        return descend(optax_ext.lion(2**-10, b1=0.5, b2=0.75, **options), params, 3, lambda p: p)[
+            0
+        ]
+
+    params = alike_params("bfloat16")
+    assert_identical(three_steps(params, pack=True), three_steps(params))
+    wanted = three_steps(params := make_params("bfloat16"))
+    with jax.set_mesh(make_mesh(kind)):
+        assert_identical(three_steps(jax.device_put(params, SPECS)), wanted)
