@@ -18,6 +18,7 @@ from pathlib import Path
 RECORDS = Path(__file__).with_name("released_api")
 MODULES = (
     "optax_ext",
+    "optax_ext.huggingface",
     "optax_ext.interop",
     "optax_ext.nnx",
     "optax_ext.torch_optim",

@@ -8,7 +8,7 @@ import pytest
 from tests.project.api_record import RECORDS, parameters, public_api
 
 # Each release, and how the SHA-256 of its record begins.
-RELEASES = {"07ca6fd": "663f60c4d5aaaf13"}
+RELEASES = {"07ca6fd": "663f60c4d5aaaf13", "7078e8c": "84e5243007f50617"}
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 
