@@ -22,7 +22,7 @@ from optax_ext._masks import Mask
 from optax_ext._options import flag, number
 from optax_ext._quantization import Storage
 from optax_ext._rule import Rule, Step, optimizer
-from optax_ext._scalars import Scalar, is_zero, weak
+from optax_ext._scalars import AxisName, Scalar, is_zero, weak
 from optax_ext.torch_optim._adafactor import factored_zeros, rms
 
 
@@ -81,6 +81,7 @@ def adafactor(
     weight_decay_mask: Mask = None,
     mask: Mask = None,
     state_dtype: DTypeLike | None = None,
+    axis_name: AxisName = None,
     pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """`transformers.Adafactor`, which factors the last two axes of every leaf that has two.
@@ -93,8 +94,7 @@ def adafactor(
         θ ← θ − m − αλθ
 
     A matrix and its transpose take the same steps. For a Flax kernel of more axes, use
-    `optax_ext.in_layout`. The statistics cover a whole leaf, so under `shard_map` leaves must not
-    be sharded.
+    `optax_ext.in_layout`.
 
     Args:
         learning_rate: γ, a number or a schedule. By default it is min(0.01, 1/√n).
@@ -112,6 +112,8 @@ def adafactor(
         mask: Optax's name for `weight_decay_mask`.
         state_dtype: The dtype of the state, or "8bit". By default float32, or float64 for float64
             parameters.
+        axis_name: Under `shard_map`, pass () if each device has a model of its own. A shard of a
+            leaf is refused, since the step needs all of it.
         pack: Stack small leaves of one shape, in the state too, for a model that has many.
 
     >>> tx, params = adafactor(), jnp.array([3.0, -3.0])
@@ -158,5 +160,5 @@ def adafactor(
         return [-m if is_zero(wd) else -m - (rate * wd) * p for m, rate, wd, p in parts], state
 
     schedule = _rate(learning_rate, relative_step, warmup_init)
-    rule = Rule(init, update, per_leaf=True)
+    rule = Rule(init, update, per_leaf=True, axis_name=axis_name)
     return optimizer(rule, schedule, weight_decay, weight_decay_mask, mask, pack=pack)

@@ -1,9 +1,9 @@
-"""A set of `TrainingArguments` as the Trainer reads it, with a list of what is not followed."""
+"""A set of `TrainingArguments` as the Trainer reads it."""
 
 import difflib
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,12 @@ _SWITCHES = {
 }
 # These look like settings, and belong to GaLore or to the losses of TRL.
 _OTHER_SUBJECTS = ("optimtargetmodules", "epsilon", "gamma")
+# Every `TrainingArguments` of transformers 4 has these fields, and none of transformers 5.
+_VERSION_4 = ("adafactor", "save_safetensors", "past_index", "jit_mode_eval")
+
+
+def is_from_version_4(keys: Collection[str]) -> bool:
+    return any(key in keys for key in _VERSION_4)
 
 
 @dataclass
@@ -51,8 +57,8 @@ class Arguments:
     """`arguments[key]` is the value that was given, or the Trainer's default."""
 
     given: dict[str, Any] = field(default_factory=dict)
-    unfollowed: dict[str, str] = field(default_factory=dict)  # The reason, by key.
     unrelated: int = 0
+    is_version_4: bool = False
 
     def __getitem__(self, key: str) -> Any:
         return self.given.get(key, DEFAULTS[key])
@@ -105,10 +111,14 @@ class Arguments:
 
 
 def read_arguments(args: Any) -> Arguments:
-    """Read `TrainingArguments`, or any mapping or object with some of its keys."""
+    """Read `TrainingArguments`, or any mapping or object with some of its keys.
+
+    It raises for a key that seems meant to change the steps, and cannot be followed.
+    """
     arguments, spelt, rest = Arguments(), dict[str, str](), []
     for path, value in flatten(args):
         key = _SPELLINGS.get(squash(path[0]))
+        arguments.is_version_4 |= is_from_version_4([key or path[0]])
         if key is None:
             rest.append((path, value))
         elif value is None and len(path) == 1:
@@ -120,6 +130,7 @@ def read_arguments(args: Any) -> Arguments:
             arguments.given[key] = value
         else:
             arguments.given.setdefault(key, {})[".".join(path[1:])] = value
+    unknown = []
     for path, value in rest:
         key = squash(path[-1])
         if key in _SWITCHES and value:
@@ -128,16 +139,19 @@ def read_arguments(args: Any) -> Arguments:
                 "Leave it out, or build that optimizer on huggingface.get_scheduler"
             )
         if _is_suspect(path, value):
-            arguments.unfollowed[".".join(path)] = "the Trainer has no such argument"
+            unknown.append(".".join(path))
         else:
             arguments.unrelated += 1
-    if arguments["warmup_steps"] and arguments["warmup_ratio"] not in (
-        0,
-        arguments["warmup_steps"],
-    ):
-        arguments.unfollowed["warmup_ratio"] = "warmup_steps is used, as in transformers 4"
+    if unknown:
+        raise ValueError(
+            f"the Trainer has no argument {', '.join(sorted(unknown))}. Leave out each such key, "
+            f"or write it as one of the Trainer's: {', '.join(DEFAULTS)}"
+        )
     if changes := list(_deepspeed_changes(arguments["deepspeed"], arguments["max_grad_norm"])):
-        arguments.unfollowed["deepspeed"] = " and ".join(changes)
+        raise ValueError(
+            f"deepspeed is not followed: {' and '.join(changes)}. Leave it out, and give its "
+            "optimizer, schedule and clipping as the Trainer's own arguments"
+        )
     return arguments
 
 

@@ -1,17 +1,17 @@
 """The transformation that a set of `TrainingArguments` describes."""
 
-import warnings
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 import optax
 
 from optax_ext import torch_optim
 from optax_ext._blocks import BLOCK
-from optax_ext._config._recipe import complaint_about
+from optax_ext._leaves import PyTree
 from optax_ext._masks import Mask
 from optax_ext._options import choice, integer, number
+from optax_ext._scalars import AxisName
+from optax_ext._stacks import apparent_stacks
 from optax_ext._torchao import rounding_weights_at_random, with_torchaos_state
 from optax_ext.huggingface._adafactor import adafactor
 from optax_ext.huggingface._arguments import Arguments, read_arguments
@@ -31,12 +31,27 @@ def _adamw_8bit(
     return rounding_weights_at_random(tx) if bf16_stochastic_round else tx
 
 
+def _adafactor(*args: Any, **options: Any) -> optax.GradientTransformationExtraArgs:
+    """As the Trainer sets it. It would take a stack of layers for one of PyTorch's tensors."""
+    tx = adafactor(*args, scale_parameter=False, **options)
+
+    def init(params: PyTree) -> Any:
+        if stacked := apparent_stacks(params):
+            raise ValueError(
+                f"{min(stacked)} holds stacked layers, but adafactor must see each layer alone, as "
+                "in PyTorch. Name them, as in optax_ext.per_layer(tx, stack={'layers': 0})"
+            )
+        return tx.init(params)
+
+    return tx._replace(init=init)
+
+
 # Each optimizer's twin, and the keys of `optim_args` that reach it.
 TWINS: Mapping[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
     "adamw_torch": (torch_optim.adamw, ()),
     "adamw_torch_fused": (torch_optim.adamw, ()),
     "adamw_torch_8bit": (_adamw_8bit, ("block_size", "bf16_stochastic_round")),
-    "adafactor": (partial(adafactor, scale_parameter=False), ()),
+    "adafactor": (_adafactor, ()),
     "sgd": (torch_optim.sgd, ("momentum", "dampening", "nesterov")),
     "adagrad": (torch_optim.adagrad, ("lr_decay", "eps")),
     "rmsprop": (torch_optim.rmsprop, ("momentum", "alpha", "eps", "centered")),
@@ -76,6 +91,14 @@ def optimizer_options(arguments: Arguments) -> dict[str, Any]:
         options["b1"] = number("adam_beta1", arguments["adam_beta1"], "[0, 1)")
         options["b2"] = number("adam_beta2", arguments["adam_beta2"], "[0, 1)")
         options["eps"] = number("adam_epsilon", arguments["adam_epsilon"], "[0, inf)")
+    if arguments.is_version_4:  # It gives `optim_args` to none of these optimizers.
+        return options
+    if "warmup_ratio" in arguments.given and not arguments.optim_args.keys().isdisjoint(keys):
+        raise ValueError(
+            f"transformers 4 ignores optim_args for {arguments.optimizer} and 5.27 follows them, "
+            "and warmup_ratio leaves open which was used. For 4, leave out optim_args. For 5, give "
+            "warmup_ratio's value as warmup_steps"
+        )
     for key, text in arguments.optim_args.items():
         if key in keys and key in ("nesterov", "centered"):
             options[key] = text.lower() in ("true", "1", "yes")
@@ -90,24 +113,39 @@ def optimizer_options(arguments: Arguments) -> dict[str, Any]:
 
 
 def build_optimizer(
-    arguments: Arguments, warmup: int, total: int | None, weight_decay_mask: Mask = None
+    arguments: Arguments,
+    warmup: int,
+    total: int | None,
+    weight_decay_mask: Mask = None,
+    axis_name: AxisName = None,
+    like_torchao: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """`get_optimizer`, for a caller that asks for the length and reports in its own way."""
     integer("gradient_accumulation_steps", arguments["gradient_accumulation_steps"], 1)
     schedule = get_scheduler(
         arguments.scheduler, arguments["learning_rate"], warmup, total, arguments.scheduler_kwargs
     )
-    mask = trainer_decay_mask if weight_decay_mask is None else weight_decay_mask
+    options, mask = optimizer_options(arguments), weight_decay_mask
+    if mask is None and options["weight_decay"]:  # With no decay, there is nothing to refuse.
+        mask = trainer_decay_mask
     twin, _ = _twin(arguments.optimizer)
+    if twin is _adafactor:
+        options["axis_name"] = axis_name
+    elif twin is _adamw_8bit:
+        options["like_torchao"] = like_torchao
     limit = number("max_grad_norm", arguments["max_grad_norm"], "(-inf, inf]")
     return optax.chain(
-        torch_optim.clip_grad_norm(limit) if limit > 0 else optax.identity(),
-        twin(schedule, weight_decay_mask=mask, **optimizer_options(arguments)),
+        torch_optim.clip_grad_norm(limit, axis_name=axis_name) if limit > 0 else optax.identity(),
+        twin(schedule, weight_decay_mask=mask, **options),
     )
 
 
 def get_optimizer(
-    args: Any, *, total_steps: int | None = None, weight_decay_mask: Mask = None
+    args: Any,
+    *,
+    total_steps: int | None = None,
+    weight_decay_mask: Mask = None,
+    axis_name: AxisName = None,
 ) -> optax.GradientTransformationExtraArgs:
     """The clipping, optimizer, weight decay and schedule that the Trainer makes from `args`.
 
@@ -120,15 +158,15 @@ def get_optimizer(
             keys. The rest have the Trainer's defaults. Numbers may be strings.
         total_steps: The number of optimizer steps, where `args` gives the length in epochs.
         weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params. By
-            default, the Trainer's rule as far as paths tell it: all but biases and layer norms.
-            It holds for stacked layers too, with or without `optax_ext.per_layer`.
+            default, the Trainer's rule: all but biases and layer norms, stacked or not. If the
+            tree does not show what kind a norm is, the first `update` asks for this mask.
+        axis_name: Under `shard_map`, the axes along which leaves are sharded, for the clipping's
+            norm, or () if each device has a model of its own. Adafactor refuses shards.
 
     Raises:
-        ValueError: For an optimizer or a schedule that has no twin, with what to use instead.
-
-    Warns:
-        UserWarning: Names each key that looks like an optimizer or schedule setting and is not
-            followed. Other keys are ignored.
+        ValueError: For an optimizer or a schedule that has no twin, with what to use instead. Also
+            for a key that looks like one of their settings and cannot be followed. Other keys are
+            ignored.
 
     >>> import jax.numpy as jnp
     >>> tx = get_optimizer({"optim": "sgd", "learning_rate": 0.5}, total_steps=100)
@@ -138,9 +176,5 @@ def get_optimizer(
     """
     arguments = read_arguments(args)
     optimizer_options(arguments)  # An optimizer with no twin is refused before a length is asked.
-    tx = build_optimizer(
-        arguments, *arguments.lengths(total_steps, "total_steps"), weight_decay_mask
-    )
-    if complaint := complaint_about(arguments.unfollowed):
-        warnings.warn(complaint, stacklevel=2)
-    return tx
+    warmup, total = arguments.lengths(total_steps, "total_steps")
+    return build_optimizer(arguments, warmup, total, weight_decay_mask, axis_name)

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from optax_ext._config._keys import OPTIMIZER_KEYS, TABLES, squash
-from optax_ext._config._recipe import complaint_about
 from optax_ext.huggingface._arguments import Arguments, read_arguments
 from optax_ext.huggingface._optimizer import build_optimizer, optimizer_options
 from parity_tests._extras import require
@@ -38,10 +37,8 @@ def trainer_pair(config: Mapping[Any, Any], total_steps: int | None) -> tuple[Pa
     """Return the pair, the recipe as it was read, and the number of unrelated keys."""
     arguments = read_arguments(config)
     options = optimizer_options(arguments)
-    if complaint := complaint_about(arguments.unfollowed):
-        raise ValueError(f"the {complaint}")
     warmup, total = arguments.lengths(total_steps, "--total-steps")
-    tx = build_optimizer(arguments, warmup, total)
+    tx = build_optimizer(arguments, warmup, total, like_torchao=True)
     require("torch")
     from parity_tests.pairs import torchao
     from parity_tests.pairs._trainer import LEAVES, missing_packages, trainer_objects
@@ -69,7 +66,9 @@ def _for_trainer(arguments: Arguments, total: int | None) -> dict[str, Any]:
     args |= {key: str(args[key]).lower() for key in ("optim", "lr_scheduler_type") if key in args}
     args["lr_scheduler_kwargs"] = arguments.scheduler_kwargs
     args.pop("deepspeed", None)  # It was seen to leave the steps as they are.
-    # These two are from transformers 4.
+    # The rest is what transformers 4 does otherwise.
+    if arguments.is_version_4:
+        args.pop("optim_args", None)
     if args.pop("adafactor", False):
         args["optim"] = "adafactor"
     if (ratio := args.pop("warmup_ratio", 0)) and not args.get("warmup_steps"):
@@ -94,7 +93,10 @@ def _summary(arguments: Arguments, options: dict[str, Any], warmup: int, total: 
     name, limit = arguments.scheduler, arguments["max_grad_norm"]
     kwargs = arguments.scheduler_kwargs or {}
     idle = [f"{key} in optim_args" for key in arguments.optim_args if key not in options]
-    idle += ["weight_decay in optim_args"] * ("weight_decay" in arguments.optim_args)
+    if "weight_decay" in arguments.optim_args:
+        idle.append("weight_decay in optim_args")
+    if arguments["warmup_steps"] and arguments["warmup_ratio"] and name != "constant":
+        idle.append("warmup_ratio")
     if name.startswith("constant"):
         idle, kwargs = [*idle, *kwargs], {}
     if name == "constant":
@@ -105,7 +107,9 @@ def _summary(arguments: Arguments, options: dict[str, Any], warmup: int, total: 
     parts += [f"{key} {value}" for key, value in options.items()]
     parts += [f"max_grad_norm {limit:g}" if limit > 0 else "no clipping"]
     parts += [f"lr_scheduler_type {name}", *(f"{key} {x}" for key, x in sorted(kwargs.items()))]
-    parts += [f"{warmup} steps of warm-up" + f" in {total}" * bool(total)]
+    parts += [f"{warmup} steps of warm-up" + (f" in {total}" if total else "")]
+    if arguments.optimizer == "adamw_torch_8bit":
+        parts.append("checked with torchao's rounding of the state")
     if (batches := arguments["gradient_accumulation_steps"]) > 1:
         parts += [f"each step on {batches} accumulated batches"]
-    return ", ".join(parts) + f"; the Trainer ignores {', '.join(idle)}" * bool(idle)
+    return ", ".join(parts) + (f"; the Trainer ignores {', '.join(idle)}" if idle else "")

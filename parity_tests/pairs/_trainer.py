@@ -13,6 +13,7 @@ LEAVES = {
     "h.0.mlp.weight": (6, 4),
     "h.0.mlp.bias": (6,),
     "h.0.ln_1.weight": (4,),
+    "h.0.ln_1.bias": (4,),
     "h.0.input_layernorm.weight": (4,),
     "h.0.q_norm.weight": (3,),
     "h.0.gate": (5,),

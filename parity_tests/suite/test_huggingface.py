@@ -1,7 +1,9 @@
 """The twins of transformers' Adafactor and of the Trainer's optimizer, against the real ones."""
 
 import inspect
+import itertools
 import json
+import re
 from types import SimpleNamespace
 
 import jax
@@ -64,7 +66,10 @@ def test_an_error_planted_in_transformers_is_caught(
 
 def test_the_cases_reach_every_option_and_schedule():
     varied = {key for case in ADAFACTOR.cases for key in case.options}
-    assert set(inspect.signature(huggingface.adafactor).parameters) - varied == {"mask"}
+    assert set(inspect.signature(huggingface.adafactor).parameters) - varied == {
+        "mask",
+        "axis_name",
+    }
     assert {case.description for case in SCHEDULER.cases} == CURVES.keys()
 
 
@@ -75,7 +80,7 @@ def test_adafactors_options_and_defaults_are_the_sources():
     wanted = defaults(transformers.Adafactor)
     wanted["eps1"], wanted["eps2"] = wanted.pop("eps")
     wanted |= dict(learning_rate=wanted.pop("lr"), b1=wanted.pop("beta1"), relative_step=None)
-    wanted |= dict(weight_decay_mask=None, mask=None, state_dtype=None, pack=False)
+    wanted |= dict(weight_decay_mask=None, mask=None, state_dtype=None, axis_name=None, pack=False)
     assert {"params": wanted["params"]} | defaults(huggingface.adafactor) == wanted
 
 
@@ -125,6 +130,14 @@ def test_adafactor_with_rows_that_have_had_no_gradient_and_transposed():
     np.testing.assert_allclose(first(g.T).T, first(g), rtol=1e-5)
 
 
+@pytest.mark.parametrize("shape", [(0,), (0, 3), (3, 0), (2, 0, 3)])
+def test_adafactor_keeps_finite_state_for_a_leaf_with_no_entries(shape):
+    tx = huggingface.adafactor(b1=0.9, weight_decay=0.1)
+    params = {"w": jnp.ones((2, 2)), "empty": jnp.zeros(shape)}
+    found = tx.update(params, tx.init(params), params)
+    assert all(jnp.isfinite(x).all() for x in jax.tree.leaves(found))
+
+
 def travel(args, **options):
     tx, params = huggingface.get_optimizer(args, **options), PARAMS
     state = tx.init(params)
@@ -154,12 +167,13 @@ SPELLINGS = {
     "transformers 4": lambda: (
         BASE | dict(warmup_steps=0, warmup_ratio=0.21, optim="adamw_hf", adafactor=True)
     ),
+    "steps over a ratio": lambda: BASE | dict(warmup_ratio=0.9),
     "accumulated": lambda: BASE | dict(gradient_accumulation_steps=4),
 }
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
-def test_every_spelling_gives_the_same_steps_with_no_warning(spelling):
+def test_every_spelling_gives_the_same_steps(spelling):
     np.testing.assert_array_equal(travel(SPELLINGS[spelling]()), travel(BASE))
 
 
@@ -229,22 +243,48 @@ def test_bad_arguments_are_named(extra, message):
 @pytest.mark.parametrize(
     ("extra", "message"),
     [
-        (
-            dict(lr=1, max_step=5, weight_decy=0.1),
-            r"lr, max_step, weight_decy \(the Trainer has no",
-        ),
+        (dict(lr=1, max_step=5, weight_decy=0.1), "has no argument lr, max_step, weight_decy"),
         (dict(embedding_learning_rate=1e-5), "embedding_learning_rate"),
         (dict(training=dict(learning_rate=1)), "training.learning_rate"),
-        (dict(warmup_steps=2, warmup_ratio=0.5), r"warmup_ratio \(warmup_steps is used"),
+        (dict(optim="sgd", optim_args="momentum=0.9", warmup_ratio=0.5), "leaves open which"),
         (dict(deepspeed="absent.json"), "absent.json cannot be read"),
         (dict(deepspeed=dict(gradient_clipping=2)), "gradient_clipping is not max_grad_norm"),
         (dict(deepspeed=dict(scheduler=dict(type="WarmupLR"))), "it has its own scheduler"),
     ],
 )
-def test_what_is_not_followed_is_named(extra, message):
-    with pytest.warns(UserWarning, match=message) as caught:
+def test_what_is_not_followed_is_refused(extra, message):
+    with pytest.raises(ValueError, match=message):
         huggingface.get_optimizer(extra, total_steps=10)
-    assert caught[0].filename == __file__
+
+
+def test_transformers_4_gives_sgd_no_optim_args():
+    plain = BASE | dict(optim="sgd")
+    given = plain | dict(optim_args="momentum=0.9")
+    np.testing.assert_array_equal(travel(given | dict(adafactor=False)), travel(plain))
+    assert not np.allclose(travel(given), travel(plain))
+
+
+@pytest.mark.parametrize("optim", ["sgd", "adafactor"])
+def test_under_shard_map_axis_name_says_what_the_shards_are(optim):
+    def first(grads, **options):
+        tx = huggingface.get_optimizer(dict(optim=optim, lr_scheduler_type="constant"), **options)
+        return tx.update(grads, tx.init(grads), grads)[0]
+
+    def in_shards(**options):
+        mesh = jax.sharding.Mesh(jax.devices()[:2], ("x",))
+        specs = dict(mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+        return jax.jit(jax.shard_map(lambda grads: first(grads, **options), **specs))(grads)
+
+    grads = jnp.arange(1.0, 9.0).reshape(4, 2) ** 3
+    with pytest.raises(ValueError, match="axis_name="):
+        in_shards()
+    apart = jnp.concatenate([first(grads[:2]), first(grads[2:])])
+    np.testing.assert_allclose(in_shards(axis_name=()), apart, rtol=1e-5)
+    if optim == "adafactor":
+        with pytest.raises(ValueError, match="needs whole leaves"):
+            in_shards(axis_name="x")
+    else:
+        np.testing.assert_allclose(in_shards(axis_name="x"), first(grads), rtol=1e-5)
 
 
 def test_a_deepspeed_file_that_only_shards_is_no_obstacle(tmp_path):
@@ -258,30 +298,70 @@ def decayed(params):
     return {jax.tree_util.keystr(path, simple=True, separator=".") for path, on in flags if on}
 
 
-MORE_MODELS = (
-    *("bert", "t5", "qwen3", "gemma3_text", "gpt_neox", "mpt", "bloom", "falcon", "mixtral"),
-    *("vit", "whisper", "clip", "resnet", "mamba", "modernbert", "dinov2"),
+FOLLOWED = (
+    *("bert", "t5", "qwen3", "gemma3_text", "gpt_neox", "bloom", "falcon", "mixtral", "vit"),
+    *("whisper", "clip", "siglip", "llava", "resnet", "convnext", "convnextv2", "swin", "mamba"),
+    *("mamba2", "falcon_mamba", "modernbert", "wav2vec2", "efficientnet", "blip"),
 )
-# A LayerNorm under a misspelt name, and an RMSNorm under a name that LayerNorms often have.
-PATHS_CANNOT_TELL = {"clip": {"vision_model.pre_layrnorm.weight"}, "mamba": {"norm_f.weight"}}
+# Each has a name that other models give to another kind of norm.
+REFUSED = ("mpt", "dinov2", "bit", "cvt", "imagegpt", "pixtral", "qwen2_5_vl")
+
+
+def real_model(kind, as_flax, is_stacked):
+    """The shapes of its parameters by path, and the paths that the Trainer decays."""
+    with torch.device("meta"):
+        model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind))
+    theirs = set(transformers.Trainer.get_decay_parameter_names(None, model))
+    leaves, wanted = {}, set()
+    for name, param in model.named_parameters():
+        module, _, attribute = name.rpartition(".")
+        path, shape = name, tuple(param.shape)
+        if as_flax and attribute == "weight":
+            is_norm = "Norm" in type(model.get_submodule(module)).__name__
+            path = f"{module}.{'scale' if is_norm else 'kernel' if param.ndim > 1 else 'weight'}"
+        if is_stacked:
+            path, count = re.subn(r"\b(layers?|h|blocks?)\.\d+(?=\..*\.)", r"\1", path, count=1)
+            shape = (3, *shape) if count else shape
+        leaves[path] = jax.ShapeDtypeStruct(shape, "float32")
+        wanted |= {path} if name in theirs else set()
+    return leaves, wanted
 
 
 @pytest.mark.parametrize(
-    "kind", ["llama", "gpt2", *(pytest.param(x, marks=pytest.mark.slow) for x in MORE_MODELS)]
+    "kind",
+    ["llama", "gpt2", *(pytest.param(x, marks=pytest.mark.slow) for x in FOLLOWED + REFUSED)],
 )
-def test_the_mask_is_the_trainers_on_real_models(kind):
-    with torch.device("meta"):
-        model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind))
-    names = dict.fromkeys(dict(model.named_parameters()), 0.0)
-    theirs = set(transformers.Trainer.get_decay_parameter_names(None, model)) & names.keys()
-    assert theirs
-    assert decayed(names) ^ theirs == PATHS_CANNOT_TELL.get(kind, set())
+def test_the_mask_is_the_trainers_on_real_models_or_is_asked_for(kind):
+    for as_flax, is_stacked in itertools.product([False, True], repeat=2):
+        leaves, wanted = real_model(kind, as_flax, is_stacked)
+        if kind in REFUSED:
+            with pytest.raises(ValueError, match="Give weight_decay_mask"):
+                decayed(leaves)
+        else:
+            assert decayed(leaves) == wanted
+
+
+@pytest.mark.parametrize("leaves", [("weight",), ("scale",), ("weight", "bias"), ("scale", "bias")])
+def test_a_norm_of_unknown_kind_needs_a_mask_only_if_there_is_decay(leaves):
+    def first(decay, **options):
+        args = dict(optim="sgd", lr_scheduler_type="constant", learning_rate=1, weight_decay=decay)
+        tx = huggingface.get_optimizer(args, **options)
+        return tx.update(jax.tree.map(np.zeros_like, params), tx.init(params), params)[0]["pre"]
+
+    params = {"pre": dict.fromkeys(leaves, jnp.ones(2))}
+    with pytest.raises(
+        ValueError, match=rf"which pre\.{leaves[0]} would be. Give weight_decay_mask"
+    ):
+        first(0.5)
+    assert first(0.5, weight_decay_mask={"pre": True})[leaves[0]].tolist() == [-0.5, -0.5]
+    assert not first(0)[leaves[0]].any()
 
 
 def test_the_mask_on_flax_modules():
     class Block(nnx.Module):
         def __init__(self, rngs):
-            self.ln_1, self.pre = nnx.LayerNorm(2, rngs=rngs), nnx.LayerNorm(2, rngs=rngs)
+            self.ln_1 = nnx.LayerNorm(2, rngs=rngs)
+            self.downsampling_layer = nnx.Sequential(nnx.LayerNorm(2, rngs=rngs))
             self.norm, self.bn1 = nnx.RMSNorm(2, rngs=rngs), nnx.BatchNorm(2, rngs=rngs)
             self.dense, self.gate = nnx.Linear(2, 2, rngs=rngs), nnx.Param(jnp.ones(2))
 
@@ -342,14 +422,22 @@ def test_stacked_layers_step_as_single_ones(optim, x64):
         return {"layers": jax.tree.map(lambda *x: jnp.stack(x), *tree["layers"])}
 
     rng = np.random.default_rng(0)
-    shapes = {"ln1": ("scale", 3), "mlp": ("kernel", (3, 2)), "gate": ("gain", 3)}
-    layers = [{k: {n: rng.normal(size=s)} for k, (n, s) in shapes.items()} for _ in range(2)]
+    layer = {"ln1": dict(scale=np.ones(3), bias=np.ones(3)), "gate": dict(gain=np.ones(3))}
+    layer["mlp"] = dict(kernel=np.ones((3, 2)))
+    layers = [jax.tree.map(lambda x: rng.normal(size=x.shape), layer) for _ in range(2)]
     tx = huggingface.get_optimizer(BASE | dict(optim=optim, warmup_steps=0, adam_epsilon=0.1))
 
     def first(tx, params):
         return jax.jit(lambda p: tx.update(p, tx.init(p), p)[0])(params)
 
     wanted = stacked(first(tx, {"layers": layers}))
-    for each in [per_layer(tx, {"layers": 0})] + [tx] * (optim != "adafactor"):
-        found = first(each, stacked({"layers": layers}))
+    params = stacked({"layers": layers})
+    ways = [per_layer(tx, {"layers": 0})]
+    if optim == "adafactor":
+        with pytest.raises(ValueError, match=r"holds stacked layers.* optax_ext\.per_layer"):
+            tx.init(params)
+    else:
+        ways.append(tx)
+    for each in ways:
+        found = first(each, params)
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-12), found, wanted)

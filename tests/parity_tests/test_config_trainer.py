@@ -57,7 +57,7 @@ def test_an_ordinary_config_matches(run, name, flags):
 @pytest.mark.parametrize(
     ("piece", "fault"),
     [
-        ("_optimizer.torch_optim.clip_grad_norm", lambda limit: optax.identity()),
+        ("_optimizer.torch_optim.clip_grad_norm", lambda limit, **_: optax.identity()),
         ("_optimizer.trainer_decay_mask", lambda params: {k: "bias" not in k for k in params}),
         ("_arguments.DEFAULTS", {"max_grad_norm": 1.5}),
     ],
@@ -83,7 +83,7 @@ def test_rounding_at_the_start_of_a_slow_warm_up_is_no_mismatch(run, file):
         ("optimizer: sgd\ntotal_steps: 9", ["--total-steps", "5"], "is 5, but it gives 9"),
         ("optim: paged_adamw_8bit", [], "no twin. The nearest is optim='adamw_torch_8bit'"),
         ("finetuning_type: full\nuse_badam: true", [], "use_badam replaces"),
-        ("num_train_epochs: 3\nlerning_rate: 1", [], "not followed: lerning_rate"),
+        ("num_train_epochs: 3\nlerning_rate: 1", [], "has no argument lerning_rate"),
         ("num_train_epochs: 3\nmax_steps: 0100", [], "max_steps is 0100"),
         ("sft: {num_train_epochs: 3, learning_rate: 1}", [], "c.yaml:sft"),
     ],
