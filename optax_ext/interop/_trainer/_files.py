@@ -5,11 +5,13 @@ Each reader gives None for a file that it cannot read, and adds a problem that n
 
 import json
 import pickle
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from torch import Tensor
@@ -30,6 +32,27 @@ class Inert:
     def __init__(self, *arguments: Any) -> None:
         self.arguments = arguments
 
+    def __setstate__(self, state: Any) -> None:
+        vars(self).update(state if isinstance(state, dict) else {})
+
+
+def _numpy_scalar(dtype: Inert, data: bytes) -> Any:
+    """A float keeps its type, since a schedule computes in the precision of its rate."""
+    value = np.frombuffer(data, dtype.arguments[0])[0] if data else np.str_()
+    return value if isinstance(value, np.floating) else value.item()
+
+
+# By the names under which NumPy 1 and 2 pickle a number, such as a sweep gives.
+_NUMPY: dict[str, Any] = {
+    "numpy.dtype": Inert,
+    "numpy.core.multiarray.scalar": _numpy_scalar,
+    "numpy._core.multiarray.scalar": _numpy_scalar,
+}
+
+
+class _ChecksumError(Exception):
+    pass
+
 
 def _read(path: Path, load: Callable[[Path], Any], problems: Problems) -> Any:
     if not path.is_file():
@@ -37,8 +60,10 @@ def _read(path: Path, load: Callable[[Path], Any], problems: Problems) -> Any:
         return None
     try:
         return load(path)
+    except _ChecksumError as error:
+        problems.append(f"{path} is damaged: its record {error} does not match its checksum")
     except pickle.UnpicklingError:  # PyTorch's message would advise running it.
-        problems.append(f"{path} is damaged, or holds more than data, and is not loaded")
+        problems.append(f"{path} holds more than data, and is not loaded; pass the live Trainer")
     except Exception as error:  # Damage can surface as nearly any error of these parsers.
         reason = str(error).partition("\n")[0].partition(". ")[0]
         problems.append(f"{path} cannot be read, and may be truncated ({reason})")
@@ -71,25 +96,37 @@ def read_arguments(path: Path, problems: Problems, **fields: Any) -> Any:
     """The attributes of a pickled object, as a namespace. Any objects among them are `Inert`."""
 
     def load(path: Path) -> Any:
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        with torch.serialization.safe_globals([(Inert, name) for name in names]):
-            return getattr(_unpickle(path), "__dict__", None)
+        return getattr(_unpickle(path, any_class=True), "__dict__", None)
 
     content = _with_fields(path, load, fields, problems)
     return content and SimpleNamespace(**content)
 
 
-def _unpickle(path: Path) -> Any:
-    return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+def _unpickle(path: Path, any_class: bool = False) -> Any:
+    with zipfile.ZipFile(path) as archive:  # `torch.load` does not look at the checksums.
+        has_checksums = any(x.CRC for x in archive.infolist())  # PyTorch can be told to omit them.
+        if has_checksums and (record := archive.testzip()):
+            raise _ChecksumError(record)
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+    stand_ins = [(_NUMPY.get(name, Inert), name) for name in names if any_class or name in _NUMPY]
+    with torch.serialization.safe_globals([*stand_ins]):
+        return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
 
 
-def read_tensors(path: Path, problems: Problems) -> dict[str, Tensor]:
-    """A safetensors file, or the shards that were written in its place."""
+def read_weights(folder: Path, problems: Problems, adapter: bool = False) -> dict[str, Tensor]:
+    """A model's or an adapter's tensors, in one file or in shards. transformers 4 could pickle."""
+    stems = ("adapter_model", "adapter_model") if adapter else ("model", "pytorch_model")
+    path, pickled = folder / f"{stems[0]}.safetensors", folder / f"{stems[1]}.bin"
+    if not any(folder.glob(f"{path.name}*")) and any(folder.glob(f"{pickled.name}*")):
+        path = pickled
     index, names = path.with_name(f"{path.name}.index.json"), [path.name]
     if index.exists() and not path.exists():
         listing = read_json(index, problems, weight_map=dict) or {"weight_map": {}}
         names = sorted({Path(str(name)).name for name in listing["weight_map"].values()})
-    shards = (_read(path.parent / name, _map_tensors, problems) for name in names)
+    elif index.exists() and any(folder.glob(f"{path.stem}-*-of-*{path.suffix}")):
+        problems.append(f"{path} and the shards beside it are from two saves; remove the older")
+    load = _unpickle if path is pickled else _map_tensors
+    shards = (_with_fields(folder / name, load, {}, problems) for name in names)
     return {key: tensor for shard in shards for key, tensor in (shard or {}).items()}
 
 

@@ -9,11 +9,21 @@ from typing import Any
 import transformers
 from torch import nn
 
+from optax_ext.huggingface._arguments import is_from_version_4
+
 from .._problems import Problems
+from ._base import Base
 from ._files import Inert, read_arguments, read_json, read_state_dict
 from ._rebuilding import check_optimizer, rebuild_optimizer, rebuild_scheduler
+from ._steps import check_steps
 from ._training import SHARDED, Training
-from ._weights import load_weights, model_from_config, read_weights
+from ._weights import (
+    as_from_pretrained,
+    load_weights,
+    model_from_config,
+    read_model_or_adapter,
+    renamed,
+)
 
 _ARGUMENTS: dict[str, Any] = {
     **dict.fromkeys(("learning_rate", "adam_beta1", "adam_beta2", "adam_epsilon"), Real),
@@ -23,6 +33,7 @@ _ARGUMENTS: dict[str, Any] = {
     "max_grad_norm": (Real, NoneType),
     "gradient_accumulation_steps": int,
 }
+_STATE = {"global_step": int, "max_steps": int, "log_history": list}
 _SHARDED_FILES = {
     "DeepSpeed": ("global_step*", "zero_to_fp32.py"),
     "FSDP": ("pytorch_model_fsdp*", "optimizer.bin", "optimizer_0", "rank*-optimizer.pt"),
@@ -48,22 +59,37 @@ def read_folder(
     if args is not None:
         check_optimizer(args, problems)
         problems.refuse()
-    state = read_json(folder / "trainer_state.json", problems, global_step=int, max_steps=int)
+    state = read_json(folder / "trainer_state.json", problems, **_STATE)
     saved = read_state_dict(folder / "optimizer.pt", problems, state=dict, param_groups=list)
     saved_scheduler = read_state_dict(folder / "scheduler.pt", problems)
-    weights = read_weights(folder, model, problems)
-    if check_version:
-        _check_version(folder / "config.json", problems)
+    weights = read_model_or_adapter(folder, model, problems)
+    release = _other_release(folder / "config.json", args, model, problems)
+    problems.refuse()
+    check_steps(folder, args, state, saved, saved_scheduler, problems)
     problems.refuse()
 
+    is_given = model is not None
     model = model_from_config(folder, problems) if model is None else model
+    weights = renamed(weights, model)
+    if not is_given:
+        trained = sum(len(group["params"]) for group in saved["param_groups"])
+        as_from_pretrained(model, weights.tensors, trained)
     model, stored = load_weights(model, weights, problems)
+    if problems and release:
+        problems.append(release)
     problems.refuse()
-    optimizer = rebuild_optimizer(model, stored, args, saved, problems)
+    optimizer = rebuild_optimizer(model, stored, args, saved, release, problems)
+    if check_version and release:
+        problems.append(
+            f"{release}. optimizer.pt knows parameters only by their order, so if that is the same "
+            "in both releases, you may pass check_version=False instead"
+        )
     scheduler = rebuild_scheduler(optimizer, args, state, saved, saved_scheduler, problems)
     processes = getattr(getattr(args, "distributed_state", None), "num_processes", 1)
     batch_size = state.get("train_batch_size") or args.per_device_train_batch_size
-    return Training(model, optimizer, scheduler, args, state["max_steps"], batch_size, processes)
+    base = None if weights.adapter is None else Base(model, stored, weights.adapter_config)
+    objects = model, optimizer, scheduler
+    return Training(*objects, args, state["max_steps"], batch_size, processes, base)
 
 
 def _other_kinds(folder: Path) -> Iterable[str]:
@@ -77,13 +103,24 @@ def _other_kinds(folder: Path) -> Iterable[str]:
         yield f"{folder} is a run's output_dir; pass one of its checkpoints, such as {inner[-1]}"
 
 
-def _check_version(path: Path, problems: Problems) -> None:
-    """Only the folder of one of transformers' models records it."""
-    config = read_json(path, problems) if path.exists() else None
-    written, own = (config or {}).get("transformers_version"), transformers.__version__
-    if written and str(written).split(".")[:2] != own.split(".")[:2]:
-        problems.append(
-            f"transformers {written} wrote the checkpoint, and this is {own}. optimizer.pt knows "
-            "parameters only by their order, which a release may change. Install that release, or "
-            "pass check_version=False if the model's parameters are in the same order in both"
-        )
+def _other_release(
+    config: Path, args: Any, model: nn.Module | None, problems: Problems
+) -> str | None:
+    """What to say if another release wrote the folder, and the model is partly transformers' own.
+
+    A PEFT adapter has no config.json, so only the fields of its arguments tell.
+    """
+    written = "4" if args and is_from_version_4(vars(args)) else None
+    if config.exists():
+        written = (read_json(config, problems) or {}).get("transformers_version", written)
+    own, parts = transformers.__version__, str(written).split(".")[:2]
+    if not written or parts == own.split(".")[: len(parts)]:
+        return None
+    if model is not None and not any(
+        isinstance(x, transformers.PreTrainedModel) for x in model.modules()
+    ):
+        return None
+    return (
+        f"transformers {written} wrote the checkpoint, and this is {own}, which may rename, join, "
+        "reorder or regroup a model's parameters. Call from_trainer with that release installed"
+    )

@@ -15,7 +15,7 @@ from optax_ext._runs import Run
 from optax_ext._stacks import Stack
 
 from .._arguments import unwrapped
-from .._mapping import Ignore, Layouts, Rename
+from .._mapping import Ignore, Layouts, Rename, map_model
 from .._problems import Problems
 from .._to_optax import move
 from ._live import read_trainer
@@ -32,6 +32,7 @@ def from_trainer(
     ignore: Ignore = None,
     buffers: PyTree = None,
     check_version: bool = True,
+    check_base: bool = True,
     trial: bool = True,
 ) -> Run:
     """Copy a Hugging Face Trainer's run into Optax. The arguments are not changed.
@@ -44,8 +45,8 @@ def from_trainer(
             `checkpoint-N` folder. No code in the folder is run.
         model: For a folder, the model as it was trained: the same modules, with the same
             parameters frozen. It may be on the meta device. Its values are read only for the
-            frozen weights under a PEFT adapter. By default it is made from `config.json`, if that
-            names one of transformers' own classes.
+            frozen weights under a PEFT adapter. By default it is made from `config.json` as
+            `from_pretrained` would make it, if that names one of transformers' own classes.
         like: As for `to_optax`.
         rename: As for `to_optax`.
         layouts: As for `to_optax`.
@@ -54,6 +55,8 @@ def from_trainer(
         buffers: As for `to_optax`.
         check_version: Refuse a folder that another release of transformers wrote. The optimizer's
             state is saved in the order of the model's parameters, which a release may change.
+        check_base: Refuse to move frozen weights from under a PEFT adapter, unless they equal those
+            in the files of the base model that the folder names.
         trial: As for `to_optax`.
 
     Raises:
@@ -61,7 +64,7 @@ def from_trainer(
         ValueError: With the reasons why the run cannot be carried exactly.
     """
     problems, model = Problems(), unwrapped(model)
-    check_version = flag("check_version", check_version)
+    check_version, check_base = flag("check_version", check_version), flag("check_base", check_base)
     if model is not None and not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got a {type(model).__name__}")
     if isinstance(source, str | os.PathLike):
@@ -77,6 +80,12 @@ def from_trainer(
     else:
         found = type(source).__name__
         raise TypeError(f"source must be a Trainer or a checkpoint folder's path, got a {found}")
+    if training.base is not None:  # The move itself will report the problems of this mapping.
+        mapping = map_model(
+            training.model, like, buffers, rename, layouts, Problems(), stack=stack, ignore=ignore
+        )
+        moved = (link.tensor for link in (*mapping.params, *mapping.buffers))
+        problems.extend(training.base.faults(moved, check_base))
     problems.refuse()
 
     args, scheduler = training.args, unwrapped(training.scheduler)
@@ -93,9 +102,10 @@ def from_trainer(
         ignore=ignore,
         buffers=buffers,
         step=scheduler.last_epoch if is_stepped else None,
-        total_steps=training.total_steps,
+        steps_per_epoch=1,
+        total_steps=int(training.total_steps),
         trial=trial,
-        max_grad_norm=args.max_grad_norm if (args.max_grad_norm or 0) > 0 else None,
-        accumulation_steps=args.gradient_accumulation_steps,
+        max_grad_norm=float(args.max_grad_norm) if (args.max_grad_norm or 0) > 0 else None,
+        accumulation_steps=int(args.gradient_accumulation_steps),
         remarks=training.remarks(),
     )

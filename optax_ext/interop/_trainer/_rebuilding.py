@@ -17,6 +17,7 @@ from transformers import SchedulerType, Trainer, get_scheduler
 from transformers.training_args import OptimizerNames
 
 from optax_ext._wording import some
+from optax_ext.huggingface._arguments import is_from_version_4
 from optax_ext.huggingface._optimizer import TWINS, nearest
 
 from .._arrays import plain
@@ -30,6 +31,10 @@ _REMEDY = (
     "If the run had an optimizer or a scheduler of its own, or was resumed with other arguments, "
     "make both again, load optimizer.pt and scheduler.pt into them, and pass a Trainer that has "
     "them and the weights"
+)
+_FROZEN = (
+    "Pass a model in which the same parameters are frozen as in the run; a PeftModel must be "
+    f"loaded with is_trainable=True. {_REMEDY}"
 )
 
 
@@ -57,11 +62,21 @@ def check_optimizer(args: Any, problems: Problems) -> None:
 
 
 def rebuild_optimizer(
-    model: nn.Module, stored: Collection[int], args: Any, saved: Any, problems: Problems
+    model: nn.Module,
+    stored: Collection[int],
+    args: Any,
+    saved: Any,
+    cause: str | None,
+    problems: Problems,
 ) -> Optimizer:
-    """It has no state yet. Only the parameters in `stored` can have been trained."""
+    """It has no state yet. Only the parameters in `stored` can have been trained.
+
+    `cause` is the likely one if the state does not fit them, where that is not their freezing.
+    """
     name = _choice(args.optim, OptimizerNames)
     options = {"optim_args": None} | vars(args) | {"optim": OptimizerNames(name)}
+    if is_from_version_4(options):  # It gave them to none of the optimizers that have a twin.
+        options["optim_args"] = None
     cls, options = Trainer.get_optimizer_cls_and_kwargs(SimpleNamespace(**options))
 
     decayed = set(Trainer.get_decay_parameter_names(None, model))
@@ -80,7 +95,7 @@ def rebuild_optimizer(
         problems.refuse()
     for index, (sort, group) in enumerate(zip(sorts, saved["param_groups"], strict=True)):
         states = [saved["state"].get(number, {}) for number in group["params"]]
-        _check_members(index, sort, states, problems)
+        problems.extend(f"{x}. {cause or _FROZEN}" for x in _misfits(index, sort, states))
     problems.refuse()
     return optimizer
 
@@ -96,27 +111,22 @@ def _other_options(own: Sequence[Mapping], saved: Sequence[Mapping]) -> Iterable
             if key not in group:
                 yield f"group {index} has {key}"
             elif key not in theirs:
-                yield from [f"group {index} lacks {key}"] * (key not in _NEWER)
+                if key not in _NEWER:
+                    yield f"group {index} lacks {key}"
             elif plain(theirs[key]) != plain(group[key]):
                 yield f"group {index} has {key}={theirs[key]!r}, not {group[key]!r}"
 
 
-def _check_members(
-    index: int, params: dict[str, nn.Parameter], states: Sequence[Mapping], problems: Problems
-) -> None:
+def _misfits(index: int, params: Mapping[str, Tensor], states: Sequence[Mapping]) -> Iterable[str]:
     """`params` are all that the Trainer would put in this group if none were frozen."""
     trained = [name for name, x in params.items() if x.requires_grad]
-    remedy = (
-        "Pass a model in which the same parameters are frozen as in the run; a PeftModel must be "
-        f"loaded with is_trainable=True. {_REMEDY}"
-    )
     if len(trained) != len(states):
-        problems.append(
+        yield (
             f"group {index} of optimizer.pt has {len(states)} parameters, but the model has "
-            f"{len(trained)} that require gradients and belong there. {remedy}"
+            f"{len(trained)} that require gradients and belong there"
         )
     elif misfits := [k for k, x in zip(trained, states, strict=True) if not _fits(x, params[k])]:
-        problems.append(f"optimizer.pt has state of another shape for {some(misfits)}. {remedy}")
+        yield f"optimizer.pt has state of another shape for {some(misfits)}"
 
 
 def _fits(state: Mapping[str, Any], param: Tensor) -> bool:
@@ -164,7 +174,7 @@ def rebuild_scheduler(
 def _load(optimizer: Optimizer, saved: Any) -> None:
     """`load_state_dict` would round Adafactor's float32 state to a narrower parameter's dtype."""
     for group, theirs in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-        set_rates([group], [plain(theirs["lr"])])
+        set_rates([group], [plain(lr) if isinstance(lr := theirs["lr"], Tensor) else lr])
         for param, number in zip(group["params"], theirs["params"], strict=True):
             if number in saved["state"]:
                 optimizer.state[param] = saved["state"][number]
@@ -183,7 +193,7 @@ def _other_rates(scheduler: Any, state: Mapping[str, Any]) -> Iterable[str]:
         if not gives(plain(group["lr"]), position):
             yield f"its rate at step {position} is {group['lr']:.6g}"
     skipped = max(state["global_step"] - position, 0)
-    for entry in [x for x in state.get("log_history", ()) if "learning_rate" in x][-1:]:
+    for entry in [x for x in state["log_history"] if x.keys() >= {"learning_rate", "step"}][-1:]:
         rate, step = entry["learning_rate"], entry["step"]
         if not any(gives(rate, at) for at in range(max(step - 1 - skipped, 0), step + 1)):
             yield f"it logged a rate of {rate:.6g} at step {step}"

@@ -18,10 +18,11 @@ class Training(NamedTuple):
     total_steps: int
     batch_size: int  # In one process.
     processes: int
+    base: Any = None  # The `Base` under a PEFT adapter that was read from a folder.
 
     def remarks(self) -> list[str]:
         """For the printed run: what the new training loop has to do alike."""
-        each = f" in each of {self.processes} processes" * (self.processes > 1)
+        each = f" in each of {self.processes} processes" if self.processes > 1 else ""
         remarks = [f"The Trainer's batch size was {self.batch_size}{each}."]
         if self.args.fp16:
             remarks.append("It computed in float16, under a loss scale that is not moved.")

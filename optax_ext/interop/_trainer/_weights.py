@@ -1,6 +1,7 @@
 """A copy of the model that has a checkpoint's weights."""
 
 import copy
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,52 +9,46 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import core_model_loading as loading
-from transformers.conversion_mapping import get_model_conversion_mapping
 
 from optax_ext._wording import some
 
 from .. import _internals
 from .._mapping import bare
 from .._problems import Problems
-from ._files import read_json, read_tensors
+from ._files import read_json, read_weights
 
-_ADAPTER_FILE = "adapter_model.safetensors"
 # With one of these, making the model would fetch something or run code from elsewhere.
 _OUTSIDE = {"auto_map", "quantization_config", "backbone", "architecture"}
 
 
 class Weights(NamedTuple):
-    tensors: dict[str, Tensor]  # By the names that they were saved under.
+    tensors: dict[str, Tensor]
     adapter: str | None = None  # PEFT saves its adapter, and not the frozen weights under it.
+    adapter_config: Any = None
 
 
-def read_weights(folder: Path, model: nn.Module | None, problems: Problems) -> Weights:
+def read_model_or_adapter(folder: Path, model: nn.Module | None, problems: Problems) -> Weights:
+    """The tensors have the names that they were saved under."""
     configs = getattr(model, "peft_config", {})
     adapters = list(configs)
     if len(adapters) > 1:
         problems.append(f"the model has several adapters, {some(adapters)}; pass the live Trainer")
     elif adapters:
-        own = folder / adapters[0]  # Any but the default one is saved in a folder of its name.
-        path = (own if own.is_dir() else folder) / _ADAPTER_FILE
-        _check_adapter(path.with_name("adapter_config.json"), configs[adapters[0]], problems)
-        return Weights(read_tensors(path, problems), adapters[0])
+        if (folder / adapters[0]).is_dir():  # Any but the default one has a folder of its name.
+            folder = folder / adapters[0]
+        saved = read_json(folder / "adapter_config.json", problems) or {}
+        for key in ("lora_alpha", "alpha_pattern", "use_rslora"):  # Shapes do not show these.
+            if key in saved and saved[key] != (own := getattr(configs[adapters[0]], key, None)):
+                problems.append(f"the model has {key}={own!r}, but the run had {saved[key]!r}")
+        return Weights(read_weights(folder, problems, adapter=True), adapters[0], saved)
     elif any(folder.rglob("adapter_config.json")):
         problems.append(
             f"{folder} holds a PEFT adapter without its base model. Pass the model that "
             "peft.get_peft_model gave the Trainer, or one made in the same way"
         )
     else:
-        return Weights(read_tensors(folder / "model.safetensors", problems))
+        return Weights(read_weights(folder, problems))
     return Weights({})
-
-
-def _check_adapter(path: Path, config: Any, problems: Problems) -> None:
-    """These options leave no trace in the weights' shapes."""
-    saved = read_json(path, problems) or {}
-    for key in ("lora_alpha", "alpha_pattern", "use_rslora"):
-        if key in saved and saved[key] != (own := getattr(config, key, None)):
-            problems.append(f"the model has {key}={own!r}, but the run had {saved[key]!r}")
 
 
 def model_from_config(folder: Path, problems: Problems) -> nn.Module:
@@ -89,16 +84,47 @@ def model_from_config(folder: Path, problems: Problems) -> nn.Module:
         raise ValueError(f"{path} does not give a {cls.__name__} ({error}); pass model") from error
 
 
+def as_from_pretrained(model: nn.Module, saved: Mapping[str, Tensor], trained: int) -> None:
+    """Change a new model as loading would. `trained` counts the parameters in the optimizer."""
+    first: dict[int, str] = {}
+    for name, param in list(model.named_parameters(remove_duplicate=False)):
+        # A T5's config ties its head whatever the weights say, and the weights decide.
+        other = first.setdefault(id(param), name) if name in saved else name
+        if other != name and not torch.equal(saved[other], saved[name]):
+            _set(model, name, nn.Parameter(torch.empty_like(param), param.requires_grad))
+    # Loading unfreezes what a constructor froze, such as Whisper's table of positions. A run from
+    # random weights has it frozen still.
+    floats = [x for x in model.parameters() if x.is_floating_point()]
+    for param in floats if len(floats) == trained else ():
+        param.requires_grad_()
+
+
+def _set(model: nn.Module, name: str, param: nn.Parameter) -> None:
+    module, _, attribute = name.rpartition(".")
+    model.get_submodule(module).register_parameter(attribute, param)
+
+
+def renamed(weights: Weights, model: nn.Module) -> Weights:
+    """With the names of the model's own tensors."""
+    saved = {bare(key): x for key, x in weights.tensors.items()}
+    if weights.adapter is None:
+        saved = by_own_names(saved, model, _tensors(model))
+    return weights._replace(tensors=saved)
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    held = model.state_dict(keep_vars=True)
+    return {bare(name): x for name, x in held.items() if isinstance(x, Tensor)}
+
+
 def load_weights(
     model: nn.Module, weights: Weights, problems: Problems
 ) -> tuple[nn.Module, set[int]]:
     """The copy, and the `id` of each of its tensors that is from the checkpoint."""
-    held = model.state_dict(keep_vars=True)
-    held = {bare(name): x for name, x in held.items() if isinstance(x, Tensor)}
+    held, saved = _tensors(model), weights.tensors
     targets = {bare(name): x for name, x in model.named_buffers()} | held
-    saved = {bare(key): x for key, x in weights.tensors.items()}
     if weights.adapter is None:
-        saved = _converted(saved, model, targets)
+        saved = _unsaved_tables(model, saved) | saved
     else:
         targets |= {bare(key): x for key, x in _adapter_tensors(model, weights.adapter).items()}
 
@@ -115,14 +141,24 @@ def load_weights(
         new[id(old)] = value
     needed = (name for name, x in held.items() if x.requires_grad or weights.adapter is None)
     if missing := [name for name in needed if id(held[name]) not in new]:
-        remedy = ". PEFT saves only an adapter's own weights; pass the live Trainer"
         problems.append(
-            f"the model has {some(missing)}, which the checkpoint lacks"
-            + remedy * (weights.adapter is not None)
+            f"the model has {some(missing)}, which the checkpoint lacks. If the run trained "
+            "weights that it did not save, pass the live Trainer"
         )
     if extra := [key for key in saved if key not in targets]:
         problems.append(f"the checkpoint has {some(extra)}, which the model lacks")
     return _internals.with_tensors(model, new), set(map(id, new.values()))
+
+
+def _unsaved_tables(model: nn.Module, saved: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Marian computes its table of positions when it is loaded, and never saves it."""
+    dtype = next((x.dtype for x in saved.values() if x.is_floating_point()), None)
+    modules: dict[str, Any] = {f"{bare(name)}.weight": x for name, x in model.named_modules()}
+    return {
+        key: module.create_weight().to(dtype)
+        for key, module in modules.items()
+        if hasattr(module, "create_weight") and key not in saved and not module.weight.requires_grad
+    }
 
 
 def _adapter_tensors(model: nn.Module, adapter: str) -> dict[str, Tensor]:
@@ -138,12 +174,19 @@ def _adapter_tensors(model: nn.Module, adapter: str) -> dict[str, Tensor]:
     return own
 
 
-def _converted(
+def by_own_names(
     saved: dict[str, Tensor], model: nn.Module, targets: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
     """transformers saves some models as they were first published: renamed, or in pieces."""
     if not isinstance(model, transformers.PreTrainedModel):
         return saved
+    if transformers.__version__.startswith("4."):  # The release to read its own folders with.
+        for pattern, new in getattr(model, "_checkpoint_conversion_mapping", {}).items():
+            saved = {k if k in targets else re.sub(pattern, new, k): x for k, x in saved.items()}
+        return saved
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
     rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]

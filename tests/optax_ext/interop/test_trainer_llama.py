@@ -12,7 +12,7 @@ from flax import nnx
 from examples._llama import Llama
 from optax_ext import interop
 
-from .trainers import Recorder, arguments, llama, trained, transformers
+from .trainers import Recorder, arguments, llama, save_for_resuming, trained, transformers
 
 pytestmark = pytest.mark.slow
 STACK = {"layers": 0}
@@ -68,13 +68,10 @@ def test_it_follows_the_trainer_for_20_steps_and_goes_on_in_a_new_one(stayed, tm
         params, state, *objects, scheduler=trainer.lr_scheduler, stack=STACK, tx=run.tx
     )
     back = tmp_path / "back"
-    trainer.save_model(back)
-    torch.save(trainer.optimizer.state_dict(), back / "optimizer.pt")
-    torch.save(trainer.lr_scheduler.state_dict(), back / "scheduler.pt")
     path = f"{stayed.args.output_dir}/checkpoint-{LEAVES}/trainer_state.json"
     progress = transformers.TrainerState.load_from_json(path)
     progress.global_step = RETURNS
-    progress.save_to_json(back / "trainer_state.json")
+    save_for_resuming(trainer, progress, back)
 
     trainer = Recorder(llama(tie_word_embeddings=True), trainer.args)  # As in another process.
     trainer.train(resume_from_checkpoint=str(back))

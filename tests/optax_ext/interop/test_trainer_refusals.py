@@ -1,5 +1,6 @@
 """What `from_trainer` cannot move exactly is refused, and a folder's code is never run."""
 
+import itertools
 import json
 import os
 import pickle
@@ -9,8 +10,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils import serialization
 
 from optax_ext import interop
+from optax_ext.interop._problems import Problems
+from optax_ext.interop._trainer._files import read_state_dict
 
 from .trainers import DATA, Recorder, arguments, assert_same, callback, llama, trained, transformers
 
@@ -57,6 +61,36 @@ def test_every_missing_file_is_named_at_once(folder):
 def test_a_truncated_file_is_named(folder, name, share):
     os.truncate(folder / name, int(share * (folder / name).stat().st_size))
     refused(f"{folder / name} cannot be read, and may be truncated", folder)
+
+
+@pytest.mark.parametrize("name", PICKLES)
+def test_a_flipped_bit_is_named(folder, name):
+    data = bytearray((folder / name).read_bytes())
+    data[len(data) // 2 if name == "training_args.bin" else data.index(b"lr")] ^= 1
+    (folder / name).write_bytes(data)
+    refused(f"{folder / name} is damaged: its record", folder)
+
+
+def test_no_flipped_bit_of_a_pickle_gives_other_values(tmp_path):
+    path, saved = tmp_path / "optimizer.pt", {"mean": torch.arange(4.0), "rate": 0.5}
+    torch.save(saved, path)
+    whole = path.read_bytes()
+    for index, byte in enumerate(whole):
+        path.write_bytes(whole[:index] + bytes([byte ^ 1 << index % 8]) + whole[index + 1 :])
+        if (found := read_state_dict(path, Problems())) is not None:
+            torch.testing.assert_close(found, saved, rtol=0, atol=0)
+
+
+def test_a_pickle_that_was_saved_without_checksums(folder):
+    run, saved = interop.from_trainer(folder), torch.load(folder / "optimizer.pt")
+    with serialization.config.patch({"save.compute_crc32": False}):
+        torch.save(saved, folder / "optimizer.pt")
+    assert_same(interop.from_trainer(folder), run)
+
+
+def test_shards_beside_the_weights_of_an_earlier_save(trainer, folder):
+    trainer.model.save_pretrained(folder, max_shard_size=9000)
+    refused("and the shards beside it are from two saves", folder)
 
 
 def test_a_missing_shard_is_named(trainer, folder):
@@ -133,9 +167,11 @@ def test_a_config_that_gives_no_model(folder):
 def test_another_release_of_transformers(folder):
     run = interop.from_trainer(folder)
     edit_config(folder, transformers_version="4.46.1")
-    edit_arguments(folder, warmup_steps=0, warmup_ratio=0.25)  # As that release spelt it.
+    edit_arguments(folder, warmup_steps=0, warmup_ratio=0.25, adafactor=False)  # Its spelling.
     refused("transformers 4.46.1 wrote the checkpoint", folder)
     assert_same(interop.from_trainer(folder, check_version=False), run)
+    (folder / "config.json").unlink()
+    refused("transformers 4 wrote the checkpoint", folder, llama())
 
 
 @pytest.mark.parametrize(
@@ -211,9 +247,23 @@ def test_a_folder_of_another_scheduler(make, text, tmp_path):
     refused(text, tmp_path / "checkpoint-5")
 
 
-def test_files_of_two_checkpoints(trainer, folder):
-    shutil.copy(Path(trainer.args.output_dir, "checkpoint-8/optimizer.pt"), folder)
-    refused("its rate at step 4 is 0", folder)
+@pytest.mark.parametrize("optim", ["adamw_torch", "adafactor"])
+def test_every_mixture_of_the_files_that_record_a_step(optim, tmp_path):
+    """The rate is constant, so it tells nothing."""
+    trained(llama(), arguments(tmp_path, optim=optim, lr_scheduler_type="constant"))
+    names = ["optimizer.pt", "scheduler.pt", "trainer_state.json"]
+    for own, *steps in itertools.product([4, 8], repeat=4):
+        folder = tmp_path / f"mixed/checkpoint-{own}"
+        shutil.copytree(tmp_path / folder.name, folder, dirs_exist_ok=True)
+        for name, step in zip(names, steps, strict=True):
+            shutil.copy(tmp_path / f"checkpoint-{step}" / name, folder)
+        if set(steps) != {own}:
+            refused("has files from different checkpoints", folder)
+
+
+def test_the_arguments_of_another_run(folder):
+    edit_arguments(folder, max_steps=9)
+    refused("is at step 4 of 8, but training_args.bin has max_steps=9", folder)
 
 
 def test_an_8_bit_optimizer(folder):

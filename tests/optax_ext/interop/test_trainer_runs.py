@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import json
 import platform
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -34,9 +35,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("x64")]
 NINE = np.ones(9)
 
 
-def check(model, args, given=None, **options):
+def check(model, args, given=None):
     """Train. The runs from before it, from a callback and from the folder must all follow."""
-    trainer, runs = Recorder(model.double(), args, **options), {}
+    trainer, runs = Recorder(model.double(), args), {}
     runs[0] = interop.from_trainer(trainer)
     assert trainer.optimizer is trainer.lr_scheduler is None
 
@@ -47,7 +48,7 @@ def check(model, args, given=None, **options):
     trainer.add_callback(callback("on_step_end", move))
     trainer.train()
     folder = Path(args.output_dir, "checkpoint-4")
-    assert_same(interop.from_trainer(folder, given), runs[4])
+    assert_same(interop.from_trainer(folder, given, check_base=False), runs[4])
     for start, run in runs.items():
         assert run.step == start
         assert error(run, trainer, start) < 1e-9
@@ -72,6 +73,20 @@ def test_the_trainers_optimizers_and_schedules(options, tmp_path):
     assert_same(interop.from_trainer(trainer), interop.from_trainer(last))
 
 
+@pytest.mark.parametrize("kind", [np.float64])
+def test_numpy_numbers_among_the_arguments(kind, tmp_path):
+    options = dict(learning_rate=kind(0.01), weight_decay=kind(0.1), max_grad_norm=kind(0.5))
+    options |= dict(warmup_steps=np.int64(2))
+    options |= dict(lr_scheduler_kwargs={"num_cycles": kind(0.25)}, bf16=np.False_)
+    args = arguments(tmp_path, **options, logging_steps=100)
+    args.class_weights = np.ones(3)
+    trainer = trained(llama().double(), args)
+    run = interop.from_trainer(tmp_path / "checkpoint-4")
+    assert error(run, trainer, 4) < (1e-9 if kind is np.float64 else 1e-6)
+    assert_same(interop.from_trainer(tmp_path / "checkpoint-8"), interop.from_trainer(trainer))
+    run.save(tmp_path / "run")
+
+
 def test_a_plateau_is_moved_with_its_cuts(tmp_path):
     plateau = dict(patience=0, threshold=0.9, factor=0.5)
     options = dict(lr_scheduler_type="reduce_lr_on_plateau", lr_scheduler_kwargs=plateau)
@@ -79,6 +94,9 @@ def test_a_plateau_is_moved_with_its_cuts(tmp_path):
     trainer = trained(llama(), args, eval_dataset=DATA[:2])
     assert trainer.optimizer.param_groups[0]["lr"] == 2.5e-3
     assert_same(interop.from_trainer(tmp_path / "checkpoint-8"), interop.from_trainer(trainer))
+    shutil.copy(tmp_path / "checkpoint-8/scheduler.pt", tmp_path / "checkpoint-4")
+    with pytest.raises(ValueError, match=r"seen 3 evaluations, not 1 and optimizer\.pt has other"):
+        interop.from_trainer(tmp_path / "checkpoint-4")
 
 
 def test_adafactor_keeps_its_float32_state_beside_bfloat16_weights(tmp_path):
@@ -190,7 +208,8 @@ def test_a_learnt_prompt(config, tmp_path):
 
     trainer = trained(model(), arguments(tmp_path))
     assert_same(
-        interop.from_trainer(tmp_path / "checkpoint-8", model()), interop.from_trainer(trainer)
+        interop.from_trainer(tmp_path / "checkpoint-8", model(), check_base=False),
+        interop.from_trainer(trainer),
     )
 
 
@@ -248,6 +267,10 @@ def test_steps_that_a_loss_scale_skipped(optim, tmp_path):
     assert f"schedule at {4 if 'fused' in optim else 1}" in repr(run)
     assert error(run, trainer, 4) < 1e-4
     assert_same(interop.from_trainer(tmp_path / "checkpoint-8"), interop.from_trainer(trainer))
+    for name in ("optimizer.pt", "scheduler.pt"):  # They lag by more than the scale explains.
+        shutil.copy(tmp_path / "checkpoint-4" / name, tmp_path / "checkpoint-8")
+    with pytest.raises(ValueError, match=r"at step 8 of 8, but optimizer\.pt is at step 1"):
+        interop.from_trainer(tmp_path / "checkpoint-8")
 
 
 @dataclasses.dataclass

@@ -13,7 +13,7 @@ import torch
 
 from optax_ext import interop
 
-from .trainers import arguments, assert_same, llama, trained
+from .trainers import arguments, assert_same, digest, llama, trained
 
 
 def train(folder):
@@ -45,5 +45,15 @@ def measure(folder):
     print(json.dumps([max(samples) - samples[0], sum(sizes), max(sizes)]))
 
 
+def attempt(*folders):
+    def outcome(folder, check_version):
+        try:
+            return digest(interop.from_trainer(folder, check_version=check_version))
+        except ValueError as error:
+            return str(error)
+
+    print(json.dumps([[outcome(x, True), outcome(x, False)] for x in folders]))
+
+
 if __name__ == "__main__":
-    {"train": train, "measure": measure}[sys.argv[1]](sys.argv[2])
+    {"train": train, "measure": measure, "attempt": attempt}[sys.argv[1]](*sys.argv[2:])

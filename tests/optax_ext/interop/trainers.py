@@ -1,5 +1,8 @@
 """Tiny models under the real Trainer, and a measure of how well a moved run follows it."""
 
+import warnings
+import zlib
+
 import jax
 import numpy as np
 import optax
@@ -8,6 +11,9 @@ import torch
 
 pytest.importorskip("accelerate")
 transformers = pytest.importorskip("transformers")
+with warnings.catch_warnings():  # The Trainer imports PEFT, which frowns on `make test-ports`.
+    warnings.filterwarnings("ignore", "Support for Transformers")
+    Trainer = transformers.Trainer
 
 SIZES = dict(vocab_size=23, hidden_size=16, intermediate_size=24, num_hidden_layers=2)
 SIZES |= dict(num_attention_heads=4, num_key_value_heads=2, initializer_range=0.2)
@@ -27,7 +33,7 @@ def arguments(folder, **options):
     return transformers.TrainingArguments(str(folder), **RECIPE | options)
 
 
-class Recorder(transformers.Trainer):
+class Recorder(Trainer):
     """Keeps each step's batches, its loss, and its gradients as they were before clipping."""
 
     def __init__(self, model, args, **options):
@@ -71,6 +77,21 @@ def error(run, trainer, start):
     return max(
         norm(x - ends[k]) / (norm(run.params[k] - ends[k]) + 1e-30) for k, x in params.items()
     )
+
+
+def save_for_resuming(trainer, progress, folder):
+    """As docs/move/trainer.md does."""
+    trainer.model.save_pretrained(folder, save_original_format=False)
+    torch.save(trainer.args, folder / "training_args.bin")
+    torch.save(trainer.optimizer.state_dict(), folder / "optimizer.pt")
+    torch.save(trainer.lr_scheduler.state_dict(), folder / "scheduler.pt")
+    progress.save_to_json(folder / "trainer_state.json")
+
+
+def digest(run):
+    """Of each weight together with its next update, whatever the leaves are called."""
+    updates, _ = jax.jit(run.tx.update)(run.params, run.opt_state, run.params)
+    return sorted(zlib.crc32(np.stack([x, updates[k]]).tobytes()) for k, x in run.params.items())
 
 
 def assert_same(run, other):
