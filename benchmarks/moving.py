@@ -47,7 +47,7 @@ def seconds(tensors: int, is_stacked: bool, has_muon: bool) -> list[float]:
         return result
 
     run = timed(interop.to_optax, model, optimizers, like=like, stack=stack)
-    timed(interop.to_torch, run.params, run.opt_state, model, optimizers, stack=stack)
+    timed(interop.to_torch, run.params, run.opt_state, model, optimizers, stack=stack, tx=run.tx)
     with tempfile.TemporaryDirectory() as folder:
         timed(run.save, folder)
         timed(optax_ext.load_run, folder, like)

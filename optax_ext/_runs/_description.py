@@ -86,7 +86,8 @@ def from_json(value: Any) -> Any:
     """The inverse of `to_json`, but that an `Arrangement` or a `Layout` is still to be built."""
     match value:
         case {"call": str(name), "args": list(args), "kwargs": dict(kwargs)}:
-            return Call(_function(name), tuple(from_json(args)), from_json({"dict": kwargs}))
+            call = Call(_function(name), tuple(from_json(args)), from_json({"dict": kwargs}))
+            return _with_rounding(call)
         case {"tuple": list(items)}:
             return tuple(from_json(items))
         case {"dict": dict(items)}:
@@ -100,6 +101,17 @@ def from_json(value: Any) -> Any:
         case list():
             return [from_json(x) for x in value]
     return value
+
+
+def _with_rounding(call: Call) -> Call:
+    """A run that was saved before our optimizers had `rounding` rounded to the nearest."""
+    rounding, nearest = {*_OPTIMIZERS, _parts.scheduled_xadam} - {sam}, {"rounding": "nearest"}
+    if call.function in rounding:
+        return dataclasses.replace(call, kwargs={**nearest, **call.kwargs})
+    if call.function in (_parts.on_own_clock, _parts.on_plateau) and call.args[0] in rounding:
+        factory, rate, options, last = call.args
+        return dataclasses.replace(call, args=(factory, rate, nearest | options, last))
+    return call
 
 
 def _function(name: str) -> Callable[..., Any]:

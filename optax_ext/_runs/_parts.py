@@ -18,7 +18,7 @@ from optax_ext._per_layer import layers_apart
 from optax_ext._rule import LeafDecays
 from optax_ext._scalars import Scalar, norm
 from optax_ext._xadam import xadam
-from optax_ext.torch_optim import clip_grad_norm, reduce_lr_on_plateau
+from optax_ext.torch_optim import clip_grad_norm, clip_grad_value, reduce_lr_on_plateau
 
 from ._arrangement import Arrangement
 
@@ -141,21 +141,54 @@ def clipped(tx: Transformation, limit: float) -> Transformation:
         grad_scale: Scalar = 1.0,
         **extra: Any,
     ) -> Any:
-        scale = 1 / jnp.maximum(1.0, shared_norm / grad_scale / limit)
-        grads = jax.tree.map(lambda g: scale * widen(jnp.asarray(g)), grads)
-        return tx.update(grads, state, params, **extra, grad_scale=grad_scale)
+        # The gradients are passed as they came, since their bits seed stochastic rounding.
+        divisor = jnp.maximum(grad_scale, shared_norm / limit)
+        return tx.update(grads, state, params, **extra, grad_scale=divisor)
 
     return Transformation(tx.init, update)
 
 
-def after_clipping(tx: Transformation, max_norm: float, paths: Sequence[str]) -> Transformation:
-    """`clip_grad_norm_` over the leaves that have gradients in PyTorch. It adds no state."""
-    clip = clip_grad_norm(max_norm)
+def after_clipping(
+    tx: Transformation, max_norm: float, paths: Sequence[str], by_value: bool = False
+) -> Transformation:
+    """`clip_grad_norm_` or `clip_grad_value_`, over the leaves that have gradients in PyTorch."""
+    clip = (clip_grad_value if by_value else clip_grad_norm)(max_norm)
 
     def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
         leaves = by_path(grads)
         leaves |= clip.update({path: leaves[path] for path in paths}, optax.EmptyState())[0]
         return tx.update(tree_of(leaves.values(), grads), state, params, **extra)
+
+    return Transformation(tx.init, update)
+
+
+def skipping_unused(
+    tx: Transformation, tensors: Sequence[Sequence[str]], waits: bool
+) -> Transformation:
+    """Skip a tensor whose leaves' gradients are all zero, as PyTorch skips a gradient of None.
+
+    If it `waits`, the optimizer's state and count stand still at a step that skips them all.
+    """
+
+    def held(is_used: jax.Array, new: Any, old: Any) -> Any:
+        if hasattr(new, "inner_state"):  # A schedule or a plateau goes on.
+            return new._replace(inner_state=held(is_used, new.inner_state, old.inner_state))
+        return jax.tree.map(functools.partial(jnp.where, is_used), new, old)
+
+    def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
+        leaves, used = by_path(grads), {}
+        for paths in tensors:
+            used |= dict.fromkeys(paths, jnp.array([jnp.any(leaves[x]) for x in paths]).any())
+
+        def masked(tree: PyTree) -> PyTree:
+            pairs = by_path(tree).items()
+            return tree_of([jnp.where(used[k], x, 0) if k in used else x for k, x in pairs], tree)
+
+        # With the weights at zero, no weight decay reaches the state.
+        updates, new = tx.update(grads, state, masked(params), **extra)
+        return masked(updates), held(
+            jnp.array([*used.values()]).any(), new, state
+        ) if waits else new
 
     return Transformation(tx.init, update)
 

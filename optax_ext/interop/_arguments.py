@@ -1,12 +1,14 @@
 """The optimizers and schedulers in the arguments, out of their lists and their wrappers."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from optax_ext._options import integer
+from optax_ext.torch_optim._curves import LAST_STEP
 
-_PACKAGES = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
+PACKAGES = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
 # For each class of theirs, the public attribute that holds what it wraps.
 _INSIDE = {
     "AcceleratedOptimizer": "optimizer",
@@ -24,43 +26,67 @@ class Pair(NamedTuple):
     steps_per_epoch: int | None  # The optimizer's steps for each of the scheduler's, if known.
 
 
+def step_count(name: str, value: Any, least: int) -> int | None:
+    """An argument that counts optimizer steps, if it was given."""
+    if value is None:
+        return None
+    if (isinstance(value, int) and value > LAST_STEP) or integer(name, value, least) > LAST_STEP:
+        raise ValueError(f"{name} must be at most {LAST_STEP}, where Optax's counts stop")
+    return int(value)
+
+
+def is_a(obj: Any, name: str) -> bool:
+    """`isinstance` for a class of accelerate or Lightning, without importing either."""
+    classes = (cls for cls in type(obj).__mro__ if cls.__name__ == name)
+    return any(cls.__module__.partition(".")[0] in PACKAGES for cls in classes)
+
+
+def listed(argument: Any) -> list[Any]:
+    if isinstance(argument, list | tuple):
+        return list(argument)
+    return [] if argument is None else [argument]
+
+
 def unwrapped(obj: Any) -> Any:
     """The object inside any wrappers of accelerate or Lightning. A list gives a list."""
     if isinstance(obj, list | tuple):
         return [unwrapped(item) for item in obj]
-    for cls in type(obj).__mro__:
-        if cls.__name__ in _INSIDE and cls.__module__.partition(".")[0] in _PACKAGES:
-            return unwrapped(getattr(obj, _INSIDE[cls.__name__]))
-    return obj
+    return next((unwrapped(getattr(obj, x)) for name, x in _INSIDE.items() if is_a(obj, name)), obj)
 
 
-def paired(optimizer: Any, scheduler: Any, steps_per_epoch: int | None) -> list[Pair]:
-    """Each optimizer with its scheduler, from the arguments of `to_optax` or `to_torch`."""
-    if steps_per_epoch is not None:
-        steps_per_epoch = integer("steps_per_epoch", steps_per_epoch, 1)
-    given = scheduler if isinstance(scheduler, list | tuple) else [scheduler]
-    configs = (x for x in given if type(x).__name__ == "LRSchedulerConfig")
-    periods = {id(unwrapped(x)): _lightning_period(x, steps_per_epoch) for x in configs}
-    pairs = _matched(unwrapped(optimizer), unwrapped(scheduler))
-    return [Pair(*pair, periods.get(id(pair[1]), steps_per_epoch)) for pair in pairs]
+def paired(
+    optimizer: Any, scheduler: Any, steps_per_epoch: int | None, configs: Sequence[Any]
+) -> list[Pair]:
+    """Each optimizer with its scheduler. `configs` are Lightning's records of the schedulers."""
+    for each in listed(scheduler):
+        if is_a(each, "AcceleratedScheduler") and each.step_with_optimizer:
+            processes = each.optimizers[0].accelerator_state.num_processes
+            if processes > 1 and not each.split_batches:
+                raise ValueError(
+                    f"accelerate steps the scheduler {processes} times at each call, once for each "
+                    "process, which has no twin; pass an Optax schedule as scheduler"
+                )
+    by_scheduler = {id(config.scheduler): config for config in configs}
+    pairs = _matched(unwrapped(optimizer), unwrapped(scheduler) if listed(scheduler) else None)
+    return [Pair(*x, _period(by_scheduler.get(id(x[1])), steps_per_epoch)) for x in pairs]
 
 
-def _lightning_period(config: Any, steps_per_epoch: int | None) -> int | None:
-    """Lightning's record of a scheduler says how often it is stepped."""
-    if isinstance(config.scheduler, ReduceLROnPlateau):
+def _period(config: Any, steps_per_epoch: int | None) -> int | None:
+    if config is None or isinstance(config.scheduler, ReduceLROnPlateau):
         return steps_per_epoch
-    by_hand = "If your own loop steps it, pass the scheduler without its config"
-    if config.interval == "epoch" and steps_per_epoch is None:
+    if config.interval == "step" and config.frequency == 1:
+        return 1
+    if config.interval == "step":
         raise ValueError(
-            f"Lightning steps the scheduler by epochs; pass steps_per_epoch. {by_hand}"
+            f"Lightning steps the scheduler once in {config.frequency} batches of each epoch, "
+            "which has no twin; pass an Optax schedule as scheduler"
         )
-    if config.interval == "step" and config.frequency != 1:
+    if steps_per_epoch is None:
         raise ValueError(
-            f"Lightning steps the scheduler once in {config.frequency} batches of each epoch. If "
-            "that is always the same number of optimizer steps, pass it as steps_per_epoch, and "
-            "the scheduler without its config"
+            "Lightning steps the scheduler by epochs; pass steps_per_epoch. If your own loop steps "
+            "it, pass the scheduler without its config"
         )
-    return steps_per_epoch * config.frequency if config.interval == "epoch" else 1
+    return step_count("steps_per_epoch * frequency", steps_per_epoch * config.frequency, 1)
 
 
 def _matched(optimizer: Any, scheduler: Any) -> list[tuple[Any, Any]]:
@@ -69,7 +95,7 @@ def _matched(optimizer: Any, scheduler: Any) -> list[tuple[Any, Any]]:
             return [(optimizer, scheduler)]
         optimizer = [optimizer]
     optimizers = optimizer or []
-    given = [] if scheduler is None else scheduler if isinstance(scheduler, list) else [scheduler]
+    given = listed(scheduler)
     if not all(x is None or hasattr(x, "optimizer") for x in given):  # Optax's go by position.
         if len(given) != len(optimizers):
             raise ValueError(

@@ -1,6 +1,9 @@
 """One leaf's trip between a tensor and a JAX array. It goes through NumPy, and keeps every bit."""
 
+import functools
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -17,6 +20,8 @@ DTYPES: dict[torch.dtype, np.dtype] = {
     torch.float64: np.dtype(np.float64),
 }
 _STORED = DTYPES | {torch.uint8: np.dtype(np.uint8)}  # State may also be 8-bit codes.
+# For a check, which runs too briefly to repay an optimizing compiler.
+quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 @dataclass(frozen=True)
@@ -61,9 +66,35 @@ def write_fault(tensor: Tensor) -> str | None:
     """Why a tensor that can be read cannot be written, if it cannot."""
     if tensor.is_inference() and not torch.is_inference_mode_enabled():
         return "was made in inference mode, and cannot be written; make the model outside it"
-    if any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)):
-        return "is expanded, so its entries share memory; clone it"
     return None
+
+
+def memory_faults(tensors: Mapping[str, Tensor]) -> Iterator[str]:
+    """Where a write to one entry changes another, which no two entries of JAX's leaves can do."""
+    spans = []
+    for name, x in tensors.items():
+        if not tensor_fault(x) and x.numel():
+            if any(size > 1 and not step for size, step in zip(x.shape, x.stride(), strict=True)):
+                yield f"{name} is expanded, so its entries share memory; clone it"
+            addresses = _addresses(x)
+            spans.append(
+                (str(x.device), *np.lib.array_utils.byte_bounds(addresses), name, addresses)
+            )
+    reaching: list[Any] = []  # The earlier tensors that end after this one begins.
+    for device, start, end, name, addresses in sorted(spans, key=lambda span: span[:2]):
+        reaching = [other for other in reaching if other[0] == device and other[1] > start]
+        for *_, first, theirs in reaching:
+            if np.shares_memory(theirs, addresses):  # Two columns of a matrix do not.
+                yield f"{first} and {name} share memory; tie them as one Parameter"
+        reaching.append((device, end, name, addresses))
+
+
+def _addresses(x: Tensor) -> np.ndarray:
+    """An array that lies where the tensor does. That may be on a GPU, so it must not be read."""
+    size = x.element_size()
+    where = dict(data=(x.data_ptr(), True), strides=tuple(size * step for step in x.stride()))
+    layout = dict(version=3, shape=tuple(x.shape), typestr=f"|V{size}", **where)
+    return np.asarray(SimpleNamespace(__array_interface__=layout))
 
 
 def array_fault(array: Any) -> str | None:

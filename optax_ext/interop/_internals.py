@@ -1,17 +1,49 @@
 """Every use of another library's private attributes. A new release of one may change these."""
 
 import copy
+import inspect
 from typing import Any
 
-from torch.optim import lr_scheduler
+from torch import nn
+from torch.optim import Optimizer, lr_scheduler
 
 
 def sam_is_mid_step(sam: Any) -> bool:
     return sam._origins is not None
 
 
-def has_step_hooks(optimizer: Any) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+def has_hooks(obj: Any) -> bool:
+    """Whether an optimizer has hooks on its step, or a module or a tensor on its gradient."""
+    if isinstance(obj, Optimizer):
+        shared: Any = inspect.getmodule(Optimizer)
+        own = obj._optimizer_step_pre_hooks, obj._optimizer_step_post_hooks
+        return any((*own, shared._global_optimizer_pre_hooks, shared._global_optimizer_post_hooks))
+    if isinstance(obj, nn.Module):
+        return bool(obj._backward_hooks or obj._backward_pre_hooks)
+    return bool(obj._backward_hooks or obj._post_accumulate_grad_hooks)
+
+
+def was_stepped(optimizer: Any) -> bool:
+    """A scheduler notes this on its optimizer. A checkpoint does not hold it."""
+    return getattr(optimizer, "_opt_called", False)
+
+
+def lightning_trainer(module: Any) -> Any:
+    """None where the public property would raise."""
+    return module._trainer
+
+
+def lightning_module(lightning_optimizer: Any) -> Any:
+    return getattr(lightning_optimizer._strategy, "lightning_module", None)
+
+
+def is_accumulating(trainer: Any) -> bool:
+    """Whether Lightning's latest batch has ended with no step of the optimizer."""
+    return trainer.fit_loop.epoch_loop._should_accumulate()
+
+
+def fabric_callbacks(fabric_optimizer: Any) -> list[Any]:
+    return fabric_optimizer._callbacks
 
 
 def without_hooks(optimizer: Any) -> dict[str, Any]:
@@ -68,7 +100,9 @@ def restart(scheduler: Any) -> None:
     """Put a scheduler back as its constructor left it. Its groups must be at their initial rate."""
     from_first = list(filter(ran_an_empty_stage, with_stages(scheduler)))
     for stage in with_stages(scheduler):
-        if not isinstance(stage, lr_scheduler.ChainedScheduler):
+        if isinstance(stage, lr_scheduler.SequentialLR):
+            stage.last_epoch = 0
+        elif not isinstance(stage, lr_scheduler.ChainedScheduler):
             stage.last_epoch, stage._step_count = -1, 1
         if isinstance(stage, lr_scheduler.CosineAnnealingWarmRestarts):
             stage.T_cur, stage.T_i, stage._step_count = 0, stage.T_0, 0
@@ -77,14 +111,13 @@ def restart(scheduler: Any) -> None:
 
 def _begin(scheduler: Any, from_first: list[Any]) -> None:
     if isinstance(scheduler, lr_scheduler.SequentialLR):
-        scheduler.last_epoch = 0
-        delattr(scheduler, "_step_count")
         skipped = 0 if scheduler in from_first else milestones(scheduler).count(0)
-        first = [stages(scheduler)[skipped]]
-    elif not (first := stages(scheduler)):
+        stages(scheduler)[skipped]._initial_step()  # That puts an inner SequentialLR a step ahead.
+    elif not stages(scheduler):
         return scheduler._initial_step()
-    for stage in first:
-        _begin(stage, from_first)
+    else:
+        for stage in stages(scheduler):
+            _begin(stage, from_first)
     note_rates(scheduler)
 
 

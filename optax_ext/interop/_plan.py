@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from torch.optim import Optimizer
 
 from optax_ext._wording import some
+from optax_ext.torch_optim._curves import LAST_STEP
 
 from . import _internals
 from ._arguments import Pair
@@ -19,10 +20,9 @@ from ._recognition import recognize
 from ._schedulers import SchedulerAdapter, adapt_scheduler
 
 _SAM, _SAM_OPTIONS = "torch_ref.SAM", ("rho", "sam_rho", "adaptive")
-_REMEDY = "use a class from torch.optim or torch_ref, and load this one's state_dict into it"
-RANDOM_BITS = (
-    "The weights are rounded to bfloat16 at random, and the two frameworks draw different bits. "
-    "So the run goes on with the same steps on average, and not with the very same."
+_REMEDY = (
+    "if a class of torch.optim or torch_ref takes the same steps, make one with the same groups "
+    "and options, give it this one's state with new.state.update(old.state), and pass that"
 )
 
 
@@ -58,24 +58,19 @@ class OptimizerPlan(NamedTuple):
         optimizer = copy_optimizer(self.optimizer, [[] for _ in self.members])
         return self._replace(optimizer=optimizer, scheduler=self.scheduler.copied_to(optimizer))
 
-    def doubts(self) -> Iterable[str]:
-        """What may be part of this run, and is not moved to Optax."""
-        if any(map(_internals.has_step_hooks, (self.optimizer, self.adapter.optimizer))):
-            yield "The optimizer has step hooks, which are not moved. Port any that change a step."
-        if self.adapter.rounds_at_random():
-            yield RANDOM_BITS
-        rates = {plain(group["lr"]) or 0 for group in self.optimizer.param_groups}
-        first = plain(self.optimizer.defaults["lr"]) or 0  # An Adafactor may have none.
-        if (
-            self.scheduler.scheduler is None
-            and len(rates) == 1
-            and 0 < (rate := rates.pop()) < first * (1 - 1e-6)  # It may be held in float32.
-        ):
-            yield (
-                f"The rate is {rate:.6g}, below the {first:.6g} that the optimizer was made with, "
-                "and will stay constant. If ReduceLROnPlateau sets it, pass that as scheduler; if "
-                "your loop does, pass an Optax schedule."
-            )
+    def keeps_state(self) -> bool:
+        """Plain SGD keeps none, so nothing shows whether it has taken a step."""
+        slots = (self.adapter.slots(x[0].as_is(), group) for _, group, x in self.moving_groups())
+        return any(slots)
+
+    def unused(self) -> set[str]:
+        """The parameters that PyTorch is seen to skip, since they get no gradient."""
+        links = [(x, group) for _, group, members in self.moving_groups() for x in members]
+        stepped = {x.name for x, _ in links if self.adapter.has_stepped(x.tensor)}
+        stateful = {x.name for x, group in links if self.adapter.slots(x.as_is(), group)}
+        unused = stateful - stepped if stepped else set()
+        without = {x.name for x, _ in links if x.tensor.grad is None}
+        return unused | without if len(without) < len(links) else unused
 
 
 def make_plans(
@@ -83,6 +78,7 @@ def make_plans(
     optimizers: Sequence[Pair],
     problems: Problems,
     total_steps: int | None = None,
+    check_rates: bool = True,
 ) -> list[OptimizerPlan]:
     """An optimizer that cannot be moved is left out, and is a problem."""
     plans, seen = [], set[int]()
@@ -91,7 +87,7 @@ def make_plans(
             found = type(optimizer).__name__
             raise TypeError(f"optimizer must be a torch.optim.Optimizer, got a {found}")
         members = _members(mapping, optimizer, seen, problems)
-        schedule = adapt_scheduler(optimizer, scheduler, steps_per_epoch, total_steps)
+        schedule = adapt_scheduler(optimizer, scheduler, steps_per_epoch, total_steps, check_rates)
         problems.extend(schedule.faults())
         name, sam = recognize(optimizer, [*ADAPTERS, _SAM], _remedy(optimizer), problems), None
         base = optimizer
@@ -101,6 +97,12 @@ def make_plans(
             name = recognize(base, ADAPTERS, _remedy(base), problems)
         if name is not None:
             adapter = replace(ADAPTERS[name], optimizer=base)
+            if missing := adapter.missing_options():
+                problems.append(
+                    f"the groups of {name} lack {some(missing)}, so they were loaded from another "
+                    f"class; {_REMEDY}"
+                )
+                continue
             problems.extend(adapter.faults())
             if unknown := [k for k in adapter.unknown_options() if not (sam and k in _SAM_OPTIONS)]:
                 problems.append(f"{name} has {some(unknown)}, an option that is not known here")
@@ -109,6 +111,8 @@ def make_plans(
                     optimizer, adapter, schedule, sam, mapping.params, members, mapping.stacks
                 )
             )
+            if plans[-1].step_count() > LAST_STEP:
+                problems.append(f"{name} is past step {LAST_STEP}, where Optax's counts stop")
             problems.extend(_summed_biases(mapping, plans[-1]))
             if sam or adapter.spans_tensors():
                 check_none_ignored(mapping, plans[-1], "SAM" if sam else name, problems)

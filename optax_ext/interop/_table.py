@@ -36,6 +36,8 @@ def table(
             lines.append(f"All inside sam(rho={sam['rho']}, adaptive={sam['adaptive']})")
         if optimizer.plan.adapter.rounds_at_random():
             lines.append("All inside stochastic_rounding, whose random bits are not PyTorch's")
+    if unused := [x.name for each in optimizers for merged in each.groups for x in merged.unused]:
+        lines.append(f"Skipped while their gradient is zero, as in PyTorch: {some(unused)}.")
     if not optimizers:
         lines.append("Only the weights were moved.")
     if summed := [link.name for link in mapping.summed()]:
@@ -105,7 +107,7 @@ def _describe(
     rate = merged.curves.rate if adapter.reads_rate(options) else None
     notes = [str(Call(adapter.factory_for(options), (rate,), options))]
     notes += ["decay as above"] * merged.has_uneven_decay
-    if "step" in adapter.scalars:
+    if adapter.counts_steps():
         notes.append(f"step {merged.count}")
     if timing.position is not None:
         notes.append(f"schedule at {timing.position // timing.period}{timing.cadence}")

@@ -7,19 +7,18 @@ import jax
 from torch import nn
 from torch.optim import Optimizer
 
-from optax_ext._epochs import remembering_epochs
 from optax_ext._leaves import PyTree
-from optax_ext._options import flag, integer
+from optax_ext._options import flag, number
 from optax_ext._runs import Run
-from optax_ext._runs._call import Call
 from optax_ext._stacks import Stack
 
-from ._arguments import paired, unwrapped
+from ._arguments import step_count, unwrapped
+from ._loop import Loop, hook_faults, read_loop
 from ._mapping import Ignore, Layouts, Rename, map_model
 from ._optax_side._filling import check_placement, check_state, copy_leaves, fill_run_state
 from ._optax_side._merging import MergedOptimizer, merge_groups
 from ._optax_side._transformation import describe, whole_stacks
-from ._plan import check_none_ignored, make_plans
+from ._plan import OptimizerPlan, check_none_ignored, make_plans
 from ._problems import Problems
 from ._table import table
 from ._trial import try_to_optax
@@ -39,6 +38,9 @@ def to_optax(
     steps_per_epoch: int | None = None,
     total_steps: int | None = None,
     step: int | None = None,
+    max_grad_norm: float | None = None,
+    check_hooks: bool = True,
+    check_rates: bool = True,
     trial: bool = True,
 ) -> Run:
     """Copy a PyTorch run into Optax, to go on with the same steps. The arguments are not changed.
@@ -60,11 +62,19 @@ def to_optax(
         stack: For layers that are stacked for `scan`: maps the end of a `ModuleList`'s name to
             the axis that its modules lie along in the leaves.
         ignore: What to leave out: some runs of dotted parts of names, or a function of a name.
-        buffers: As `like`, for BatchNorm's statistics and other buffers.
-        steps_per_epoch: For a scheduler that is stepped once in this many optimizer steps.
+        buffers: As `like`, for BatchNorm's statistics and other buffers. Running statistics that
+            `like` lacks need it, or {} to be left behind.
+        steps_per_epoch: The optimizer steps for each step of the scheduler, which is 1 if it
+            follows every step. It is needed unless the counts or a Lightning Trainer show it.
         total_steps: The length of the whole run in optimizer steps, for a scheduler with no twin.
             It is sampled up to there, and its last rate is held after that.
         step: The schedule's position in optimizer steps, where PyTorch does not record it.
+        max_grad_norm: The norm to which your loop clips the gradients of the optimizers'
+            parameters, or 0 for none. By default an attached Lightning Trainer's clipping.
+        check_hooks: Refuse hooks on the steps or the gradients, which cannot be moved. False says
+            that they change no step, or that your JAX loop does the same.
+        check_rates: Refuse rates that something other than `scheduler` has set. False says that
+            nothing else will change them from here on.
         trial: Before returning, take a few steps in both frameworks on small stand-ins for the
             parameters, and refuse the move if they differ.
 
@@ -94,6 +104,9 @@ def to_optax(
         steps_per_epoch=steps_per_epoch,
         total_steps=total_steps,
         step=step,
+        max_grad_norm=max_grad_norm,
+        check_hooks=check_hooks,
+        check_rates=check_rates,
         trial=trial,
     )
 
@@ -112,69 +125,86 @@ def move(
     steps_per_epoch: int | None = None,
     total_steps: int | None = None,
     step: int | None = None,
-    trial: bool = True,
     max_grad_norm: float | None = None,
-    accumulation_steps: int = 1,
+    check_hooks: bool = True,
+    check_rates: bool = True,
+    trial: bool = True,
+    accumulation_steps: int | None = None,
     remarks: Sequence[str] = (),
 ) -> Run:
-    """`to_optax`, for a caller that also knows how the training loop clips and accumulates."""
-    problems, step = Problems(), None if step is None else integer("step", step, 0)
-    mapping = map_model(
-        unwrapped(model), like, buffers, rename, layouts, problems, stack=stack, ignore=ignore
-    )
+    """`to_optax`, for a caller that also knows how the training loop accumulates."""
+    problems, step, model = Problems(), step_count("step", step, 0), unwrapped(model)
+    if max_grad_norm is not None:
+        max_grad_norm = float(number("max_grad_norm", max_grad_norm, "[0, inf]"))
+    mapping = map_model(model, like, buffers, rename, layouts, problems, stack=stack, ignore=ignore)
+    problems.extend(mapping.statistics_left(buffers))
     problems.extend(mapping.losses())
     check_placement(like, mapping.params, problems)
     check_placement(buffers, mapping.buffers, problems)
-    optimizers = []
-    plans = make_plans(
-        mapping, paired(optimizer, scheduler, steps_per_epoch), problems, total_steps
-    )
-    counts = {plan.step_count() for plan in plans if "step" in plan.adapter.scalars}
+    loop = read_loop(model, optimizer, scheduler)
+    if accumulation_steps is not None:
+        loop = Loop(accumulation_steps=accumulation_steps)
+    problems.extend(loop.faults)
+    limit, by_value = clipping = loop.clipping(max_grad_norm, problems)
+    pairs = loop.pairs(optimizer, scheduler, steps_per_epoch)
+    plans, optimizers = make_plans(mapping, pairs, problems, total_steps, check_rates), []
+    if flag("check_hooks", check_hooks):
+        problems.extend(hook_faults(model, plans, loop))
     for plan in plans:
-        count, is_counted = plan.step_count(), "step" in plan.adapter.scalars
-        epoch = getattr(plan.scheduler.scheduler, "last_epoch", None)
-        if count and not is_counted and epoch in counts:  # Another optimizer vouches for it.
-            count, is_counted = epoch, True
-        timing = plan.scheduler.timing(count, is_counted, step, problems)
+        timing = plan.scheduler.timing(*_count(plan, plans, loop), step, problems)
         optimizers.append(merge_groups(plan, timing, problems))
         check_state(plan.adapter, optimizers[-1].groups, problems)
-        if max_grad_norm is not None:
+        if limit and plan.sam:
+            problems.append("SAM takes two gradients; pass max_grad_norm=0 and clip in your loop")
+        elif limit and not by_value:
             check_none_ignored(mapping, plan, "clipping", problems)
-        problems.doubts.extend(plan.doubts())
     stacks, call = mapping.stacks, None
     whole = whole_stacks(optimizers, stacks, problems)
     if optimizers:
-        call = describe(optimizers, mapping.params, stacks, whole, max_grad_norm, problems)
-    if any(x.timing.position is not None and x.timing.period > 1 for x in optimizers):
-        call = Call(remembering_epochs, (call, int(steps_per_epoch or 1)))
+        call = describe(optimizers, mapping.params, stacks, whole, clipping, problems)
     if flag("trial", trial) and not problems:
         for each in optimizers:
             try_to_optax(each.plan, each.timing, problems)
     problems.refuse()
-    problems.warn(stacklevel=4)
 
     params, tx = copy_leaves(mapping.params, like, stacks), call and call.build()
     # Compiled, `init` makes nothing but the state, and shards it like the parameters.
     state = tx and fill_run_state(jax.jit(tx.init)(params), optimizers, whole)
-    notes = [f"Gradients are first clipped to a norm of {max_grad_norm}."] * bool(max_grad_norm)
-    if accumulation_steps > 1:
+    notes = []
+    if limit and optimizers:
         notes.append(
-            f"Each step took {accumulation_steps} batches. tx takes a whole step at each call, so "
-            "accumulate in your loop."
+            f"Gradients are first clipped to a {'value' if by_value else 'norm'} of {limit}."
+        )
+    if loop.accumulation_steps > 1:
+        notes.append(
+            f"Each step took {loop.accumulation_steps} batches. tx takes a whole step at each "
+            "call, so accumulate in your loop."
         )
     return Run(
         params=params,
         tx=tx,
         opt_state=state,
         buffers=copy_leaves(mapping.buffers, buffers, stacks),
-        step=max(map(_steps_taken, optimizers), default=0) or step or 0,
-        accumulation_steps=accumulation_steps,
+        step=max(map(_steps_taken, optimizers), default=0) or step or loop.steps or 0,
+        accumulation_steps=loop.accumulation_steps,
         _table=table(mapping, optimizers, whole, [*notes, *remarks]),
         _described=(tx, call),
     )
 
 
+def _count(plan: OptimizerPlan, plans: list[OptimizerPlan], loop: Loop) -> tuple[int | None, bool]:
+    """The first two arguments of `SchedulerAdapter.locate`."""
+    own = plan.step_count() if plan.keeps_state() else None
+    if plan.adapter.counts_steps():
+        return plan.step_count(), True
+    # The optimizers of one run step together, so another that counts, or the loop, speaks for it.
+    known = {x.step_count() for x in plans if x.adapter.counts_steps()} | {loop.steps} - {None}
+    if len(known) == 1 and own in (None, int(known != {0})):
+        return known.pop(), True
+    return own, False
+
+
 def _steps_taken(optimizer: MergedOptimizer) -> int:
     plan, groups, timing = optimizer
-    is_counted = "step" in plan.adapter.scalars and plan.step_count()
+    is_counted = plan.adapter.counts_steps() and plan.step_count()
     return max(merged.count for merged in groups) if is_counted else timing.position or 0

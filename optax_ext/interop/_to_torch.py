@@ -13,12 +13,13 @@ from optax_ext._options import flag, transformation
 from optax_ext._runs._trees import only_weights
 from optax_ext._stacks import Stack
 
-from ._arguments import paired, unwrapped
+from ._arguments import unwrapped
+from ._loop import hook_faults, read_loop
 from ._mapping import Ignore, Layouts, Rename, map_model
-from ._optax_side._held_options import check_held_options, held_steps_per_epoch, shows_a_schedule
 from ._optax_side._state_search import FoundState, find_states
-from ._plan import RANDOM_BITS, OptimizerPlan, make_plans
+from ._plan import OptimizerPlan, make_plans
 from ._problems import Problems
+from ._schedulers import CADENCE, TorchScheduler
 from ._trial import try_to_torch, try_transformation
 from ._writing import ParamState, plan_copies, plan_states, write_states
 
@@ -38,13 +39,14 @@ def to_torch(
     steps_per_epoch: int | None = None,
     total_steps: int | None = None,
     tx: Any = None,
+    check_hooks: bool = True,
+    check_rates: bool = True,
     trial: bool = True,
 ) -> None:
     """Write an Optax run into a PyTorch model, optimizer and scheduler, new or used.
 
-    Everything is checked before anything is written. An Optax state holds few of its
-    hyperparameters, so give the optimizer and the scheduler the same ones, and pass `tx` to have
-    that checked.
+    Everything is checked before anything is written. The optimizer and the scheduler must have
+    been made with the hyperparameters of `tx`, and the move is refused if they take other steps.
 
     Args:
         params: NNX state, Linen parameters, an Equinox module, or a dict by PyTorch's names in
@@ -59,11 +61,14 @@ def to_torch(
         layouts: As for `to_optax`.
         stack: As for `to_optax`.
         ignore: As for `to_optax`. What it names is left as it is.
-        buffers: BatchNorm's statistics and any other buffers, as a tree like `params`.
-        steps_per_epoch: As for `to_optax`. A state that came from there remembers it.
+        buffers: BatchNorm's statistics and any other buffers, as a tree like `params`. A model
+            with running statistics that are not in `params` needs it, or {} to keep its own.
+        steps_per_epoch: As for `to_optax`. By default 1, which the trial of `tx` confirms.
         total_steps: As for `to_optax`. The trial of `tx` compares no later step.
-        tx: The transformation that `opt_state` belongs to. The trial compares its formula,
-            hyperparameters and schedule with the optimizer's.
+        tx: The transformation that `opt_state` belongs to, which is required with one. The trial
+            compares its formula, hyperparameters, schedule and rounding with the optimizer's.
+        check_hooks: As for `to_optax`.
+        check_rates: As for `to_optax`.
         trial: As for `to_optax`.
 
     Raises:
@@ -81,41 +86,37 @@ def to_torch(
     """
     if params is None:
         raise TypeError("params must be a tree of arrays, got None")
-    trial = flag("trial", trial)
-    tx = transformation("tx", tx) if trial and tx is not None else None
-    problems, buffer_tree, params = (
-        Problems(),
-        {} if buffers is None else buffers,
-        only_weights(params),
-    )
+    problems, trial, params = Problems(), flag("trial", trial), only_weights(params)
+    if tx is not None:
+        tx = transformation("tx", tx)
+    elif opt_state is not None:
+        problems.append(
+            "a state does not show its formula, hyperparameters or schedule; pass tx, the "
+            "transformation that opt_state belongs to"
+        )
+    model, buffer_tree = unwrapped(model), {} if buffers is None else buffers
     mapping = map_model(
-        unwrapped(model), params, buffer_tree, rename, layouts, problems, stack=stack, ignore=ignore
+        model, params, buffer_tree, rename, layouts, problems, stack=stack, ignore=ignore
     )
-    if buffers is None:
-        mapping.doubt_statistics(problems)
+    problems.extend(mapping.statistics_left(buffers))
     copies = plan_copies(mapping.params, params, mapping.stacks, problems)
     copies += plan_copies(mapping.buffers, buffers, mapping.stacks, problems)
-    steps_per_epoch = held_steps_per_epoch(opt_state, steps_per_epoch, problems)
-    optimizers = paired(optimizer, scheduler, steps_per_epoch)
+    loop = read_loop(model, optimizer, scheduler)
+    optimizers = loop.pairs(optimizer, scheduler, steps_per_epoch)
     if not optimizers and opt_state is not None:
         problems.append(
             "there is no optimizer to receive opt_state. A new Trainer has none until "
             "create_optimizer_and_scheduler. To write the weights alone, pass None as opt_state"
         )
-    plans = make_plans(mapping, optimizers, problems, total_steps)
-    shares = [_share(plan, opt_state, tx is not None, problems) for plan in plans]
-    is_constant = plans and all(pair.scheduler is None for pair in optimizers)
-    if is_constant and tx is None and shows_a_schedule(opt_state):
-        problems.doubts.append(
-            "opt_state followed a schedule, but no scheduler was passed, so the optimizer keeps "
-            "the rate that it has."
-        )
+    plans = make_plans(mapping, optimizers, problems, total_steps, check_rates)
+    if flag("check_hooks", check_hooks):
+        problems.extend(hook_faults(model, plans, loop))
+    shares = [_share(plan, opt_state, problems) for plan in plans]
     problems.refuse()
 
     for share in shares:
-        _check(share, params, opt_state, tx, trial, problems)
+        _check(share, params, opt_state, tx if trial else None, problems)
     problems.refuse()
-    problems.warn()
 
     for share in shares:
         share.plan.scheduler.seek(share.position)
@@ -135,13 +136,12 @@ class _Share(NamedTuple):
     position: int
 
 
-def _share(plan: OptimizerPlan, opt_state: PyTree, has_tx: bool, problems: Problems) -> _Share:
-    found = find_states(opt_state, plan, has_tx, problems)
+def _share(plan: OptimizerPlan, opt_state: PyTree, problems: Problems) -> _Share:
+    found = find_states(opt_state, plan, problems)
     positions = sorted({int(each.position) for each in found})
     if plan.scheduler.has_position() and len(positions) > 1:
         problems.append(f"the schedules in opt_state are at different positions, {positions}")
     states = plan_states(plan, found, problems) if found else []
-    _check_rounding(plan, states, problems)
     if found:
         plateaus = {
             index: [each.plateau for each in _of_group(index, group, found, states)]
@@ -149,25 +149,6 @@ def _share(plan: OptimizerPlan, opt_state: PyTree, has_tx: bool, problems: Probl
         }
         plan = plan._replace(scheduler=plan.scheduler.following(plateaus, problems))
     return _Share(plan, found, states, min(positions, default=0))
-
-
-def _check_rounding(plan: OptimizerPlan, states: list[ParamState], problems: Problems) -> None:
-    """Both sides must round bfloat16 weights at random, or neither."""
-    theirs = {x.found.rounds_at_random for x in states if x.param.dtype == torch.bfloat16}
-    if not plan.adapter.rounds_at_random():
-        if True in theirs:
-            problems.append(
-                "opt_state rounds its weights at random, and the optimizer would lose the steps "
-                "that are too small for bfloat16. Use one of torchao's with bf16_stochastic_round="
-                "True; or to go on without that, pass the inner_state of stochastic_rounding"
-            )
-    elif False in theirs:
-        problems.doubts.append(
-            "The optimizer has bf16_stochastic_round=True, but opt_state is not from "
-            "stochastic_rounding, so the weights will be rounded in another way from here on."
-        )
-    else:
-        problems.doubts.append(RANDOM_BITS)
 
 
 def _of_group(
@@ -179,16 +160,20 @@ def _of_group(
     return [*owned.values()] or labelled or found
 
 
-def _check(
-    share: _Share, params: PyTree, opt_state: PyTree, tx: Any, trial: bool, problems: Problems
-) -> None:
-    """The checks that need the scheduler at the run's position. They share one replay of it."""
-    plan, ahead = share.plan, share.plan.with_copied_groups()
-    recent_groups = ahead.scheduler.rehearse(share.position, problems)
-    if not problems:
-        owners = [(state.group, state.found) for state in share.states]
-        check_held_options(plan, opt_state if tx is None else None, owners, recent_groups, problems)
-    if trial and not problems:
+def _check(share: _Share, params: PyTree, opt_state: PyTree, tx: Any, problems: Problems) -> None:
+    """The checks that need a copy of the scheduler at the run's position. With `tx`, the trials."""
+    ahead = share.plan.with_copied_groups()
+    scheduler = ahead.scheduler
+    if tx is None and isinstance(scheduler, TorchScheduler) and scheduler.steps_per_epoch is None:
+        return problems.append(f"without a trial, {CADENCE}")
+    try:
+        scheduler.seek(share.position)
+    except Exception as error:  # A scheduler may run the user's code.
+        problems.append(
+            f"the scheduler cannot go to {share.position // scheduler.period}: {error}"
+            + ("" if scheduler.steps_per_epoch else ". If it goes by epochs, pass steps_per_epoch")
+        )
+    if tx is not None and not problems:
         try_to_torch(ahead, problems)
     if tx is not None and not problems:
         try_transformation(ahead, tx, params, opt_state, share.position, problems)

@@ -1,6 +1,7 @@
 """Planning, with every check, what is to be written into PyTorch's objects; then writing it."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,6 +80,7 @@ def plan_states(
             frozen += [link.name] if own else []
         elif len(own) == 1 and not tensor_fault(link.tensor):
             slots = _slots(adapter, group, *own[0], problems)
+            problems.extend(_other_options(adapter, group, own[0][0]))
             states.append(ParamState(link.tensor, group, own[0][0], slots))
         elif own or adapter.slots(link.as_is(), group):
             problems.append(f"{link.name} must have one state in opt_state, got {len(own)}")
@@ -91,6 +93,13 @@ def plan_states(
         if not len(pairs) == len({g for g, _ in pairs}) == len({f for _, f in pairs}):
             problems.append("each group has its own norm, but opt_state is divided differently")
     return states
+
+
+def _other_options(adapter: Adapter, group: Group, found: FoundState) -> Iterator[str]:
+    """Sophia's state holds its b2, which enters no step of the trial."""
+    for name, held in adapter.held_options(found.state).items():
+        if not math.isclose(held, own := adapter.options(group)[name], rel_tol=1e-6):
+            yield f"opt_state holds {name}={held:.6g}, but the optimizer has {own}"
 
 
 def _slots(

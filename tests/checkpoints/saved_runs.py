@@ -2,7 +2,6 @@
 
 import io
 import tempfile
-import warnings
 import zipfile
 from pathlib import Path
 
@@ -53,7 +52,13 @@ def _several():
     for part, *objects in zip((a, b, c, d), optimizers, schedulers, strict=True):
         small.train(part, objects[0], None if part is b else objects[1], BEFORE)
     like = small.shapes(layers=dict(kernel=(5, 3, 4), bias=(5, 4))) | {"head": small.like(3, 4)}
-    options = dict(stack={"layers": 0}, total_steps=20, max_grad_norm=1.0, accumulation_steps=2)
+    options = dict(
+        stack={"layers": 0},
+        total_steps=20,
+        steps_per_epoch=1,
+        max_grad_norm=1.0,
+        accumulation_steps=2,
+    )
     return move(model, optimizers, scheduler=schedulers, like=like, **options)
 
 
@@ -80,8 +85,15 @@ def _eight_bit():
     optimizer = AdamW8bit(model.parameters(), bf16_stochastic_round=True)
     with torch.compiler.set_stance("force_eager"):
         small.train(model, optimizer, None, BEFORE)
-    with warnings.catch_warnings(action="ignore"):  # Of the random bits, which differ.
-        return interop.to_optax(model, optimizer, like=small.like(128, 32))
+    return interop.to_optax(model, optimizer, like=small.like(128, 32))
+
+
+def _unused():
+    """The second layer has had no gradient."""
+    model = _model(2)
+    optimizer = optim.AdamW(model.parameters(), 0.01)
+    small.train(model.layers[0], optimizer, None, BEFORE)
+    return interop.to_optax(model, optimizer)
 
 
 CASES = {
@@ -89,6 +101,7 @@ CASES = {
     "sam_by_epoch": _sam_by_epoch,
     "packed": _packed,
     "eight_bit": _eight_bit,
+    "unused": _unused,
 }
 
 

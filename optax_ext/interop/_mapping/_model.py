@@ -12,7 +12,7 @@ from optax_ext._runs._trees import only_weights
 from optax_ext._stacks import Stack, checked_stack
 from optax_ext._wording import some
 
-from .._arrays import tensor_fault
+from .._arrays import memory_faults, tensor_fault
 from .._problems import Problems
 from ._links import Link
 from ._matching import Matcher
@@ -28,14 +28,15 @@ class ModelMapping(NamedTuple):
     stacks: Stacks
     ignored: set[str]  # The names that the user has left out.
 
-    def doubt_statistics(self, problems: Problems) -> None:
-        """Note the buffers that training changes, and that this mapping leaves behind."""
-        known = {link.name for link in self.buffers} | self.ignored
+    def statistics_left(self, buffers: PyTree) -> Iterator[str]:
+        """The buffers that training changes, and no leaf stands for. `buffers={}` allows them."""
+        known = {link.name for link in (*self.params, *self.buffers)} | self.ignored
         found = (tied[0] for tied in places(self.model, "named_buffers", {}))
-        if names := [x.name for x in found if x.is_statistic and x.name not in known]:
-            problems.doubts.append(
-                f"{some(names)} are not moved. Pass Flax's batch statistics as buffers, or "
-                "buffers={} to leave them."
+        names = [x.name for x in found if x.is_statistic and x.name not in known]
+        if names and (buffers is None or by_path(buffers)):
+            yield (
+                f"{some(names)} would not be moved. Pass the tree of JAX's running statistics as "
+                "buffers, or buffers={} to leave them all behind, or name them in ignore"
             )
 
     def summed(self) -> list[Link]:
@@ -93,7 +94,6 @@ def map_model(
         problems.append(f"{given} to the leaves of like, but like is None")
     ignored = ignored_names(ignore, {place.name: place.stem for place in every}, problems)
     weights, others = (_without(ignored, tensors) for tensors in (weights, others))
-    _check_storage(weights, problems)
 
     def link(tensors: list[Tied], tree: PyTree, needed: Callable[[Tied], bool]) -> list[Link]:
         if tree is None:
@@ -116,24 +116,13 @@ def map_model(
     for each in (*links, *buffer_links):
         if fault := tensor_fault(each.tensor):
             problems.append(f"{each.name} {fault}")
-    mapping = ModelMapping(model, links, buffer_links, stacks, ignored)
-    if buffers is None or by_path(buffers):
-        mapping.doubt_statistics(problems)
-    return mapping
+    problems.extend(memory_faults({x.name: x.tensor for x in (*links, *buffer_links)}))
+    return ModelMapping(model, links, buffer_links, stacks, ignored)
 
 
 def _without(names: set[str], tensors: list[Tied]) -> list[Tied]:
     """A tied tensor stays for as long as it has one name left."""
     return [kept for tied in tensors if (kept := [x for x in tied if x.name not in names])]
-
-
-def _check_storage(weights: list[Tied], problems: Problems) -> None:
-    seen: dict[Any, str] = {}
-    for name, tensor, *_ in (tied[0] for tied in weights):
-        if not tensor_fault(tensor) and tensor.numel():
-            first = seen.setdefault((tensor.device, tensor.data_ptr()), name)
-            if first != name:
-                problems.append(f"{first} and {name} share memory; tie them as one Parameter")
 
 
 def _by_name(tied: Tied) -> Link:

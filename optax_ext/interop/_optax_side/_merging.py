@@ -27,6 +27,8 @@ class MergedGroup:
     links: list[Link] = field(default_factory=list)
     decays: dict[str, float] = field(default_factory=dict)  # By name, for those that decay.
     in_layout: bool = False
+    unused: list[Link] = field(default_factory=list)  # Skipped while their gradient is zero.
+    waits: bool = False  # None of its parameters has had a gradient, so its count stays at 0.
 
     @property
     def has_uneven_decay(self) -> bool:
@@ -52,35 +54,50 @@ def merge_groups(plan: OptimizerPlan, timing: Timing, problems: Problems) -> Mer
     dtypes = {link.tensor.dtype for links in plan.members for link in links}
     is_widened = adapter.one_estimate and len(dtypes) > 1  # It is one state for mixed dtypes.
     result: list[MergedGroup] = []
+    unused, has_begun = plan.unused(), plan.step_count() > 0
     for index, group, links in plan.moving_groups():
         curves, options = timing.curves[index], adapter.options(group)
         if curves.momentum:
             options["b1" if "b1" in options else "momentum"] = curves.momentum
         decay, by_steps = options.pop("weight_decay"), defaultdict(list)
-        for link in links:
+        # Where the count enters the formula, those that have taken no step get one of their own.
+        can_wait = has_begun and adapter.count_matters(options) and not adapter.norm_per_group
+        waiting = [
+            x for x in links if can_wait and x.name in unused and not adapter.steps(x.tensor)
+        ]
+        others = [link for link in links if link not in waiting]
+        for link in others:
             by_steps[adapter.steps(link.tensor)].append(link.name)
         if len(by_steps) > 1 and adapter.count_matters(options):
             problems.append(_uneven(index, by_steps))
-        count = most if adapter.count_is_position else max(by_steps)
         # Where the optimizer has no state, only its label shows whose rate a plateau holds.
         is_apart = adapter.norm_per_group or (curves.plateau and not adapter.slots(links[0], group))
         common = options | {
             "lr": curves.rate,
             "min_lr": curves.plateau and curves.plateau["min_lr"],
-            "step": max(by_steps) if adapter.count_matters(options) else count,
             "group": index if is_apart else None,
         }
-        for link in links:
+        for link in (*others, *waiting):
+            waits = link in waiting
+            steps = 0 if waits else max(by_steps)
+            count = most if adapter.count_is_position else steps
             narrow = {"state_dtype": None if is_widened else adapter.state_dtype(link)}
+            traits = common | narrow | {"step": steps if adapter.count_matters(options) else count}
             shared = None if adapter.one_estimate else decay  # That gives each leaf its own.
-            merged = next((each for each in result if each.admits(common | narrow, shared)), None)
+            merged = next((each for each in result if each.admits(traits, shared)), None)
             if merged is None:
-                taken = any(each.label == f"group{index}" for each in result)
-                stored = narrow["state_dtype"] or plain(link.tensor.dtype)
-                label = f"group{index}_{stored}" if taken else f"group{index}"
+                label, taken = f"group{index}", {each.label for each in result}
+                if waits and label in taken:
+                    label += "_unused"
+                if label in taken:
+                    label += f"_{narrow['state_dtype'] or plain(link.tensor.dtype)}"
                 own = options | {"weight_decay": 0.0} | narrow
-                merged = MergedGroup(label, group, own, curves, count, common | narrow)
+                merged = MergedGroup(label, group, own, curves, count, traits, waits=waits)
                 result.append(merged)
+            # Without a decay or a state, a gradient of zero changes nothing anyway.
+            if link.name in unused and (waits or decay or adapter.entries(link.tensor)):
+                merged.unused.append(link)
+            merged.waits &= waits
             merged.links.append(link)
             merged.in_layout |= adapter.needs_layout(link, options)
             if decay:

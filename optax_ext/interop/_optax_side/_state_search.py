@@ -32,7 +32,6 @@ class FoundState(NamedTuple):
     path: tuple  # Where it lies in the whole state.
     stacked: set[str]  # The leaves whose layers it holds as one. `fields` has them apart.
     plateau: PlateauState | None = None  # The one that it lies in, which holds its rate.
-    rounds_at_random: bool = False  # It lies in the state of `stochastic_rounding`.
 
     def link(self, link: Link) -> Link | None:
         """The link to its leaves for a parameter, if it has them."""
@@ -45,16 +44,14 @@ class FoundState(NamedTuple):
         return next((x for x in options if any(x.leaves.keys() <= t.keys() for t in trees)), None)
 
 
-def find_states(
-    opt_state: PyTree, plan: OptimizerPlan, has_tx: bool, problems: Problems
-) -> Sequence[FoundState]:
-    """Empty if the state cannot be read. `has_tx` if a trial will confirm whose state it is."""
+def find_states(opt_state: PyTree, plan: OptimizerPlan, problems: Problems) -> Sequence[FoundState]:
+    """Empty if the state cannot be read."""
     tree, adapter, others = unbox(opt_state), plan.adapter, list[str]()
     faults = {path: fault for path, x in by_path(tree).items() if (fault := array_fault(x))}
     for fault in dict.fromkeys(faults.values()):
         problems.append(f"{some([p for p in faults if faults[p] == fault])} in opt_state {fault}")
-    classes = adapter.state_classes(has_tx)
-    foreign = [cls for other in plan.other_adapters for cls in other.state_classes(has_tx)]
+    classes = adapter.state_classes()
+    foreign = [cls for other in plan.other_adapters for cls in other.state_classes()]
     stops = (
         *classes,
         *foreign,
@@ -64,11 +61,8 @@ def find_states(
         StochasticRoundingState,
     )
 
-    def class_of(node: Any) -> type:
-        return getattr(type(node), "plain_class", type(node))  # See `with_epochs`.
-
     def search(tree: PyTree, root: tuple, position: Any, in_layout: bool) -> Iterator[FoundState]:
-        for path, node in jax.tree.leaves_with_path(tree, is_leaf=lambda x: class_of(x) in stops):
+        for path, node in jax.tree.leaves_with_path(tree, is_leaf=lambda x: type(x) in stops):
             path, inner = root + path, (*root, *path, jax.tree_util.GetAttrKey("inner_state"))
             if isinstance(node, ScheduledState):
                 yield from search(node.inner_state, inner, node.position, in_layout)
@@ -78,9 +72,8 @@ def find_states(
                 inside = search(node.inner_state, inner, position, in_layout)
                 yield from (each._replace(plateau=node) for each in inside)
             elif isinstance(node, StochasticRoundingState):
-                inside = search(node.inner_state, inner, position, in_layout)
-                yield from (each._replace(rounds_at_random=True) for each in inside)
-            elif class_of(node) in classes:
+                yield from search(node.inner_state, inner, position, in_layout)
+            elif type(node) in classes:
                 trees = read_fields(node, adapter.fields.values())
                 fields = {key: by_path(tree) for key, tree in trees.items()}
                 at = node.count if position is None else position
@@ -91,7 +84,7 @@ def find_states(
                 if not in_layout:  # A view may have moved the axis of the layers.
                     fields = {key: plan.stacks.layers(x, LayerOf) for key, x in fields.items()}
                 yield FoundState(node, fields, at, names if in_layout else None, path, stacked)
-            elif class_of(node) not in foreign and np.ndim(node):  # Scalars are wrappers' counts.
+            elif type(node) not in foreign and np.ndim(node):  # Scalars are wrappers' counts.
                 others.append(dotted(path))
 
     def is_own(state: FoundState) -> bool:
@@ -101,12 +94,9 @@ def find_states(
 
     found = list(filter(is_own, search(tree if faults else unpacked(tree), (), None, False)))
     if not found:
-        could_be = adapter.state_classes(True) != classes
         problems.append(
             f"opt_state does not hold the state of {adapter.factory.__name__} from optax_ext, "
             "which is this optimizer's equivalent. Train with that, as to_optax's run.tx does"
-            + "; or if your state means the same, pass tx= to show it"
-            * could_be
         )
     elif others:
         problems.append(

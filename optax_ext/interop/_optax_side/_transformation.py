@@ -28,7 +28,7 @@ def whole_stacks(
             if merged.in_layout or plan.adapter.is_per_tensor(merged.options):
                 alone.update(_paths(merged.links, stacks))
             for link in merged.links:
-                role = number, merged.label, merged.decays.get(link.name)
+                role = number, merged.label, merged.decays.get(link.name), link in merged.unused
                 roles |= dict.fromkeys(link.leaves, role)
     apart = [x for x in stacks if x in alone or len(set(map(roles.get, stacks.paths(x)))) > 1]
     if apart and any(each.plan.adapter.needs_whole_leaves for each in optimizers):
@@ -44,10 +44,10 @@ def describe(
     links: Sequence[Link],
     stacks: Stacks,
     whole: Stacks,
-    max_grad_norm: float | None,
+    clipping: tuple[float, bool],
     problems: Problems,
 ) -> Call:
-    """`links` are all the parameters, and `whole` is from `whole_stacks`."""
+    """`links` are all the parameters, and `whole` is from `whole_stacks`. See `Loop.clipping`."""
     if sole := sole_optimizer(optimizers):
         tx = _for_optimizer(sole, links, whole, problems)
     else:
@@ -57,9 +57,11 @@ def describe(
                 labels |= dict.fromkeys(_paths(own, whole), label := optimizer_label(number))
                 transforms[label] = _for_optimizer(each, own, whole, problems)
         tx = Call(parts.partitioned, (transforms, labels))
-    if max_grad_norm is not None:
+    limit, by_value = clipping
+    if limit:
         trained = (link for each in optimizers for link in each.plan.trained_links())
-        tx = Call(parts.after_clipping, (tx, max_grad_norm, _paths(trained, whole)))
+        kind = {"by_value": True} if by_value else {}
+        tx = Call(parts.after_clipping, (tx, limit, _paths(trained, whole)), kind)
     used = set(_paths(links, stacks))
     if apart := {path: x.axis for path, x in stacks.items() if path in used and path not in whole}:
         tx = Call(parts.with_layers_apart, (tx, apart))
@@ -136,7 +138,7 @@ def _for_group(
         tx = Call(parts.on_plateau, (factory, rate, options, merged.curves.plateau))
     elif timing.position is None:
         tx = Call(factory, (rate,), options)
-    elif cycled or timing.position != merged.count:
+    elif cycled or merged.waits or timing.position != merged.count:
         momenta = {key: slowed(options.pop(key)) for key in cycled}
         tx = Call(parts.on_own_clock, (factory, slowed(rate), options, momenta))
     else:
@@ -145,6 +147,9 @@ def _for_group(
         tx = Call(parts.clipped, (tx, limit))
     if merged.in_layout:
         tx = Call(parts.in_torch_layout, (tx, [link.without_values() for link in merged.links]))
+    if merged.unused:
+        tensors = dict.fromkeys(tuple(_paths([link], whole)) for link in merged.unused)
+        tx = Call(parts.skipping_unused, (tx, [*tensors], merged.waits))
     return tx
 
 

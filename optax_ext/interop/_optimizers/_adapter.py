@@ -61,6 +61,7 @@ class Adapter:
         """The factory's arguments for a group, but for the rate."""
         given = {_SPELLINGS.get(key, key): value for key, value in group.items()}
         given |= dict(zip(("b1", "b2"), group.get("betas", ()), strict=False))
+        given.setdefault("rounding", "nearest")  # Only torch_ref's classes have the option.
         return {key: plain(given[key]) for key in self._accepted() if key in given}
 
     def unknown_options(self) -> list[str]:
@@ -72,18 +73,22 @@ class Adapter:
         known = {"lr", "betas", *self._accepted(), *self.own_options, *_NO_EFFECT}
         return [key for key in self.optimizer.defaults if _SPELLINGS.get(key, key) not in known]
 
+    def missing_options(self) -> list[str]:
+        """`load_state_dict` replaces the groups, even by those of a class with other options."""
+        unread = {*_NO_EFFECT, *self.unknown_options()}
+        keys = (key for key in self.optimizer.defaults if key not in unread)
+        return [key for key in keys if any(key not in x for x in self.optimizer.param_groups)]
+
     def _accepted(self) -> list[str]:
         # In a group, these are the user's labels.
         ours = ("mask", "weight_decay_mask", "pack", "like_torchao")
         return [key for key in _keywords(self.factory) if key not in ours]
 
-    def state_classes(self, has_tx: bool) -> list[type]:
-        """The classes of state that can be written. With `tx`, a trial tells look-alikes apart."""
+    def state_classes(self) -> list[type]:
+        """The classes of state that can be written. The trial of `tx` tells look-alikes apart."""
         matrix = jax.ShapeDtypeStruct((1, 1), np.float32)
         own = type(jax.eval_shape(self.factory(1.0).init, matrix))
-        if has_tx and issubclass(own, AdamState):
-            return list(dict.fromkeys([own, AdamState, optax.ScaleByAdamState]))
-        return [own, optax.ScaleByAdamState] if own is AdamState else [own]
+        return [own, AdamState, optax.ScaleByAdamState] if issubclass(own, AdamState) else [own]
 
     def factory_for(self, options: Options) -> Callable[..., Any]:
         return self.factory
@@ -95,10 +100,6 @@ class Adapter:
     def reads_rate(self, options: Options) -> bool:
         """If not, the factory is given None, whatever has been written into the group."""
         return True
-
-    def has_own_schedule(self) -> bool:
-        """Whether the optimizer itself multiplies the groups' rates by a schedule."""
-        return False
 
     def held_options(self, state: Any) -> Options:
         """The options that an Optax state holds."""
@@ -113,7 +114,7 @@ class Adapter:
         return ()
 
     def rounds_at_random(self) -> bool:
-        """Whether it has bfloat16 parameters, and rounds them stochastically."""
+        """Whether it rounds bfloat16 parameters as the wrapper `stochastic_rounding` does."""
         return False
 
     def quantizes(self, link: Arrangement) -> bool:
@@ -152,6 +153,14 @@ class Adapter:
     def store(self, param: Tensor, entries: Entries) -> None:
         """The inverse of `entries`."""
         self.optimizer.state[param] = entries
+
+    def counts_steps(self) -> bool:
+        """If not, `steps` is 1 for a parameter that has taken any."""
+        return True
+
+    def has_stepped(self, param: Tensor) -> bool:
+        entries = self.entries(param)
+        return bool(entries.get("step", entries))
 
     def steps(self, param: Tensor) -> int:
         """How many steps a parameter has taken."""

@@ -20,7 +20,7 @@ _SLICED = ("s", "p0")
 
 class _Prodigy(Adapter):
     count_is_position = one_estimate = True
-    own_options = ("fsdp_in_use", *_ESTIMATE, "k")
+    own_options = ("fsdp_in_use", *_ESTIMATE, "k", "idle_steps")
     from_first_group: tuple[str, ...] = (*_SHARED, "d0")
 
     def options(self, group: Group) -> Options:
@@ -44,7 +44,8 @@ class _Prodigy(Adapter):
         return options["slice_p"] > 1 and not link.keeps_order
 
     def steps(self, param: Tensor) -> int:
-        return int(self.optimizer.param_groups[0]["k"])
+        first = self.optimizer.param_groups[0]
+        return int(first["k"]) + int(first.get("idle_steps", 0))
 
     def slot_links(self, link: Link, options: Options) -> dict[str, Arrangement]:
         sliced: Arrangement = link
@@ -82,6 +83,8 @@ class _Prodigy(Adapter):
             if key in group or int(states[0].k):
                 group[key] = nearest(getattr(states[0], key), group.get(key), group["d0"])
         group["k"] = int(states[0].k)
+        if "idle_steps" in group:  # Those that k does not count, such as at a rate of 0.
+            group["idle_steps"] = int(states[0].count) - group["k"]
 
 
 class _Prodigyopt(_Prodigy):

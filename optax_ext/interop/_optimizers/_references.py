@@ -15,8 +15,25 @@ from optax_ext._runs._parts import scheduled_xadam
 from .. import _internals
 from .._arrays import plain
 from .._mapping import Arrangement, Link
-from ._adapter import Adapter, Group, Options, Slot, nearest
+from ._adapter import Adapter, Entries, Group, Options, Slot, nearest
 from ._torch_optim import ADAM, Uncounted
+
+
+class _Lion(Uncounted):
+    """It counts the steps of a parameter that it rounds stochastically, since they seed that."""
+
+    scalars = ("step",)
+
+    def counts_steps(self) -> bool:
+        return any("step" in entries for entries in self.optimizer.state.values())
+
+    def steps(self, param: Tensor) -> int:
+        return int(self.entries(param).get("step", super().steps(param)))
+
+    def scalar_entries(self, state: Any, param: Tensor, group: Group) -> Entries:
+        if param.element_size() > 2 or self.options(group)["rounding"] == "nearest":
+            return {}
+        return {"step": torch.tensor(int(state.count), dtype=torch.float64, device="cpu")}
 
 
 class _LionPytorch(Uncounted):
@@ -89,9 +106,6 @@ class _XAdam(Adapter):
     def builder(self, options: Options) -> Callable[..., Any]:
         return scheduled_xadam if "schedule" in options else xadam
 
-    def has_own_schedule(self) -> bool:
-        return any(group["t_total"] > 0 for group in self.optimizer.param_groups)
-
     def faults(self) -> Iterable[str]:
         now = self.optimizer.state.get("global_step", 0)
         for index, group in enumerate(self.optimizer.param_groups):
@@ -102,7 +116,8 @@ class _XAdam(Adapter):
             if group["with_radam"] and counts - {now}:
                 yield (
                     f"group {index} uses RAdam at step counts {sorted(counts)}, but XAdam's "
-                    f"global_step is {now}, and Optax has one count for both"
+                    f"global_step is {now}, and Optax has one count for both. Freeze the "
+                    "parameters that get no gradient with requires_grad_(False)"
                 )
 
     def steps(self, param: Tensor) -> int:
@@ -163,7 +178,7 @@ _SOPHIA = {"exp_avg": "mu", "hessian": "hessian"}
 _ADAFACTOR = {"exp_avg": "mu", "exp_avg_sq": "v", "exp_avg_sq_r": "v_row", "exp_avg_sq_c": "v_col"}
 
 ADAPTERS: dict[str, Adapter] = {
-    "torch_ref.Lion": Uncounted(lion, _LION, float32_state=True, uses_count=False),
+    "torch_ref.Lion": _Lion(lion, _LION, float32_state=True, uses_count=False),
     "lion_pytorch.Lion": _LionPytorch(lion, _LION, uses_count=False),
     "torch_ref.Sophia": _Sophia(sophia, _SOPHIA, float32_state=True),
     "torch_ref.SophiaG": _Sophia(sophia_g, _SOPHIA, float32_state=True, uses_count=False),

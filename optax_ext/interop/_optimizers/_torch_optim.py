@@ -1,7 +1,7 @@
 """The optimizers of `torch.optim`, and their twins."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -19,8 +19,11 @@ ADAM = MOMENTS | {"max_exp_avg_sq": "nu_max"}
 class Uncounted(Adapter):
     """PyTorch keeps no step count: all that is known is whether there has been a step."""
 
-    scalars = ()
+    scalars: ClassVar[tuple[str, ...]] = ()
     count_is_position = True
+
+    def counts_steps(self) -> bool:
+        return False
 
     def steps(self, param: Tensor) -> int:
         return int(bool(self.entries(param)))

@@ -44,6 +44,10 @@ class _Adam(Adapter):
     rounding = 5e-4  # Of bias corrections in float32, for a β₂ of up to 0.9999.
     weight_rounding = torch.finfo(torch.float32).eps
 
+    def options(self, group: Group) -> Options:
+        has_codes = self.optimizer.block_size == BLOCK
+        return super().options(group) | ({"like_torchao": True} if has_codes else {})
+
     def faults(self) -> Iterable[str]:
         optimizer, dtypes = self.optimizer, self._dtypes()
         if optimizer.block_size not in (BLOCK, math.inf):

@@ -10,23 +10,24 @@ from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
-from optax_ext._options import integer
+from optax_ext._options import flag
 
-from ._adapter import SchedulerAdapter, Timing, rate_rounding, set_rates
+from .._arguments import step_count
+from ._adapter import SchedulerAdapter, Timing
 from ._closed_forms import Curves
 from ._optax_schedules import OptaxSchedules
 from ._plateau import Plateau
 from ._timm import TimmScheduler, is_timms
-from ._torch import TorchScheduler
+from ._torch import CADENCE, TorchScheduler
 
 __all__ = [
+    "CADENCE",
     "Curves",
     "SchedulerAdapter",
     "Timing",
+    "TorchScheduler",
     "adapt_scheduler",
     "no_scheduler",
-    "rate_rounding",
-    "set_rates",
 ]
 
 
@@ -38,10 +39,10 @@ def adapt_scheduler(
     optimizer: Optimizer,
     scheduler: Any,
     steps_per_epoch: int | None,
-    total_steps: int | None = None,
+    total_steps: int | None,
+    check_rates: bool,
 ) -> SchedulerAdapter:
-    if total_steps is not None:
-        total_steps = integer("total_steps", total_steps, 1)
+    total_steps = step_count("total_steps", total_steps, 1)
     adapter = SchedulerAdapter
     if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
         adapter = Plateau
@@ -56,4 +57,6 @@ def adapt_scheduler(
             "scheduler must be a PyTorch scheduler, one of timm's, an Optax schedule or a list of "
             f"Optax schedules, got {scheduler!r}"
         )
-    return adapter(optimizer, scheduler, steps_per_epoch, total_steps)
+    return adapter(
+        optimizer, scheduler, steps_per_epoch, total_steps, flag("check_rates", check_rates)
+    )

@@ -5,13 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
-import jax
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optax_ext._runs._call import built
-from optax_ext._runs._parts import every
+from optax_ext._wording import some
+from optax_ext.torch_optim._curves import LAST_STEP
 from optax_ext.torch_optim._plateau import PlateauState
 
 from .._arrays import plain
@@ -19,12 +17,14 @@ from .._copying import copy_scheduler
 from .._problems import Problems
 from ._closed_forms import Curves
 
+UNLESS_FINAL = "If nothing else will change the rates from here on, pass check_rates=False"
+
 
 class Timing(NamedTuple):
     curves: list[Curves]  # One for each group.
     position: int | None  # In optimizer steps. None if nothing is scheduled.
     period: int  # The optimizer steps in one step of the schedule.
-    cadence: str = ""  # For the printed run: how the schedule is taken to be stepped.
+    cadence: str = ""  # For the printed run: how the schedule is stepped.
     progress: Mapping[str, Any] | None = None  # The best metric and the counts of a plateau.
 
 
@@ -36,6 +36,7 @@ class SchedulerAdapter:
     scheduler: Any = None
     steps_per_epoch: int | None = None
     total_steps: int | None = None
+    check_rates: bool = True
 
     @property
     def groups(self) -> list[dict[str, Any]]:
@@ -50,40 +51,49 @@ class SchedulerAdapter:
 
     def faults(self) -> Iterable[str]:
         """What rules out this argument in both directions."""
-        if any("initial_lr" in group for group in self.groups):
+        if self.check_rates and any("initial_lr" in group for group in self.groups):
             yield (
                 "a scheduler has set this optimizer's rate; pass it as scheduler, or pass an "
-                "Optax schedule"
+                f"Optax schedule. {UNLESS_FINAL}"
             )
 
     def constant(self) -> Timing:
         return Timing([Curves(plain(group["lr"])) for group in self.groups], None, 1)
 
-    def locate(self, count: int, is_counted: bool, step: int | None, problems: Problems) -> Timing:
-        """An optimizer that does not count its steps has a `count` of 1 once it has any state."""
+    def locate(
+        self, count: int | None, is_counted: bool, step: int | None, problems: Problems
+    ) -> Timing:
+        """Unless `is_counted`, a `count` of 1 means some steps, and None that nothing shows any."""
+        # A group's first rate is not kept, so the optimizer's default is the only sign of a change.
+        first, rates = plain(self.optimizer.defaults["lr"]), [plain(g["lr"]) for g in self.groups]
+        if (
+            self.check_rates
+            and first
+            and not any(math.isclose(x, first, rel_tol=1e-6) for x in rates)
+        ):
+            problems.append(
+                f"the optimizer was made with lr={first:.6g}, but its groups have "
+                f"{some([f'{rate:.6g}' for rate in rates])}. Pass what sets them as scheduler: a "
+                f"ReduceLROnPlateau, or an Optax schedule for your own loop. {UNLESS_FINAL}"
+            )
         return self.constant()
 
     def counted_position(
-        self, count: int, is_counted: bool, step: int | None, problems: Problems
+        self, count: int | None, is_counted: bool, step: int | None, problems: Problems
     ) -> int:
         """The position of a schedule that keeps none of its own."""
-        if count and not is_counted and step is None:
+        if count != 0 and not is_counted and step is None:
             problems.append("this optimizer does not count its steps; pass the schedule's step")
-        return count if step is None else step
+        return (count or 0) if step is None else step
 
     def following(
         self, states: Mapping[int, Sequence[PlateauState | None]], problems: Problems
     ) -> Self:
         """The adapter that seeks an Optax run, given the plateaus around each group's states."""
-        if not any(state for own in states.values() for state in own):
-            return self
-        if self.scheduler is None:
-            problems.doubts.append(
-                "opt_state cuts its rate on a plateau, but no scheduler was passed, so the "
-                "optimizer keeps the rate that it has."
+        if any(state for own in states.values() for state in own):
+            problems.append(
+                "opt_state cuts its rate on a plateau; pass a ReduceLROnPlateau as scheduler"
             )
-        else:
-            problems.append("opt_state cuts its rate on a plateau; pass a ReduceLROnPlateau")
         return self
 
     def seek(self, position: int) -> None:
@@ -97,61 +107,24 @@ class SchedulerAdapter:
         """The position past which the schedule is not meant to be used."""
         return self.total_steps or math.inf
 
+    def later_steps(self, position: int) -> list[int]:
+        """The steps at which another schedule, equal to this one now, would most likely differ."""
+        ahead = {position + 2**power for power in (*range(3, 18), 20, 24, 30)}
+        return sorted(int(x) for x in ahead | {self.end() - 1} if x < self.end())
+
     def copied_to(self, optimizer: Optimizer) -> Self:
         return replace(self, optimizer=optimizer)
 
-    def rehearse(self, position: int, problems: Problems) -> list[list[Any]]:
-        """Seek a copy. Gives the groups as they were for the last step, and are for the next."""
-        recent = []
-        try:
-            for move, at in ((self.seek, max(position - 1, 0)), (self.advance, position)):
-                move(at)
-                recent.append([group | {"lr": plain(group["lr"])} for group in self.groups])
-        except Exception as error:  # A scheduler may run the user's code.
-            problems.append(f"the scheduler cannot go to {position // self.period}: {error}")
-        return recent
-
-    def timing(self, count: int, is_counted: bool, step: int | None, problems: Problems) -> Timing:
+    def timing(
+        self, count: int | None, is_counted: bool, step: int | None, problems: Problems
+    ) -> Timing:
         """After a problem the rates are constant, so that the search for others can go on."""
         found = Problems(self.faults())
         timing = self.constant() if found else self.locate(count, is_counted, step, found)
-        if timing.position is not None and not found:
-            for index, group in enumerate(self.groups):
-                self._check_rate(index, group, timing.curves[index].rate, timing.position, found)
+        if (timing.position or 0) > LAST_STEP:
+            found.append(f"the schedule is past step {LAST_STEP}, where Optax's counts stop")
         problems.extend(found)
-        problems.doubts += found.doubts
         return self.constant() if found else timing
-
-    def rate_at(self, schedule: Any, position: int) -> float:
-        with jax.enable_x64(True):
-            return float(every(self.period, built(schedule))(position))
-
-    def _check_rate(
-        self, index: int, group: dict[str, Any], schedule: Any, position: int, problems: Problems
-    ) -> None:
-        """Most PyTorch schedulers multiply the rate that they find, so it must be their own."""
-        if "initial_lr" not in group:
-            return
-        try:
-            value = self.rate_at(schedule, position)
-        except (TypeError, ValueError) as error:
-            problems.append(f"the schedule of group {index} cannot be evaluated: {error}")
-            return
-        rate, floor = plain(group["lr"]), 1e-7 * plain(group["initial_lr"])
-        if math.isclose(value, rate, rel_tol=1e-5, abs_tol=floor):
-            return
-        drift = position // self.period * rate_rounding(group)
-        if math.isclose(value, rate, rel_tol=drift, abs_tol=floor):
-            problems.doubts.append(
-                f"The rate of group {index} is a tensor, whose rounding has taken it to "
-                f"{rate:.6g}. Optax follows the schedule's formula, which gives {value:.6g}."
-            )
-        else:
-            problems.append(
-                f"group {index} has lr={rate:.6g}, but the schedule gives {value:.6g} at "
-                f"{position // self.period}. Was the rate set by hand, or by a second scheduler, "
-                "or was only one of the two loaded from a checkpoint?"
-            )
 
 
 class SchedulerObject(SchedulerAdapter):
@@ -171,9 +144,12 @@ class SchedulerObject(SchedulerAdapter):
         return replace(self, optimizer=optimizer, scheduler=scheduler)
 
 
-def rate_rounding(group: dict[str, Any]) -> float:
-    """The share of a group's rate that may be lost each time it is set. torchao's is float32."""
-    return torch.finfo(group["lr"].dtype).eps if isinstance(group["lr"], Tensor) else 0.0
+def other_rate(index: int, rate: float, wanted: float, epoch: int) -> str:
+    return (
+        f"group {index} has lr={rate:.6g}, but the schedule gives {wanted:.6g} at {epoch}. Was the "
+        "rate set by hand, or by a second scheduler, or was only one of the two loaded from a "
+        "checkpoint?"
+    )
 
 
 def set_rates(groups: list[dict[str, Any]], rates: list[Any]) -> None:

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch.optim.lr_scheduler import CyclicLR, LambdaLR, OneCycleLR
-
 from optax_ext import torch_optim
 from optax_ext._config import get_schedule
 from optax_ext._runs._call import Call
@@ -33,35 +31,15 @@ def closed_form(scheduler: Any, index: int, problems: Problems) -> Curves | None
     return None if name is None else CLOSED_FORMS[name](scheduler, index, problems)
 
 
-def is_stepped_per_batch(scheduler: Any) -> bool:
-    """Whether it is meant to be stepped after every optimizer step, and never per epoch."""
-    if isinstance(scheduler, LambdaLR):
-        return all(map(_huggingface.schedule_name, scheduler.lr_lambdas))
-    return isinstance(scheduler, CyclicLR | OneCycleLR) or hasattr(scheduler, "warmup_steps")
-
-
 def users_functions(scheduler: Any) -> list[Callable[..., Any]]:
     """The functions that a scheduler was given, but for those of transformers."""
     given = [*getattr(scheduler, "lr_lambdas", ()), _internals.own_scale_fn(scheduler)]
     return [each for each in given if each is not None and not _huggingface.schedule_name(each)]
 
 
-def takes_fractions(scheduler: Any, problems: Problems) -> bool:
-    """Whether it has been stepped as in `scheduler.step(epoch + batch / batches)`."""
-    within = getattr(scheduler, "T_cur", 0)
-    if not isinstance(getattr(scheduler, "last_epoch", 0), float) and not isinstance(within, float):
-        return False
-    # After a restart with T_mult > 1, PyTorch makes a float of a whole epoch too.
-    if within % 1 == 0 and getattr(scheduler, "T_i", 0) > getattr(scheduler, "T_0", 0):
-        problems.doubts.append(
-            "The scheduler is given its epoch, which is taken to be a whole number. If it is given "
-            f"fractional epochs, {BY_HAND}."
-        )
-        return False
-    problems.append(
-        f"the scheduler is stepped with fractional epochs, which has no twin; {BY_HAND}"
-    )
-    return True
+def takes_fractions(scheduler: Any) -> bool:
+    """Whether it may have been stepped as in `scheduler.step(epoch + batch / batches)`."""
+    return any(isinstance(getattr(scheduler, name, 0), float) for name in ("last_epoch", "T_cur"))
 
 
 def _twin(twin: Callable[..., Any], scheduler: Any, index: int, problems: Problems) -> Curves:
@@ -78,6 +56,8 @@ def _sequential(scheduler: Any, index: int, problems: Problems) -> Curves | None
     stages = [closed_form(stage, index, problems) for stage in _internals.stages(scheduler)]
     if any(stage and stage.momentum for stage in stages):
         problems.append(f"a stage of SequentialLR cycles the momentum; {BY_SAMPLING}")
+    if any(map(_internals.stages, _internals.stages(scheduler))):
+        problems.append(f"PyTorch runs a SequentialLR inside another a step ahead; {BY_SAMPLING}")
     if _internals.ran_an_empty_stage(scheduler):
         problems.append(
             "this SequentialLR has a milestone of 0 but began with its first stage, as older "

@@ -14,13 +14,14 @@ from .._arrays import plain
 from .._optimizers._adapter import nearest
 from .._problems import Problems
 from .._recognition import recognize
-from ._adapter import SchedulerObject, Timing, set_rates
+from ._adapter import UNLESS_FINAL, SchedulerObject, Timing, set_rates
 from ._closed_forms import Curves
 
 _CLASS = "torch.optim.lr_scheduler.ReduceLROnPlateau"
 _OPTIONS = ("mode", "factor", "patience", "threshold", "threshold_mode", "cooldown", "eps")
 _COUNTS = ("num_bad_epochs", "cooldown_counter", "last_epoch")
-_MOST_CUTS = 100
+_MOST_CUTS = 1000
+_SET_BY_ANOTHER = "something other than ReduceLROnPlateau has set the rate, such as a warm-up"
 
 
 @dataclass
@@ -42,6 +43,8 @@ class Plateau(SchedulerObject):
         changes = Problems()
         recognize(self.scheduler, [_CLASS], "load its state_dict into a plain one", changes)
         yield from changes
+        if self.check_rates and any("initial_lr" in group for group in self.groups):
+            yield f"{_SET_BY_ANOTHER}. {UNLESS_FINAL}"
 
     def options(self, index: int) -> dict[str, Any]:
         """The twin's arguments for a group."""
@@ -50,12 +53,15 @@ class Plateau(SchedulerObject):
         options = {key: plain(getattr(self.scheduler, key)) for key in _OPTIONS}
         return options | {"min_lr": plain(floor)}
 
-    def locate(self, count: int, is_counted: bool, step: int | None, problems: Problems) -> Timing:
+    def locate(
+        self, count: int | None, is_counted: bool, step: int | None, problems: Problems
+    ) -> Timing:
         rates, noted = plain([g["lr"] for g in self.groups]), plain(self.scheduler.get_last_lr())
-        if rates[: len(noted)] != noted or any("initial_lr" in group for group in self.groups):
-            problems.doubts.append(
-                "Something other than ReduceLROnPlateau has set the rate, such as a warm-up, or "
-                "only half of a checkpoint was loaded. From here on, only a plateau changes it."
+        first = plain(self.optimizer.defaults["lr"])
+        is_cut = any(self._after_cuts(i, first, x, 1e-6) is not None for i, x in enumerate(rates))
+        if self.check_rates and (rates[: len(noted)] != noted or not is_cut):
+            problems.append(
+                f"{_SET_BY_ANOTHER}, or only half of a checkpoint was loaded. {UNLESS_FINAL}"
             )
         curves = [Curves(rate, plateau=self.options(i)) for i, rate in enumerate(rates)]
         progress = {key: plain(getattr(self.scheduler, key)) for key in ("best", *_COUNTS)}
@@ -79,13 +85,25 @@ class Plateau(SchedulerObject):
                 progress.append(counts | {"best": nearest(state.best, self.scheduler.best)})
         if any(each != progress[0] for each in progress):
             problems.append("the plateaus in opt_state were told different metrics")
-        idle = [i for i, group in enumerate(self.groups) if i not in states and group["lr"]]
-        if idle and any(rate != self.groups[index]["lr"] for index, rate in rates.items()):
-            problems.doubts.append(
-                f"Group {idle[0]} is frozen, so opt_state has no rate for it, and it misses the "
-                "cuts that the others have had. Set its rate before you train it."
-            )
+        rates |= self._frozen_rates(rates, problems)
         return replace(self, rates=rates, progress=progress[0] if progress else {})
+
+    def _frozen_rates(self, rates: Mapping[int, float], problems: Problems) -> dict[int, float]:
+        """A frozen group has no state in Optax, so it gets the cuts that another has had."""
+        old = [plain(group["lr"]) for group in self.groups]
+        frozen = [index for index, rate in enumerate(old) if index not in rates and rate]
+        if not frozen or all(rate == old[index] for index, rate in rates.items()):
+            return {}
+        for index, rate in rates.items():
+            if old[index] and rate > self.options(index)["min_lr"]:
+                share = rate / old[index]
+                return {i: max(old[i] * share, self.options(i)["min_lr"]) for i in frozen}
+        if self.check_rates:
+            problems.append(
+                f"group {frozen[0]} is frozen and the others are at min_lr, so nothing shows how "
+                "often its rate was cut. To leave that rate as it is, pass check_rates=False"
+            )
+        return {}
 
     def _other_options(self, index: int, state: PlateauState) -> Iterable[str]:
         held = state.options
@@ -101,13 +119,17 @@ class Plateau(SchedulerObject):
 
     def _rate(self, index: int, state: PlateauState) -> float:
         """A float32 rate gets its digits back, if cuts lead to it from the rate of the group."""
-        held, options = np.asarray(state.learning_rate), self.options(index)
-        rate, rounding = plain(self.groups[index]["lr"]), float(np.finfo(held.dtype).eps)
+        held, rate = np.asarray(state.learning_rate), plain(self.groups[index]["lr"])
+        return self._after_cuts(index, rate, held, float(np.finfo(held.dtype).eps)) or float(held)
+
+    def _after_cuts(self, index: int, rate: float, near: Any, rounding: float) -> float | None:
+        """What some cuts make of a rate, if that is `near` but for the rounding of each."""
+        options = self.options(index)
         for cuts in range(_MOST_CUTS):
-            if math.isclose(rate, held, rel_tol=(cuts + 1) * rounding):
+            if math.isclose(rate, near, rel_tol=(cuts + 1) * rounding):
                 return rate
             rate = max(rate * options["factor"], options["min_lr"])
-        return float(held)
+        return None
 
     def seek(self, position: int) -> None:
         set_rates([self.groups[index] for index in self.rates], list(self.rates.values()))

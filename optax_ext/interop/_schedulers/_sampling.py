@@ -26,6 +26,7 @@ from .._problems import Problems
 from ._adapter import SchedulerObject, Timing
 from ._closed_forms import BY_HAND, Curves
 
+MOST_EPOCHS = 2_000_000  # No scheduler is stepped more often. A million steps take some seconds.
 _OVERLAP = 16  # A replay goes on for so many epochs past the present.
 
 
@@ -57,6 +58,12 @@ class Playable(SchedulerObject):
             problems.append(f"total_steps is {total}, but the run is already at step {position}")
             return timing
         last = max(position, total - 1) // self.period
+        if last > MOST_EPOCHS:
+            problems.append(
+                f"a scheduler is sampled for at most {MOST_EPOCHS:,} of its steps, and total_steps "
+                f"asks for {last:,}; {BY_HAND}"
+            )
+            return timing
         try:
             with playing():
                 first, table = self._table(position // self.period, last)
@@ -81,14 +88,14 @@ class Playable(SchedulerObject):
         """The first epoch that is known, and a row for each from there to the last."""
         if self.follows_a_metric():
             raise ValueError("it follows a metric")
-        future, again = (self._copy().play(epoch, last) for _ in range(2))
+        future, again = (self.spare().play(epoch, last) for _ in range(2))
         if not np.isfinite(future).all() or future.min() < 0:
             at = epoch + np.argmin((np.isfinite(future) & (future >= 0)).all(axis=1))
             raise ValueError(f"its rate at {at} is negative or not finite")
         if not np.array_equal(future, again):
             raise ValueError("two copies of it give different rates")
         past = self.replayed(epoch, min(_OVERLAP, last - epoch))
-        self._copy().check_sample(past is not None)
+        self.spare().check_sample(past is not None)
         if past is None:
             return epoch, future
         overlap = past[epoch:], future[: len(past) - epoch]
@@ -107,7 +114,7 @@ class Playable(SchedulerObject):
 
     def replayed(self, epoch: int, beyond: int = _OVERLAP) -> np.ndarray | None:
         """The rows from the start. None if a second replay shows state that a restart leaves."""
-        twin, replays = self._copy(), []
+        twin, replays = self.spare(), []
         try:
             for _ in range(2):
                 twin.restart()
@@ -131,7 +138,8 @@ class Playable(SchedulerObject):
                     raise ValueError(f"it changes {key}, which has no curve here")
         return np.frombuffer(values).reshape(-1, len(groups) + len(cycled))
 
-    def _copy(self) -> Self:
+    def spare(self) -> Self:
+        """A copy that can be stepped freely."""
         return self.copied_to(copy_optimizer(self.optimizer, [[] for _ in self.groups]))
 
 

@@ -35,9 +35,12 @@ class TimmScheduler(Playable):
         elif self.by_epochs and self.steps_per_epoch is None:
             yield f"this {self.name} counts in epochs; pass steps_per_epoch"
 
-    def locate(self, count: int, is_counted: bool, step: int | None, problems: Problems) -> Timing:
+    def locate(
+        self, count: int | None, is_counted: bool, step: int | None, problems: Problems
+    ) -> Timing:
         position = self.counted_position(count, is_counted, step, problems)
-        timing = Timing([], position, self.period, f", every {self.period} steps" * self.by_epochs)
+        cadence = f", every {self.period} steps" if self.by_epochs else ""
+        timing = Timing([], position, self.period, cadence)
         if self.total_steps is None:
             problems.append(f"{self.name} has no Optax equivalent; {BY_SAMPLING}")
         return timing if problems else self.sampled(timing, problems)

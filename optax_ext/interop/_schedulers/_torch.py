@@ -1,24 +1,38 @@
 """The schedulers of `torch.optim`, and their subclasses: where one stands, and how to seek it."""
 
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from numbers import Real
 from typing import Any
 
+import jax
 import numpy as np
+from torch import Tensor
 from torch.optim import lr_scheduler
 
+from optax_ext._runs._call import built
+
 from .. import _internals
-from .._arrays import plain
+from .._arrays import plain, quick_jit
 from .._problems import Problems
-from ._adapter import Timing, set_rates
+from ._adapter import Timing, other_rate, set_rates
 from ._closed_forms import (
     BY_HAND,
+    BY_SAMPLING,
+    Curves,
     closed_form,
-    is_stepped_per_batch,
     takes_fractions,
     users_functions,
 )
-from ._sampling import Playable, ignores_its_step, playing
+from ._sampling import MOST_EPOCHS, Playable, ignores_its_step, playing
+
+CADENCE = (
+    "nothing shows how often the scheduler is stepped; pass steps_per_epoch, the number of "
+    "optimizer steps for each of its own, which is 1 if it follows every step"
+)
+_AHEAD = 2**17  # How far a scheduler is followed, unless it shows that the run goes further.
+_LENGTHS = ("step_size", "total_iters", "T_max", "T_i", "total_size", "total_steps", "warmup_steps")
 
 
 class TorchScheduler(Playable):
@@ -36,60 +50,83 @@ class TorchScheduler(Playable):
         if not any(hasattr(x, "last_epoch") for x in _internals.with_stages(self.scheduler)):
             yield f"this {self.name} has no last_epoch to tell where it stands; {BY_HAND}"
 
-    def locate(self, count: int, is_counted: bool, step: int | None, problems: Problems) -> Timing:
-        if any(takes_fractions(x, problems) for x in _internals.with_stages(self.scheduler)):
+    def locate(
+        self, count: int | None, is_counted: bool, step: int | None, problems: Problems
+    ) -> Timing:
+        if any(map(takes_fractions, _internals.with_stages(self.scheduler))):
+            problems.append(
+                f"the scheduler is given its epoch, and fractional epochs have no twin; {BY_HAND}"
+            )
             return self.constant()
-        lacks = Problems()
+        lacks, period = Problems(), self.period
         curves: Any = [closed_form(self.scheduler, i, lacks) for i in range(len(self.groups))]
-        timing = self._placed(curves, count, is_counted, step, problems)
-        if not lacks:
-            return timing
+        cadence = f"every {period} steps" if period > 1 else "stepped after every optimizer step"
+        position = self._position(count, is_counted, step, problems)
+        timing = Timing(curves, position, period, f", {cadence}")
+        if not lacks and not problems:
+            lacks.extend(self._departures(curves))
+        if lacks and self.total_steps is not None and not problems:
+            return self.sampled(timing, problems)
         if self.total_steps is None:
             problems.extend(lacks)
-        return timing if problems else self.sampled(timing, problems)
+        return timing
 
-    def _placed(
-        self, curves: Any, count: int, is_counted: bool, step: int | None, problems: Problems
-    ) -> Timing:
+    def _position(
+        self, count: int | None, is_counted: bool, step: int | None, problems: Problems
+    ) -> int:
         epoch, period = self.epoch, self.period
-        cadence = (
-            f", every {period} steps" if period > 1 else ", stepped after every optimizer step"
-        )
-        if step is not None:
-            if step // period != epoch:
-                problems.append(
-                    f"step={step} is at {step // period} in the scheduler, which is at {epoch}"
-                )
-            return Timing(curves, step, period, cadence)
-        if is_counted and count:
+        if step is None and is_counted and count:
             problems.extend(self._disagreements(epoch, count))
-            return Timing(curves, epoch * period + count % period, period, cadence)
-        if self.steps_per_epoch is None:
-            cadence += " (assumed)"
-        elif period > 1 and (count or epoch):
-            cadence += ", at the start of an epoch (assumed)"
-        problems.doubts.extend(self._doubts(epoch, count, is_counted))
-        return Timing(curves, epoch * period, period, cadence)
+            return epoch * period + count % period
+        has_begun = bool(epoch or count or _internals.was_stepped(self.scheduler.optimizer))
+        if self.steps_per_epoch is None and not step:
+            problems.append(CADENCE + (". If it is more, pass step too" if has_begun else ""))
+        elif step is None and period > 1 and has_begun:
+            problems.append(
+                "the optimizer has counted no steps, so nothing shows how far the epoch has gone; "
+                "pass step, the number of optimizer steps so far"
+            )
+        elif step is not None and step // period != epoch:
+            problems.append(
+                f"step={step} is at {step // period} in the scheduler, which is at {epoch}. Is "
+                "steps_per_epoch right?"
+            )
+        return epoch * period if step is None else step
 
-    def _doubts(self, epoch: int, count: int, is_counted: bool) -> Iterable[str]:
-        """What may be wrong where the optimizer has no count to check the scheduler against."""
-        if epoch and is_counted:
-            yield (
-                f"The scheduler is at {epoch}, but the optimizer has taken no step. Was its "
-                "checkpoint loaded? If it is meant to start afresh, pass step."
-            )
-        elif self.steps_per_epoch is None:
-            if (count or epoch) and not is_stepped_per_batch(self.scheduler):
+    def _departures(self, curves: list[Curves]) -> Iterable[str]:
+        """Where the closed forms part from what a copy of the scheduler does from here on."""
+        first, turns = self.epoch, [0, *_turns(self.scheduler)]
+        last = min(max(first, 2 * max(turns)), first + _AHEAD // len(curves))
+        if isinstance(self.scheduler, lr_scheduler.SequentialLR):  # Each stage must be seen.
+            last = max([last, *_internals.milestones(self.scheduler)])
+        last = int(max(first, min(last + 16, self._length(), self.end() / self.period)))
+        if last - first > MOST_EPOCHS:
+            yield f"a milestone is more than {MOST_EPOCHS:,} steps off, too far to check; {BY_HAND}"
+            return
+        formulas = [x.rate for x in curves] + [x.momentum for x in curves if x.momentum]
+        try:
+            with playing(), jax.enable_x64(True):
+                real = self.spare().play(first, last)[:, : len(formulas)]
+                schedules = built(formulas)
+                table = quick_jit(jax.vmap(lambda epoch: [each(epoch) for each in schedules]))
+                ours = np.stack(table(np.arange(first, last + 1)), 1)
+        except (ArithmeticError, TypeError, ValueError) as error:
+            yield f"this {self.name} does not fit its twin ({error}); {BY_SAMPLING}"
+            return
+        # A rate in float32 drifts from the formula, since most schedulers multiply the last one.
+        rtol = 1e-3 if any(isinstance(group["lr"], Tensor) for group in self.groups) else 1e-5
+        floor = 1e-7 * np.resize(
+            [plain(group["initial_lr"]) for group in self.groups], len(formulas)
+        )
+        for row, column in np.argwhere(~np.isclose(real, ours, rtol, floor))[:1]:
+            if row or column >= len(curves):
                 yield (
-                    "The scheduler is taken to be stepped after every optimizer step. That cannot "
-                    "be checked, since this optimizer does not count its steps. If it is stepped "
-                    "once per epoch, pass steps_per_epoch; if not, pass steps_per_epoch=1."
+                    f"this {self.name} gives {real[row, column]:.6g} at {first + row}, and its "
+                    f"twin {ours[row, column]:.6g}; {BY_SAMPLING}"
                 )
-        elif count and not epoch:
-            yield (
-                "The optimizer has taken steps, but the scheduler is at 0. Was its checkpoint "
-                "loaded? If the run is in its first epoch, pass step."
-            )
+            else:
+                gap = other_rate(column, real[0, column], ours[0, column], first)
+                yield f"{gap} If not, {BY_SAMPLING}"
 
     def _disagreements(self, epoch: int, count: int) -> Iterable[str]:
         counts = (
@@ -133,6 +170,8 @@ class TorchScheduler(Playable):
 
     def seek(self, position: int) -> None:
         """Most schedulers multiply the rate that they find, so this replays from the start."""
+        if max(self.epoch, position // self.period) > MOST_EPOCHS:
+            raise ValueError(f"at most {MOST_EPOCHS:,} of its steps are replayed; {BY_HAND}")
         stages = _internals.with_stages(self.scheduler)
         methods = (method for stage in stages for method in (stage.get_lr, stage.step))
         is_known = all(method.__module__.startswith(("torch.", "torch_ref.")) for method in methods)
@@ -165,10 +204,33 @@ class TorchScheduler(Playable):
                 self.scheduler.step()
 
     def end(self) -> float:
+        return self.total_steps or self.period * self._length()
+
+    def _length(self) -> float:
         """PyTorch's cosine rises again after `T_max`, where Optax's own stays down."""
         last, start = self.scheduler, 0
         while isinstance(last, lr_scheduler.SequentialLR):
             start += max(_internals.milestones(last), default=0)
             last = _internals.stages(last)[-1]
-        length = getattr(last, "T_max", getattr(last, "total_steps", math.inf))
-        return self.total_steps or self.period * (start + length)
+        return start + getattr(last, "T_max", getattr(last, "total_steps", math.inf))
+
+    def later_steps(self, position: int) -> list[int]:
+        """Also those on either side of its turns. It must be stepped all the way to each."""
+        epoch, period = position // self.period, self.period
+        turns = sorted({x for x in _turns(self.scheduler) if x > epoch})[:16]
+        steps = {*super().later_steps(position), *(x * period - i for x in turns for i in (0, 1))}
+        reach = max([epoch + _AHEAD, *turns]) if self.end() == math.inf else math.inf
+        last = min(period * min(reach, epoch + MOST_EPOCHS), self.end() - 1)
+        return sorted(step for step in steps if step <= last)
+
+
+def _turns(scheduler: Any, start: int = 0) -> Iterator[int]:
+    """The epochs at which a scheduler's attributes say that its formula changes."""
+    lengths = [getattr(scheduler, name, None) for name in _LENGTHS]
+    if isinstance(scheduler, lr_scheduler.MultiStepLR):
+        lengths += scheduler.milestones
+    is_sequential = isinstance(scheduler, lr_scheduler.SequentialLR)
+    starts = [0, *_internals.milestones(scheduler)] if is_sequential else itertools.repeat(0)
+    for stage, begins in zip(_internals.stages(scheduler), starts, strict=False):
+        lengths += [begins, *_turns(stage, begins)]
+    return (start + math.ceil(x) for x in lengths if isinstance(x, Real) and math.isfinite(x))

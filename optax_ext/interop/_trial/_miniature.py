@@ -54,6 +54,8 @@ def miniature(
     optimizer = copy_optimizer(plan.optimizer, [[link.tensor for link in new] for new in members])
     adapter = replace(plan.adapter, optimizer=getattr(optimizer, "base_optimizer", optimizer))
     for group, old in zip(optimizer.param_groups, plan.members, strict=True):
+        if "rounding" in group:  # One other bit in a gradient would give the two sides other noise.
+            group["rounding"] = "nearest"
         for real in (link.tensor for link in old if with_state and id(link.tensor) in small):
             link = small[id(real)]
             shapes = {slot.key: slot.link.shape for slot in adapter.slots(link.as_is(), group)}

@@ -1,6 +1,5 @@
 """Stepping a miniature in both frameworks on the same gradients, and judging the result."""
 
-import functools
 import math
 from typing import Any
 
@@ -13,14 +12,12 @@ import torch
 from optax_ext._leaves import PyTree
 from optax_ext._paths import by_path, from_paths
 
-from .._arrays import DTYPES, as_numpy
+from .._arrays import DTYPES, as_numpy, quick_jit
 from .._mapping import Link, Stacks
 from .._plan import OptimizerPlan
 from ._miniature import spread
 
 STEPS = 6
-_QUICK = {"xla_backend_optimization_level": 0}
-quick_jit = functools.partial(jax.jit, compiler_options=_QUICK)
 
 
 class Gradients:

@@ -2,10 +2,11 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import torch
 
@@ -14,6 +15,7 @@ from optax_ext._paths import by_path, from_paths
 from optax_ext._repacking import unpacked
 from optax_ext._wording import some
 
+from .._arrays import DTYPES, quick_jit
 from .._mapping import Stacks
 from .._optax_side._filling import copy_leaves, fill_run_state
 from .._optax_side._merging import merge_groups
@@ -24,13 +26,13 @@ from .._problems import Problems
 from .._schedulers import Timing, no_scheduler
 from .._writing import plan_states, write_states
 from ._miniature import miniature, representatives
-from ._stepping import Gradients, Stepper, quick_jit
+from ._stepping import STEPS, Gradients, Stepper
 
 _FULL_SIZE = 200_000  # A model with no more weights than this is not worth shrinking.
-_FARTHEST = 17  # Two to this power is how many steps ahead the schedules are sampled.
 _LATER_TOLERANCE = 1e-3
 _OTHER_TX = (
-    "so tx and the optimizer differ in formula, options or rate; parity_tests.compare says in which"
+    "so tx and the optimizer differ in formula, options or rate. Were the scheduler and its "
+    "steps_per_epoch passed? parity_tests.compare names the cause"
 )
 _NO_TWIN = (
     "so PyTorch does not treat these options, dtypes or memory formats as its Optax equivalent does"
@@ -40,7 +42,7 @@ _NO_TWIN = (
 def try_to_optax(plan: OptimizerPlan, timing: Timing, problems: Problems) -> None:
     """Move a miniature of the run as it stands."""
     if links := representatives(plan):
-        with _trial(plan, problems.doubts):
+        with _trial(plan, problems):
             small = miniature(plan, links, with_state=True)
             tx, params, state = _moved(small, timing)
             found = Stepper(small, tx).differences(params, state, timing.position or 0)
@@ -50,7 +52,7 @@ def try_to_optax(plan: OptimizerPlan, timing: Timing, problems: Problems) -> Non
 def try_to_torch(plan: OptimizerPlan, problems: Problems) -> None:
     """Write the state of the optimizer's own equivalent into a miniature, at the plan's rate."""
     if links := representatives(plan):
-        with _trial(plan, problems.doubts):
+        with _trial(plan, problems):
             small = miniature(plan, links, with_state=plan.adapter.begins_with_state)
             small = small._replace(scheduler=no_scheduler(small.optimizer))
             gradients = Gradients(small, 1.0)
@@ -88,32 +90,85 @@ def try_transformation(
         stepper = Stepper(small, tx, max(1e-2, 5 * limit) / unit, plan.stacks)
         _report(stepper.differences(params, state, position), _OTHER_TX, problems)
         if not problems:
-            problems.doubts.extend(_later_doubts(stepper, params, state, position))
+            problems.extend(_later_differences(stepper, params, state, position))
+        if not problems:
+            problems.extend(_other_rounding(plan, tx, params, position))
 
 
-def _later_doubts(stepper: Stepper, params: PyTree, state: Any, position: int) -> Iterator[str]:
-    """Try one step at ever later counts. The run may end before it gets there, so it is a doubt."""
-    plan, leaves = stepper.plan, by_path(state)
-    counts = [path for path in leaves if path.rpartition(".")[2] in ("count", "position")]
-    for ahead in (2**power for power in range(3, _FARTHEST + 1)):
-        if position + ahead >= plan.scheduler.end():
-            return
-        state = from_paths(leaves | {path: leaves[path] + ahead for path in counts}, state)
-        _write(plan, state)
+def _counts(leaves: Mapping[str, Any]) -> list[str]:
+    return [path for path in leaves if path.rpartition(".")[2] in ("count", "position")]
+
+
+def _later_differences(
+    stepper: Stepper, params: PyTree, state: Any, position: int
+) -> Iterator[str]:
+    """Try one step at ever later counts, since two schedules may part only then."""
+    plan, leaves, agreed = stepper.plan, by_path(state), position
+    for step in (x for x in plan.scheduler.later_steps(position) if x >= position + STEPS):
+        counts = {path: leaves[path] + step - position for path in _counts(leaves)}
+        _write(plan, state := from_paths(leaves | counts, state))
         params = from_paths(copy_leaves(plan.links, None, plan.stacks), params)
-        errors = stepper.differences(params, state, position + ahead, steps=1)
+        errors = stepper.differences(params, state, step, steps=1)
         if not np.max([0, *errors.values()]) < _LATER_TOLERANCE:
             yield (
-                f"tx and the optimizer agree now, at step {position}, but no longer by step "
-                f"{position + ahead}. Was the scheduler passed, with the same schedule and the "
-                "right steps_per_epoch?"
+                f"tx and the optimizer agree at step {agreed}, but no longer by step {step}. Pass "
+                "a scheduler with tx's schedule, and its steps_per_epoch. If the run ends before "
+                "the two part, pass its length as total_steps"
+            )
+            return
+        agreed = step
+
+
+def _other_rounding(plan: OptimizerPlan, tx: Any, params: PyTree, position: int) -> Iterator[str]:
+    """Both must round a half-precision weight stochastically, or neither. No state shows which.
+
+    A step that is far too short for a large weight shows it. A stochastic update takes the weight
+    to a value of its dtype, and any other leaves that to `apply_updates`.
+    """
+    dtypes = {plan.stacks.whole(p): DTYPES[x.tensor.dtype] for x in plan.links for p in x.leaves}
+    halves = {
+        plan.stacks.whole(path): plan.adapter.options(group).get("rounding") == "stochastic"
+        or plan.adapter.rounds_at_random()
+        for _, group, links in plan.moving_groups()
+        for link in links
+        for path in link.leaves
+        if link.tensor.element_size() == 2
+    }
+
+    @quick_jit
+    def updates(point: PyTree, count: Any) -> dict[str, Any]:
+        grads, state = jax.tree.map(jnp.ones_like, point), tx.init(point)
+        leaves = by_path(state)
+        state = from_paths(leaves | dict.fromkeys(_counts(leaves), count), state)
+        return by_path(tx.update(grads, state, point, grad_fn=lambda *_: grads)[0])
+
+    def inexact(dtypes_now: Mapping[str, Any], count: int) -> set[str]:
+        point = {
+            path: np.full(x.shape, 1536, dtypes_now[path]) for path, x in by_path(params).items()
+        }
+        steps = updates(from_paths(point, params), np.int32(count))
+        ends = {x: 1536 + np.asarray(steps[x]).astype(dtypes[x]).astype(float) for x in halves}
+        return {path for path, end in ends.items() if (end.astype(dtypes[path]) != end).any()}
+
+    wide = {path: np.promote_types(dtype, np.float32) for path, dtype in dtypes.items()}
+    for count in (
+        (position, position + 2**8, position + 2**16) if halves else ()
+    ):  # A rate may be 0.
+        nearest = inexact(dtypes, count)
+        moving = nearest if len(nearest) == len(halves) else nearest | inexact(wide, count)
+        for path in sorted(x for x in moving if halves[x] == (x in nearest))[:1]:
+            ways = ["to the nearest", "stochastically"]
+            ours, theirs = ways if halves[path] else ways[::-1]
+            yield (
+                f"tx rounds the {dtypes[path]} {path} {ours}, and the optimizer {theirs}. Give "
+                "both the same rounding, which torchao's classes call bf16_stochastic_round"
             )
             return
 
 
 @contextlib.contextmanager
-def _trial(plan: OptimizerPlan, failures: list[str]) -> Iterator[None]:
-    """A trial that cannot run is noted in `failures`. It says nothing about the move."""
+def _trial(plan: OptimizerPlan, problems: Problems) -> Iterator[None]:
+    """A trial that cannot run is a problem, since the move is then unchecked."""
     is_double = any(link.tensor.dtype == torch.float64 for link in plan.links)
     with (
         warnings.catch_warnings(action="ignore"),
@@ -126,7 +181,7 @@ def _trial(plan: OptimizerPlan, failures: list[str]) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # It runs the user's code, and PyTorch's, on made-up values.
-            failures.append(
+            problems.append(
                 f"a trial step on small stand-ins could not run ({type(error).__name__}: {error}); "
                 "pass trial=False to move without one"
             )
@@ -135,7 +190,7 @@ def _trial(plan: OptimizerPlan, failures: list[str]) -> Iterator[None]:
 def _moved(plan: OptimizerPlan, timing: Timing) -> tuple[Any, PyTree, Any]:
     problems = Problems()
     merged, apart = [merge_groups(plan, timing, problems)], Stacks()  # Each layer is a leaf here.
-    call = describe(merged, plan.links, apart, apart, None, problems)
+    call = describe(merged, plan.links, apart, apart, (0, False), problems)
     _raise_first(problems)
     tx, params = call.build(), copy_leaves(plan.links, None)
     return tx, params, fill_run_state(quick_jit(tx.init)(params), merged, apart)
@@ -143,7 +198,7 @@ def _moved(plan: OptimizerPlan, timing: Timing) -> tuple[Any, PyTree, Any]:
 
 def _write(plan: OptimizerPlan, state: Any) -> None:
     problems = Problems()
-    found = find_states(state, plan, True, problems)
+    found = find_states(state, plan, problems)
     _raise_first(problems)
     # Where a dtype differs, the real state has passed its checks, and the stand-in is rounded.
     write_states(plan.adapter, plan_states(plan, found, problems), found)

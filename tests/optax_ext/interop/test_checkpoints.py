@@ -36,7 +36,7 @@ def test_format_1_opens_whole_and_continues_on_both_sides(name, x64):
     assert_same_path(*([x[key] for key in trained] for x in (end, saved["later"], saved["params"])))
 
     timing = dict(scheduler=scheduler, steps_per_epoch=case.steps_per_epoch)
-    interop.to_torch(saved["params"], saved["state"], model, optimizer, **timing)
+    interop.to_torch(saved["params"], saved["state"], model, optimizer, **timing, tx=run.tx)
     for objects in (stayed, (model, optimizer, scheduler)):
         case.train(objects, AFTER)
     assert_same_path(

@@ -38,7 +38,9 @@ def test_nnx_optimizer(x64, name):
         update(flax_model, flax_optimizer, net.gradient(nnx.state(flax_model), *net.batch(step)))
 
     back = SETUPS[name].make(seed=1)
-    interop.to_torch(nnx.state(flax_model), flax_optimizer.opt_state, *back[:2], scheduler=back[2])
+    interop.to_torch(
+        nnx.state(flax_model), flax_optimizer.opt_state, *back[:2], scheduler=back[2], tx=run.tx
+    )
     net.train_torch(*back, range(10, 15))
     net.train_torch(*stayed, range(5, 15))
     assert net.error(net.weights(back[0]), net.weights(model), start) < 1e-9
@@ -66,7 +68,7 @@ def test_linen_train_state_with_boxed_parameters(x64, make):
     )
     for _ in range(4):
         state = advance(state)
-    interop.to_torch(state.params, state.opt_state, other, back)
+    interop.to_torch(state.params, state.opt_state, other, back, tx=run.tx)
     small.train(model, optimizer, None, range(4, 10))
     small.train(other, back, None, range(8, 10))
     np.testing.assert_allclose(net.weights(other)["weight"], net.weights(model)["weight"], 1e-12)

@@ -51,7 +51,7 @@ def test_a_moved_schedule_goes_on_past_its_end_and_comes_back(name):
     small.train(*objects, range(30))
     run = to_optax(objects, trial=False)
     assert f"get_scheduler('{name}', 0.03" in str(run)
-    to_torch(run.params, run.opt_state, back, trial=False)
+    to_torch(run.params, run.opt_state, back, trial=False, tx=run.tx)
     assert snapshot(*back) == snapshot(*objects)
     assert small.drift(run, *objects, range(30, 60)) < 1e-12
 
@@ -64,7 +64,7 @@ def test_every_schedule_of_the_step_is_tested():
 @pytest.mark.parametrize(
     ("scheduler", "optimizer"),
     [
-        (linear, torch_ref.Lion),  # It counts no steps, and still there is no warning.
+        (linear, torch_ref.Lion),
         (SCHEDULERS["polynomial"], partial(two_rates, second=0.0)),
         (partial(with_floor, min_lr=1e-3), torch.optim.Adam),
         (lambda o: lr.SequentialLR(o, [lr.ConstantLR(o), linear(o)], [8]), torch.optim.Adam),

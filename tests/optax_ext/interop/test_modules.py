@@ -147,7 +147,7 @@ def test_a_run_goes_on_in_equinox_and_comes_back(optimizer):
     train(*stayed, range(30, 60))
     for index in range(30, 60):
         net, state = step(net, state, *batch(index))
-    interop.to_torch(net, state, *back, trial=False)
+    interop.to_torch(net, state, *back, trial=False, tx=run.tx)
     assert error(weights(back[0]), weights(stayed[0]), start) < 1e-9
 
 
@@ -327,7 +327,7 @@ def test_a_cell_that_keeps_both_biases_trains_as_pytorchs():
 
 @pytest.mark.parametrize("transpose_kernel", [False, True])
 @pytest.mark.slow
-def test_conv_transpose_is_told_by_its_shape_or_draws_a_warning(transpose_kernel):
+def test_conv_transpose_is_told_by_its_shape_or_by_layouts(transpose_kernel):
     def moved(channels, **options):
         module, x = randomized(nn.ConvTranspose2d(2, channels, 3, stride=2)), noise(1, 2, 4, 4)
         net = nnx.ConvTranspose(
@@ -343,8 +343,7 @@ def test_conv_transpose_is_told_by_its_shape_or_draws_a_warning(transpose_kernel
         return np.allclose(found.transpose(0, 3, 1, 2), output(module, x), atol=1e-12)
 
     assert moved(3)
-    with pytest.warns(UserWarning, match=r"flip=\(2, 3\)\)\} if not, or \(2, 3, 1, 0\)"):
-        assert moved(2) != transpose_kernel
+    assert "layouts=" in small.refusal(lambda: moved(2))
     layout = (2, 3, 1, 0) if transpose_kernel else interop.Layout((2, 3, 0, 1), flip=(2, 3))
     assert moved(2, layouts={"weight": layout})
 

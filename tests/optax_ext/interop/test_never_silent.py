@@ -1,4 +1,4 @@
-"""Moves that could go wrong unseen. Each is exact, refused with nothing written, or warned of."""
+"""Moves that could go wrong unseen. Each is exact, or is refused with nothing written."""
 
 import copy
 import pickle
@@ -10,13 +10,13 @@ import numpy as np
 import optax
 import pytest
 import torch
-from flax import nnx, serialization
 from torch import nn, optim
 from torch.optim import lr_scheduler as lr
 
 import optax_ext
 import torch_ref
 from optax_ext import interop, torch_optim
+from optax_ext._epochs import with_epochs
 from optax_ext.torch_optim._adam import AdamState
 from parity_tests.suite.older_versions import skips_an_empty_stage
 from tests.optax_ext.interop import small
@@ -41,7 +41,7 @@ def test_state_has_its_parameters_strides(optimizer):
     stayed, back = channels_last(optimizer, 0), channels_last(optimizer, 1)
     small.train(*stayed, None, range(5))
     run = interop.to_optax(*stayed)
-    interop.to_torch(run.params, run.opt_state, *back)
+    interop.to_torch(run.params, run.opt_state, *back, tx=run.tx)
     slots = [x for x in back[1].state[back[0].weight].values() if x.ndim]
     assert {x.stride() for x in slots} == {back[0].weight.stride()}
     for objects in (stayed, back):
@@ -63,11 +63,11 @@ def test_the_rate_is_the_runs_whatever_the_objects_held(scheduler, held):
         back = *back[:2], scheduler(back[1])
     else:
         back[1].param_groups[0]["lr"] = 0.5
-    to_torch(run.params, run.opt_state, back)
+    to_torch(run.params, run.opt_state, back, tx=run.tx)
     assert back[1].param_groups[0]["lr"] == pytest.approx(0.01 * 0.8**6, rel=1e-14)
 
 
-@pytest.mark.parametrize("options", [{}, {"steps_per_epoch": 1}])
+@pytest.mark.parametrize("options", [{"steps_per_epoch": None}, {}])
 @pytest.mark.parametrize("times", [2, 4])
 def test_a_scheduler_stepped_several_times_a_step_is_refused(times, options):
     objects = make()
@@ -87,34 +87,16 @@ def test_steps_per_epoch_must_fit_the_counts(wrong):
     assert "counts disagree: the scheduler is at 3 and the optimizer at step 30" in text
 
 
-def through_nnx(run, state):
-    model = nnx.Dict({key: nnx.Param(x) for key, x in run.params.items()})
-    optimizer = nnx.Optimizer(model, run.tx, wrt=nnx.Param)
-    nnx.update(optimizer.opt_state, nnx.state(state))
-    return optimizer.opt_state
+def test_a_pickle_that_kept_steps_per_epoch_on_its_class_gives_the_plain_state():
+    state = to_optax(make()).opt_state
 
+    class Released:
+        def __reduce__(self):
+            return with_epochs, (state, 10)
 
-@pytest.mark.parametrize(
-    "carried",
-    [
-        lambda run, state: (optax.EmptyState(), state),
-        lambda run, state: pickle.loads(pickle.dumps(state)),
-        lambda run, state: serialization.from_bytes(run.opt_state, serialization.to_bytes(state)),
-        through_nnx,
-    ],
-    ids=["chained", "pickled", "serialized", "nnx"],
-)
-def test_a_state_remembers_steps_per_epoch(carried):
-    objects, back = make(), make(seed=1)
-    small.train(*objects, range(25), every=10)
-    run = to_optax(objects, steps_per_epoch=10)
-    params, state = small.go_on(run, range(25, 30))
-    assert jax.tree.structure(state) == jax.tree.structure(run.tx.init(params))
-    state = carried(run, state)
-    text = small.refusal(lambda: to_torch(params, state, back, steps_per_epoch=5), *back)
-    assert "made with steps_per_epoch=10, got 5" in text
-    to_torch(params, state, back)
-    assert back[2].last_epoch == 3
+    stored = pickle.dumps(Released())
+    assert b"optax_ext._epochs" in stored
+    assert jax.tree.structure(pickle.loads(stored)) == jax.tree.structure(state)
 
 
 @pytest.mark.parametrize(("steps", "options"), [(10, {}), (12, {"steps_per_epoch": 4})])
@@ -128,18 +110,6 @@ def test_fractional_epochs_are_refused_for_that_reason(steps, options):
     assert text.count("\n  - ") == 1
 
 
-@pytest.mark.parametrize("optimizer", [optim.SGD, partial(optim.SGD, momentum=0.9), torch_ref.Lion])
-def test_a_cadence_that_cannot_be_checked_is_printed_and_warned_of(optimizer):
-    objects = make(partial(lr.StepLR, step_size=1), optimizer)
-    small.train(*objects, range(8), every=4)
-    with pytest.warns(UserWarning, match="cannot be checked") as caught:
-        assert "stepped after every optimizer step (assumed)" in str(to_optax(objects))
-    assert [warning.filename.rpartition("/")[2] for warning in caught] == ["test_schedulers.py"]
-    run = to_optax(objects, steps_per_epoch=4)
-    assert "every 4 steps, at the start of an epoch (assumed)" in str(run)
-    assert small.drift(run, *objects, range(8, 16), every=4) < 1e-12
-
-
 ADAM_FAMILY = {"adam": optim.Adam, "adamax": optim.Adamax, "radam": optim.RAdam}
 
 
@@ -147,17 +117,17 @@ ADAM_FAMILY = {"adam": optim.Adam, "adamax": optim.Adamax, "radam": optim.RAdam}
     ("name", "target"), [(a, b) for a in [*ADAM_FAMILY, "nadam"] for b in ADAM_FAMILY if a != b]
 )
 def test_our_own_states_are_told_apart(name, target):
-    _, params, state = native(getattr(torch_optim, name)(), steps=0)
+    run, params, state = native(getattr(torch_optim, name)(), steps=0)
     objects = trained(ADAM_FAMILY[target])
-    text = small.refusal(lambda: interop.to_torch(params, state, *objects), *objects)
-    assert f"does not hold the state of {target}" in text
+    text = small.refusal(lambda: interop.to_torch(params, state, *objects, tx=run.tx), *objects)
+    assert ("in a trial" if name == "adam" else f"does not hold the state of {target}") in text
 
 
 def test_an_adamax_state_in_adams_class_goes_back_with_tx():
     """Format 1 had one class for both, and a pickle keeps it."""
     (run, params, state), objects = native(torch_optim.adamax()), trained(optim.Adamax)
     move = partial(interop.to_torch, params, AdamState(*state), *objects)
-    assert "pass tx=" in small.refusal(move, *objects)
+    assert "pass tx" in small.refusal(move, *objects)
     move(tx=run.tx)
     assert objects[1].state[objects[0].bias]["exp_inf"].tolist() == state.nu["bias"].tolist()
 
@@ -169,30 +139,34 @@ def injected(**options):
 @pytest.mark.parametrize(
     ("tx", "make_optimizer", "problem"),
     [
-        (injected(learning_rate=0.5), optim.Adam, "holds learning_rate=0.5, but group 0 has 0.001"),
-        (injected(learning_rate=1e-3, b2=0.99), optim.Adam, "holds b2=0.99, but group 0 has 0.999"),
+        (injected(learning_rate=0.5), optim.Adam, "in a trial"),
+        (injected(learning_rate=1e-3, b2=0.99), optim.Adam, "in a trial"),
         (
             optax.chain(
                 optax.scale_by_adam(), optax.inject_hyperparams(optax.scale_by_learning_rate)(0.5)
             ),
             optim.Adam,
-            "holds learning_rate=0.5",
+            "in a trial",
         ),
-        (optax_ext.sophia_g(b2=0.9), torch_ref.SophiaG, "holds b2=0.9, but group 0 has 0.99"),
+        (optax_ext.sophia_g(b2=0.9), torch_ref.SophiaG, "holds b2=0.9, but the optimizer has 0.99"),
     ],
 )
 def test_options_that_the_state_holds_must_be_pytorchs(tx, make_optimizer, problem):
-    (_, params, state), objects = native(tx, steps=1), trained(make_optimizer)
-    assert problem in small.refusal(lambda: interop.to_torch(params, state, *objects), *objects)
+    (run, params, state), objects = native(tx, steps=1), trained(make_optimizer)
+    assert problem in small.refusal(
+        lambda: interop.to_torch(params, state, *objects, tx=run.tx), *objects
+    )
 
 
 def test_an_injected_schedule_and_a_masked_decay_that_agree_are_moved():
     tx = optax.inject_hyperparams(optax.adamw, "mask")(
         torch_optim.exponential_lr(0.01, 0.9), weight_decay=0.01, mask=optax_ext.decay_mask
     )
-    _, params, state = native(tx)
+    run, params, state = native(tx)
     model, optimizer = trained(partial(optim.AdamW, lr=0.01), 0, second={"weight_decay": 0.0})
-    interop.to_torch(params, state, model, optimizer, scheduler=lr.ExponentialLR(optimizer, 0.9))
+    interop.to_torch(
+        params, state, model, optimizer, scheduler=lr.ExponentialLR(optimizer, 0.9), tx=run.tx
+    )
     assert optimizer.param_groups[1]["lr"] == pytest.approx(0.01 * 0.9**4)
 
 
@@ -236,45 +210,32 @@ def test_a_tensor_that_cannot_be_written_is_refused_first(how):
         zeros = torch.zeros(1, dtype=torch.float64).expand(3)
         model.bias = nn.Parameter(zeros if how == "expanded" else zeros.clone())
     objects = model, optim.SGD(model.parameters())
-    text = small.refusal(lambda: interop.to_torch(run.params, run.opt_state, *objects), *objects)
+    text = small.refusal(
+        lambda: interop.to_torch(run.params, run.opt_state, *objects, tx=run.tx), *objects
+    )
     assert "bias" in text
     assert how in text
 
 
-def test_a_rate_that_was_cut_with_no_scheduler_passed_is_warned_of():
-    model, optimizer = trained(optim.Adam)
-    plateau = lr.ReduceLROnPlateau(optimizer, patience=0)
-    plateau.step(1.0)
-    interop.to_optax(model, optimizer)
-    plateau.step(1.0)
-    with pytest.warns(UserWarning, match="rate is 0.0001, below the 0.001 .* stay constant"):
-        interop.to_optax(model, optimizer)
-
-
-def test_a_step_hook_is_warned_of_and_not_run():
-    (model, optimizer), calls = trained(optim.Adam), []
-    optimizer.register_step_pre_hook(lambda *_: calls.append(None))
-    with pytest.warns(UserWarning, match="step hooks"):
-        interop.to_optax(model, optimizer)
-    assert not calls
-
-
-def test_instance_norms_statistics_are_carried_or_warned_of():
+def test_instance_norms_statistics_are_carried_or_refused():
     def made():
         model = nn.InstanceNorm1d(3, affine=True, track_running_stats=True)
         return model, optim.SGD(model.parameters())
 
     objects, back, like = made(), made(), small.shapes(scale=(3,), bias=(3,))
     objects[0](torch.arange(12.0).reshape(1, 3, 4))
-    with pytest.warns(UserWarning, match="running_mean, running_var are not moved"):
-        interop.to_optax(*objects, like=like)
+    text = small.refusal(lambda: interop.to_optax(*objects, like=like))
+    assert "running_mean, running_var would not be moved" in text
     for options in ({}, dict(like=like, buffers=small.shapes(mean=(3,), var=(3,)))):
         run = interop.to_optax(*objects, **options)
         back[0].reset_running_stats()
-        interop.to_torch(run.params, run.opt_state, *back, buffers=run.buffers)
+        interop.to_torch(run.params, run.opt_state, *back, buffers=run.buffers, tx=run.tx)
         assert snapshot(*back) == snapshot(*objects)
-    with pytest.warns(UserWarning, match="are not moved"):
-        interop.to_torch(run.params, run.opt_state, *back)
+    move = partial(interop.to_torch, run.params, run.opt_state, *back, tx=run.tx)
+    assert "would not be moved" in small.refusal(move, *back)
+    back[0].reset_running_stats()
+    move(buffers={})
+    assert not back[0].running_mean.any()
 
 
 def test_a_spectral_norms_vectors_are_carried():
@@ -304,7 +265,7 @@ def test_wrapped_models_are_unwrapped_in_both_directions(wrap, like):
         (layer, *objects), (other, *back) = made(there, 0), made(here, 1)
         small.train(*objects, None, range(3))
         run = interop.to_optax(*objects, like=like, trial=False)
-        interop.to_torch(run.params, run.opt_state, *back, trial=False)
+        interop.to_torch(run.params, run.opt_state, *back, trial=False, tx=run.tx)
         assert snapshot(other, back[1]) == snapshot(layer, objects[1])
 
 
@@ -325,7 +286,7 @@ def test_a_warm_up_of_no_steps_moves_as_the_installed_pytorch_runs_it(kind):
             to_optax(objects)
         options = {"total_steps": 10}
     run = to_optax(objects, trial=False, **options)
-    to_torch(run.params, run.opt_state, back, trial=False, **options)
+    to_torch(run.params, run.opt_state, back, trial=False, **options, tx=run.tx)
     assert back[2].get_last_lr() == pytest.approx(objects[2].get_last_lr(), rel=1e-12)
     assert small.drift(run, *objects, range(3, 10)) < 1e-12
 
@@ -343,32 +304,3 @@ def test_numbers_of_steps_are_taken_as_pytorch_takes_them(scheduler):
     objects = make(scheduler)
     small.train(*objects, range(3))
     assert small.drift(to_optax(objects, trial=False), *objects, range(3, 10)) < 1e-12
-
-
-@pytest.mark.parametrize(
-    ("scheduler", "every"),
-    [(partial(lr.OneCycleLR, max_lr=0.1, total_steps=9), 1), (partial(lr.StepLR, step_size=1), 2)],
-)
-def test_a_schedule_that_is_left_behind_is_warned_of_where_the_state_shows_it(scheduler, every):
-    objects, back = make(scheduler), make(lambda optimizer: None)
-    run = to_optax(objects, steps_per_epoch=every)
-    with pytest.warns(UserWarning, match="followed a schedule"):
-        to_torch(run.params, run.opt_state, back)
-
-
-def test_a_stock_schedule_that_is_left_behind_is_warned_of():
-    _, params, state = native(optax.adam(optax.linear_schedule(1e-3, 0, 50)))
-    with pytest.warns(UserWarning, match="followed a schedule"):
-        interop.to_torch(params, state, *trained(optim.Adam))
-
-
-@pytest.mark.parametrize(
-    ("optimizer", "loaded", "doubt"),
-    [(optim.Adam, 2, "has taken no step"), (torch_ref.Lion, 1, "the scheduler is at 0")],
-)
-def test_a_checkpoint_that_was_half_loaded_is_warned_of(optimizer, loaded, doubt):
-    saved, objects = (make(partial(lr.StepLR, step_size=30), optimizer) for _ in range(2))
-    small.train(*saved, range(8), every=4)
-    objects[loaded].load_state_dict(saved[loaded].state_dict())
-    with pytest.warns(UserWarning, match=doubt):
-        to_optax(objects, steps_per_epoch=4)

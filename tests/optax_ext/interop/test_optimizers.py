@@ -34,7 +34,15 @@ def test_a_moved_run_goes_on_and_comes_back(name):
     assert types == jax.tree.map(lambda x: (x.shape, x.dtype), fresh)
 
     back = setup.make(seed=1)
-    interop.to_torch(run.params, run.opt_state, *back[:2], scheduler=back[2], trial=False)
+    interop.to_torch(
+        run.params,
+        run.opt_state,
+        *back[:2],
+        scheduler=back[2],
+        steps_per_epoch=1,
+        trial=False,
+        tx=run.tx,
+    )
     assert net.snapshot(*back) == before
 
     net.train_torch(*stayed, range(30, 60))
@@ -51,7 +59,9 @@ def test_a_moved_run_goes_on_and_comes_back(name):
     assert error <= setup.bound
     assert not np.array_equal(net.weights(model)["square.weight"], start["square.weight"])
 
-    interop.to_torch(params, state, *back[:2], scheduler=back[2], trial=False)
+    interop.to_torch(
+        params, state, *back[:2], scheduler=back[2], steps_per_epoch=1, trial=False, tx=run.tx
+    )
     net.train_torch(*stayed, range(60, 65))
     net.train_torch(*back, range(60, 65))
     assert net.error(net.weights(back[0]), net.weights(model), start) <= setup.bound

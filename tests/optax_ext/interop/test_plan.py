@@ -47,7 +47,7 @@ def test_it_is_refused_on_the_way_back_too():
     optimizer = optim.Adam(model.parameters())
     run = interop.to_optax(model, optimizer)
     optimizer.defaults["cautious"] = True
-    back = lambda: interop.to_torch(run.params, run.opt_state, model, optimizer)  # noqa: E731
+    back = lambda: interop.to_torch(run.params, run.opt_state, model, optimizer, tx=run.tx)  # noqa: E731
     assert "has cautious" in small.refusal(back, model, optimizer)
 
 
@@ -56,5 +56,5 @@ def test_a_label_on_a_group_is_no_option():
     optimizer = torch.optim.Adam([{"params": model.named_parameters(), "name": "all", "depth": 2}])
     optimizer.param_groups[0]["mask"] = torch.ones(3)
     run = interop.to_optax(model, optimizer)
-    interop.to_torch(run.params, run.opt_state, model, optimizer)
+    interop.to_torch(run.params, run.opt_state, model, optimizer, tx=run.tx)
     assert small.drift(run, model, optimizer, None, range(3)) < 1e-12

@@ -60,7 +60,7 @@ def test_a_moved_run_goes_on_with_cuts_on_both_sides_and_comes_back(name):
     assert moved_at[0] < rates(back)[0]
 
     run = interop.to_optax(model, optimizer, scheduler=scheduler, like=net.abstract()[1])
-    to_torch(run.params, run.opt_state, back)
+    to_torch(run.params, run.opt_state, back, tx=run.tx)
     assert net.snapshot(*back) == net.snapshot(*stayed) == before
 
     train_torch(stayed, range(30, 60))
@@ -74,7 +74,7 @@ def test_a_moved_run_goes_on_with_cuts_on_both_sides_and_comes_back(name):
     print(f"{name} on a plateau: {error:.0e}")
     assert error <= 1e-9
 
-    to_torch(params, state, back, trial=False)
+    to_torch(params, state, back, trial=False, tx=run.tx)
     assert back[2].state_dict() == scheduler.state_dict()
     assert rates(back) == rates(stayed)
 
@@ -131,7 +131,9 @@ def test_in_float32_the_rate_comes_back_with_all_its_digits():
 )
 def test_another_scheduler_is_refused(there, back, problem):
     run, back = to_optax(make(there), trial=False), make(back)
-    assert problem in small.refusal(lambda: to_torch(run.params, run.opt_state, back), *back)
+    assert problem in small.refusal(
+        lambda: to_torch(run.params, run.opt_state, back, tx=run.tx), *back
+    )
 
 
 def test_a_subclass_that_cuts_otherwise_is_refused():
@@ -142,16 +144,29 @@ def test_a_subclass_that_cuts_otherwise_is_refused():
     assert "overrides step" in small.refusal(lambda: to_optax(make(Restarting)))
 
 
-def test_what_may_be_left_behind_is_warned_of():
-    with pytest.warns(UserWarning, match="such as a warm-up"):
-        to_optax(make(lambda o: lr.LinearLR(o) and plateau(o)), trial=False)
+@pytest.mark.parametrize("warm_up", ["a scheduler", "by hand", "by hand, before a report"])
+def test_a_rate_that_something_else_has_set_is_refused_unless_that_is_over(warm_up):
+    objects = make(plateau)
+    if warm_up == "a scheduler":
+        lr.LinearLR(objects[1])
+    else:
+        objects[1].param_groups[0]["lr"] = 0.003
+        stall(objects, int("report" in warm_up))
+    assert "pass check_rates=False" in small.refusal(lambda: to_optax(objects), *objects)
+    run = to_optax(objects, check_rates=False)
+    assert small.drift(run, *objects[:2], None, range(3)) < 1e-12
 
-    objects, back = make(plateau, two_rates), make(plateau, two_rates)
+
+@pytest.mark.parametrize("floor", [0.0, 0.006])
+def test_a_frozen_group_gets_the_cuts_of_the_others(floor):
+    objects, back = (make(partial(plateau, min_lr=floor), two_rates) for _ in range(2))
     for model, *_ in (objects, back):
         model.bias.requires_grad_(False)
     stall(objects, 3)
     run = to_optax(objects, trial=False)
-    with pytest.warns(UserWarning, match="cuts its rate on a plateau, but no scheduler"):
-        to_torch(run.params, run.opt_state, back, scheduler=None, trial=False)
-    with pytest.warns(UserWarning, match="Group 1 is frozen"):
-        to_torch(run.params, run.opt_state, back, trial=False)
+    move = partial(to_torch, run.params, run.opt_state, back, tx=run.tx, trial=False)
+    assert "pass a ReduceLROnPlateau" in small.refusal(partial(move, scheduler=None), *back)
+    if floor:
+        assert "pass check_rates=False" in small.refusal(move, *back)
+    move(check_rates=not floor)
+    assert rates(back) == ([0.006, 0.03] if floor else rates(objects))

@@ -124,7 +124,14 @@ def check(draw):
     event("moved")
     assert snapshot(*stayed) == before
 
-    interop.to_torch(run.params, run.opt_state, *back[:2], scheduler=back[2], tx=run.tx)
+    interop.to_torch(
+        run.params,
+        run.opt_state,
+        *back[:2],
+        scheduler=back[2],
+        steps_per_epoch=draw.every,
+        tx=run.tx,
+    )
     later = range(draw.step, draw.step + 3)
     for objects in (stayed, back):
         draw.train(objects, later)

@@ -122,7 +122,7 @@ def test_a_sampled_run_goes_on_and_comes_back(name):
     assert "pass total_steps" in small.refusal(lambda: to_optax(objects))
     run = to_optax(objects, total_steps=60, trial=name in ("lambda", "closure"))
     assert ("first=30" in str(run)) == (name in WITH_STATE)
-    to_torch(run.params, run.opt_state, back, trial=False)
+    to_torch(run.params, run.opt_state, back, trial=False, tx=run.tx)
     assert small.drift(run, *objects, range(30, 60)) < 1e-12
 
     small.train(*back, range(30, 60))
@@ -137,7 +137,7 @@ def test_to_torch_winds_it_back(name):
     small.train(*objects, range(5))
     run, before = to_optax(objects, total_steps=20, trial=False), snapshot(*objects[:2])
     small.train(*objects, range(5, 12))
-    to_torch(run.params, run.opt_state, objects, trial=False)
+    to_torch(run.params, run.opt_state, objects, trial=False, tx=run.tx)
     assert snapshot(*objects[:2]) == before
     assert small.drift(run, *objects, range(5, 20)) < 1e-12
 
@@ -147,7 +147,7 @@ def test_state_of_its_own_is_not_wound_back(name):
     objects = make(WITH_STATE[name])
     run = to_optax(objects, total_steps=20, trial=False)
     small.train(*objects, range(5))
-    text = small.refusal(lambda: to_torch(run.params, run.opt_state, objects), *objects)
+    text = small.refusal(lambda: to_torch(run.params, run.opt_state, objects, tx=run.tx), *objects)
     assert "cannot be wound back; pass a new one" in text
 
 
@@ -158,7 +158,7 @@ def test_a_chain_whose_start_cannot_be_made_again_is_refused_both_ways():
     run, objects = to_optax(make(), trial=False), make(chain)
     for move in (
         partial(to_optax, objects, total_steps=9),
-        partial(to_torch, run.params, run.opt_state, objects),
+        partial(to_torch, run.params, run.opt_state, objects, tx=run.tx),
     ):
         assert "replayed from its start" in small.refusal(move, *objects)
 
@@ -337,7 +337,9 @@ def test_timms_schedulers(name, t_in_epochs):
     small.train(*as_timm_steps(objects, 0), range(30))
     before, trial = snapshot(*objects), "cosine" in name
     run = to_optax(objects, total_steps=60, steps_per_epoch=4, trial=trial)
-    to_torch(run.params, run.opt_state, back, tx=run.tx, total_steps=60, trial=trial)
+    to_torch(
+        run.params, run.opt_state, back, tx=run.tx, total_steps=60, steps_per_epoch=4, trial=trial
+    )
     assert snapshot(*back) == snapshot(*objects) == before
     assert small.drift(run, *as_timm_steps(objects, 30), range(30, 60)) < 1e-12
 
@@ -355,7 +357,9 @@ def test_a_loop_that_tells_timm_the_epoch_that_has_ended(t_in_epochs, lag):
 def test_what_timm_does_not_know_is_asked_for():
     objects = make_timm(optimizer=torch_ref.Lion)
     small.train(*as_timm_steps(objects, 0), range(2))
-    assert "pass steps_per_epoch" in small.refusal(lambda: to_optax(objects, total_steps=9))
+    assert "pass steps_per_epoch" in small.refusal(
+        lambda: to_optax(objects, total_steps=9, steps_per_epoch=None)
+    )
     text = small.refusal(lambda: to_optax(objects, steps_per_epoch=4))
     assert "pass total_steps" in text
     assert "pass the schedule's step" in text

@@ -24,12 +24,16 @@ def make(scheduler=decay, optimizer=torch.optim.Adam, seed=0):
     return model, optimizer, scheduler(optimizer)
 
 
+def timing(objects):
+    return {"scheduler": objects[2], "steps_per_epoch": 1}
+
+
 def to_optax(objects, **options):
-    return interop.to_optax(*objects[:2], **{"scheduler": objects[2]} | options)
+    return interop.to_optax(*objects[:2], **timing(objects) | options)
 
 
 def to_torch(params, state, objects, **options):
-    interop.to_torch(params, state, *objects[:2], **{"scheduler": objects[2]} | options)
+    interop.to_torch(params, state, *objects[:2], **timing(objects) | options)
 
 
 def test_before_the_first_step_it_converts_the_recipe():
@@ -38,7 +42,7 @@ def test_before_the_first_step_it_converts_the_recipe():
     fresh = jax.tree.map(lambda a, b: bool((a == b).all()), run.opt_state, run.tx.init(run.params))
     assert jax.tree.all(fresh)
     before = snapshot(*objects)
-    to_torch(run.params, run.opt_state, objects)
+    to_torch(run.params, run.opt_state, objects, tx=run.tx)
     assert snapshot(*objects) == before
     assert small.drift(run, *objects, range(23)) < 1e-12
 
@@ -51,8 +55,8 @@ def test_a_scheduler_ahead_of_the_optimizer_or_behind_it(skipped, early):
     small.train(*objects, range(8))
     for _ in range(skipped):
         scheduler.step()
-    run, back = to_optax(objects), make(seed=1)
-    to_torch(run.params, run.opt_state, back)
+    run, back = to_optax(objects, steps_per_epoch=None), make(seed=1)
+    to_torch(run.params, run.opt_state, back, tx=run.tx)
     assert snapshot(*back) == snapshot(*objects)
     assert small.drift(run, *objects, range(8, 16)) < 1e-12
 
@@ -60,9 +64,10 @@ def test_a_scheduler_ahead_of_the_optimizer_or_behind_it(skipped, early):
 def test_a_scheduler_that_steps_once_per_epoch_must_be_declared():
     objects = make()
     small.train(*objects, range(10), every=4)
-    assert "pass steps_per_epoch" in small.refusal(lambda: to_optax(objects), *objects)
+    text = small.refusal(lambda: to_optax(objects, steps_per_epoch=None), *objects)
+    assert "pass steps_per_epoch" in text
     run, back = to_optax(objects, steps_per_epoch=4), make(seed=1)
-    to_torch(run.params, run.opt_state, back, steps_per_epoch=4)
+    to_torch(run.params, run.opt_state, back, steps_per_epoch=4, tx=run.tx)
     assert snapshot(*back) == snapshot(*objects)
     assert small.drift(run, *objects, range(10, 21), every=4) < 1e-12
 
@@ -88,9 +93,9 @@ def test_an_optax_schedule_stands_in_for_an_unknown_scheduler():
     )
 
     run = to_optax(objects, scheduler=schedule)
-    for stand_in in ({}, {"scheduler": schedule}):
+    for stand_in in ({"total_steps": 40}, {"scheduler": schedule}):
         back = make(linear)
-        to_torch(run.params, run.opt_state, back, **stand_in)
+        to_torch(run.params, run.opt_state, back, **stand_in, tx=run.tx)
         assert back[1].param_groups[0]["lr"] == pytest.approx(0.008, rel=1e-14)
     assert small.drift(run, *objects, range(8, 16)) < 1e-12
 
@@ -157,7 +162,7 @@ def test_to_torch_winds_a_scheduler_back(scheduler):
     small.train(*objects, range(3))
     run, before = to_optax(objects), snapshot(*objects)
     small.train(*objects, range(3, 12))
-    to_torch(run.params, run.opt_state, objects)
+    to_torch(run.params, run.opt_state, objects, tx=run.tx)
     after = snapshot(*objects)
     differing = {key[-1] for key in before | after if before.get(key) != after.get(key)}
     assert differing <= {0}  # The last rate of a stage that has not begun.
@@ -172,5 +177,5 @@ def test_to_torch_past_the_end_of_a_scheduler_changes_nothing():
     objects, short = make(), make(partial(lr.OneCycleLR, max_lr=0.1, total_steps=5), seed=1)
     small.train(*objects, range(8))
     run = to_optax(objects)
-    text = small.refusal(lambda: to_torch(run.params, run.opt_state, short), *short)
+    text = small.refusal(lambda: to_torch(run.params, run.opt_state, short, tx=run.tx), *short)
     assert "the scheduler cannot go to 8" in text

@@ -48,7 +48,7 @@ def test_two_moves_cannot_be_chained(wrap):
 def test_optax_schedules_go_to_the_optimizers_by_position():
     model = small.linear()
     schedules = [None, lambda count: 0.5 + 0 * count]
-    run = interop.to_optax(model, halves(model, optim.SGD), scheduler=schedules)
+    run = interop.to_optax(model, halves(model, optim.SGD), scheduler=schedules, step=0)
     updates, _ = run.tx.update(run.params, run.opt_state, run.params)
     np.testing.assert_allclose(updates["bias"], -0.5 * run.params["bias"])
 
@@ -62,13 +62,10 @@ def test_a_state_made_by_hand_is_divided_among_the_optimizers():
     tx = optax.partition(parts, {"weight": "a", "bias": "b"})
     params = interop.to_optax(model).params
     _, state = tx.update(params, tx.init(params), params)
-    interop.to_torch(params, state, model, optimizers)
+    interop.to_torch(params, state, model, optimizers, tx=tx)
     np.testing.assert_allclose(optimizers[1].state[model.bias]["exp_avg"], 0.1 * params["bias"])
 
     optimizers[1].param_groups[0]["lr"] = 0.1
-    assert "learning_rate=0.2" in small.refusal(
-        lambda: interop.to_torch(params, state, model, optimizers)
-    )
     back = lambda: interop.to_torch(params, state, model, optimizers, tx=tx)  # noqa: E731
     assert "the steps of bias differ" in small.refusal(back, model, optimizers[0])
 
@@ -77,7 +74,7 @@ def test_one_estimate_is_not_divided_between_two_prodigies():
     model = small.linear()
     run = interop.to_optax(model, torch_ref.Prodigy(model.parameters()), trial=False)
     two = [torch_ref.Prodigy([p]) for p in model.parameters()]
-    text = small.refusal(lambda: interop.to_torch(run.params, run.opt_state, model, two))
+    text = small.refusal(lambda: interop.to_torch(run.params, run.opt_state, model, two, tx=run.tx))
     assert "opt_state has state for bias" in text
 
 
@@ -109,7 +106,9 @@ def test_an_average_of_weights_moves_with_no_optimizer():
     assert (run.tx, run.opt_state, run.step) == (None, None, 0)
     assert "Only the weights were moved" in str(run)
     np.testing.assert_array_equal(run.params["kernel"], average.module.weight.detach().T)
-    text = small.refusal(lambda: interop.to_torch(run.params, (), other, None), other, None)
+    text = small.refusal(
+        lambda: interop.to_torch(run.params, (), other, None, tx=run.tx), other, None
+    )
     assert "no optimizer to receive opt_state" in text
     interop.to_torch(run.params, None, other, None)
     assert snapshot(other, None) == snapshot(average, None)
@@ -134,7 +133,7 @@ def test_what_is_ignored_is_left_alone_in_both_directions(ignore):
     assert "Left out: pooler.weight, pooler.bias." in str(run)
     start = weights(model.body)
     small.train(model, optimizer, None, range(3, 6))
-    interop.to_torch(*small.go_on(run, range(3, 6)), *back, ignore=ignore, trial=False)
+    interop.to_torch(*small.go_on(run, range(3, 6)), *back, ignore=ignore, trial=False, tx=run.tx)
     assert error(weights(back[0].body), weights(model.body), start) < 1e-9
     np.testing.assert_equal(weights(back[0].pooler), pooler)
     assert len(back[1].state) == 2
@@ -196,7 +195,7 @@ def test_lora_goes_on_and_comes_back(wrt, is_wrapper):
     params, state = small.go_on(run, range(30, 60))
     nnx.update(net, params)
     np.testing.assert_allclose(net.proj(x), model.proj(torch.tensor(x)).detach(), rtol=1e-9)
-    interop.to_torch(params, state, *back, trial=False)
+    interop.to_torch(params, state, *back, trial=False, tx=run.tx)
     assert error(weights(back[0]), weights(model), start) < 1e-9
 
 
@@ -233,9 +232,10 @@ def test_wrappers_are_seen_through(wrap):
     stayed, back = make(0), make(1)
     small.train(*stayed, range(30))
     model, optimizer, scheduler = wrap(*stayed)
-    run = interop.to_optax(model, optimizer, scheduler=scheduler, like=small.like())
+    options = dict(scheduler=scheduler, like=small.like(), max_grad_norm=0)
+    run = interop.to_optax(model, optimizer, **options)
     model, optimizer, scheduler = wrap(*back)
-    interop.to_torch(run.params, run.opt_state, model, optimizer, scheduler=scheduler)
+    interop.to_torch(run.params, run.opt_state, model, optimizer, scheduler=scheduler, tx=run.tx)
     assert snapshot(*back) == snapshot(*stayed)
     assert small.drift(run, *stayed, range(30, 60)) < 1e-9
 
@@ -253,10 +253,11 @@ def test_lightnings_interval_and_frequency_are_followed(interval, frequency, eve
         return [LRSchedulerConfig(scheduler, interval=interval, frequency=frequency)]
 
     stayed, back = make(), make()
-    run = interop.to_optax(*stayed[:2], scheduler=config(stayed[2]), steps_per_epoch=4, trial=False)
+    options = dict(steps_per_epoch=4, trial=False)
+    run = interop.to_optax(*stayed[:2], scheduler=config(stayed[2]), max_grad_norm=0, **options)
     assert small.drift(run, *stayed, range(20), every) < 1e-9
     interop.to_torch(
-        *small.go_on(run, range(20)), *back[:2], scheduler=config(back[2]), trial=False
+        *small.go_on(run, range(20)), *back[:2], scheduler=config(back[2]), tx=run.tx, **options
     )
     assert back[2].last_epoch == 20 // every
 

@@ -85,7 +85,7 @@ def by_depth(model):
     model.layers[0].requires_grad_(False)
     parts = [*model.layers[1:], model.head]
     groups = [{"params": x.parameters(), "lr": 0.01 * n} for n, x in enumerate(parts, 1)]
-    return [optim.AdamW(groups)], [None]
+    return [optim.AdamW(groups, 0.01)], [None]
 
 
 def muon_and_adamw(model):
@@ -153,7 +153,9 @@ def test_nnx_optimizer_takes_a_state_whose_layers_are_apart():
     )
     scanned.train_torch(model, [optimizer], [], [2])
     assert error(scanned.as_weights(nnx.state(net)), weights(model), start) < 1e-9
-    interop.to_torch(nnx.state(net), opt.opt_state, model, optimizer, stack=STACK, trial=False)
+    interop.to_torch(
+        nnx.state(net), opt.opt_state, model, optimizer, stack=STACK, trial=False, tx=run.tx
+    )
     assert optimizer.state[model.layers[2].up.weight]["step"] == 3
 
 
@@ -176,7 +178,7 @@ def test_a_run_that_was_stacked_from_the_start_needs_per_layer():
     params, state = trained(tx)
     assert error(scanned.as_weights(params), weights(model), start) > 0.1
     text = small.refusal(
-        lambda: interop.to_torch(params, state, twin, back, stack=STACK), twin, back
+        lambda: interop.to_torch(params, state, twin, back, stack=STACK, tx=run.tx), twin, back
     )
     assert "ran on all the layers of layers.up.kernel at once; see optax_ext.per_layer" in text
 
@@ -250,7 +252,7 @@ def test_stacked_leaves_may_be_sharded(spec, kind, optimizer):
     assert run.params["layers"]["kernel"].sharding == sharding
     start = weights(stayed[0])
     small.train(*stayed, None, range(2, 4))
-    interop.to_torch(*small.go_on(run, range(2, 4)), *back, stack=STACK, trial=False)
+    interop.to_torch(*small.go_on(run, range(2, 4)), *back, stack=STACK, trial=False, tx=run.tx)
     assert error(weights(back[0]), weights(stayed[0]), start) < 1e-9
 
 

@@ -33,7 +33,7 @@ def trained(make, steps=4, seed=0, second=None, **linear):
 def there_and_back(make, **options):
     objects, back = trained(make, **options), trained(make, **options | dict(steps=0, seed=1))
     run = interop.to_optax(*objects, like=small.like(*objects[0].weight.shape[::-1]))
-    interop.to_torch(run.params, run.opt_state, *back)
+    interop.to_torch(run.params, run.opt_state, *back, tx=run.tx)
     assert snapshot(*back) == snapshot(*objects)
     return run, objects
 
@@ -96,7 +96,7 @@ def test_every_bfloat16_value_survives():
     like = small.shapes(kernel=(256, 256))
     run = interop.to_optax(source, optim.SGD(source.parameters()), like=like)
     np.testing.assert_array_equal(np.asarray(run.params["kernel"]).view(np.int16), bits.T)
-    interop.to_torch(run.params, run.opt_state, target, optim.SGD(target.parameters()))
+    interop.to_torch(run.params, run.opt_state, target, optim.SGD(target.parameters()), tx=run.tx)
     assert torch.equal(target.weight.view(torch.int16), bits)
 
 
@@ -110,7 +110,7 @@ def test_mixed_dtypes_in_one_group_keep_their_own_state():
     objects, back = make(0), make(1)
     small.train(*objects, None, range(2))
     run = interop.to_optax(*objects)
-    interop.to_torch(*small.go_on(run, range(2)), *back)
+    interop.to_torch(*small.go_on(run, range(2)), *back, tx=run.tx)
     assert [s["exp_avg"].dtype for s in back[1].state.values()] == [
         p.dtype for p in back[0].parameters()
     ]
@@ -127,7 +127,7 @@ def test_float64_without_x64_is_refused():
 def test_prodigy_in_float32_still_knows_that_d_is_d0():
     early, back = (trained(torch_ref.Prodigy, steps=n, dtype=torch.float32) for n in (1, 9))
     run = interop.to_optax(*early)
-    interop.to_torch(run.params, run.opt_state, *back)
+    interop.to_torch(run.params, run.opt_state, *back, tx=run.tx)
     assert back[1].param_groups[0]["d"] == early[1].param_groups[0]["d"] == 1e-6
 
 
@@ -139,7 +139,7 @@ def test_no_memory_is_shared_or_kept():
     for _ in range(2):
         small.train(model, optimizer, None, range(2))
         assert jax.tree.all(jax.tree.map(np.array_equal, arrays, values))
-        interop.to_torch(*arrays, model, optimizer)
+        interop.to_torch(*arrays, model, optimizer, tx=run.tx)
 
     model, optimizer = trained(optim.Adafactor, dtype=torch.float32)
     run, weight = interop.to_optax(model, optimizer, like=small.like()), weakref.ref(model.weight)
@@ -165,6 +165,8 @@ def late_bias(make, own_group):
     ("make", "own_group"),
     [
         (optim.Adam, True),
+        (optim.Adam, False),
+        (partial(optim.SGD, momentum=0.9, dampening=0.5), False),
         (partial(optim.SGD, momentum=0.9, dampening=0.5), True),
         (optim.RMSprop, False),
         (torch_ref.Lion, False),
@@ -180,8 +182,7 @@ def test_a_parameter_without_state_starts_from_nothing(x64, make, own_group):
 @pytest.mark.parametrize(
     ("make", "problem"),
     [
-        (optim.Adam, "different step counts (bias at 0; weight at 4)"),
-        (partial(optim.SGD, momentum=0.9, dampening=0.5), "different step counts"),
+        (torch_ref.AdamWScale, "different step counts (bias at 0; weight at 4)"),
         (partial(torch_ref.XAdam, lr=0.01, with_radam=True), "RAdam at step counts [0, 4]"),
     ],
 )
@@ -278,7 +279,7 @@ def test_diagnostics_are_those_of_a_run_that_was_always_in_optax(x64, make, rtol
             optimizer.update_hessian()
     early = interop.to_optax(model, optimizer, like=small.like(8, 8))
     before = snapshot(model, optimizer)
-    interop.to_torch(early.params, early.opt_state, model, optimizer)
+    interop.to_torch(early.params, early.opt_state, model, optimizer, tx=early.tx)
     assert snapshot(model, optimizer) == before
 
     wanted = optax_ext.diagnostics(small.go_on(early, range(4))[1])
@@ -312,7 +313,7 @@ def transposed(tree):
 )
 def test_a_run_that_began_in_flax_goes_on_in_pytorch(x64, tx, make):
     (run, params, state), objects = native(tx), trained(make, steps=0)
-    interop.to_torch(params, state, *objects)
+    interop.to_torch(params, state, *objects, tx=run.tx)
     run = interop.Run(params=params, tx=run.tx, opt_state=state, buffers={}, step=4)
     assert small.drift(run, *objects, None, range(4, 10)) < 1e-9
 
@@ -336,18 +337,20 @@ def test_a_run_that_began_in_flax_goes_on_in_pytorch(x64, tx, make):
     ],
 )
 def test_to_torch_checks_everything_before_it_writes(x64, tx, make, problem):
-    (_, params, state), objects = native(tx, steps=0), trained(make)
-    assert problem in small.refusal(lambda: interop.to_torch(params, state, *objects), *objects)
+    (run, params, state), objects = native(tx, steps=0), trained(make)
+    assert problem in small.refusal(
+        lambda: interop.to_torch(params, state, *objects, tx=run.tx), *objects
+    )
 
 
 def test_to_torch_does_not_round_or_read_donated_arrays(x64):
-    _, params, state = native(torch_optim.adam())
+    run, params, state = native(torch_optim.adam())
     objects = trained(optim.Adam, dtype=torch.float32)
-    text = small.refusal(lambda: interop.to_torch(params, state, *objects), *objects)
+    text = small.refusal(lambda: interop.to_torch(params, state, *objects, tx=run.tx), *objects)
     assert "weight is torch.float32, which would round the float64 kernel" in text
     assert "exp_avg of bias is torch.float32" in text
 
     objects = trained(optim.Adam)
     state.nu["bias"].delete()
-    text = small.refusal(lambda: interop.to_torch(params, state, *objects), *objects)
+    text = small.refusal(lambda: interop.to_torch(params, state, *objects, tx=run.tx), *objects)
     assert "nu.bias in opt_state has been deleted" in text

@@ -77,12 +77,12 @@ def network(kind=AdamW8bit, seed=0, dtype=torch.float32, steps=0, **options):
 
 
 def to_optax(model, optimizer, scheduler, **options):
-    options |= dict(scheduler=scheduler, total_steps=50, like=LIKE, **MAPPING)
+    options |= dict(scheduler=scheduler, steps_per_epoch=1, total_steps=50, like=LIKE, **MAPPING)
     return interop.to_optax(model, optimizer, **options)
 
 
 def to_torch(params, state, model, optimizer, scheduler, **options):
-    options |= dict(scheduler=scheduler, total_steps=50, **MAPPING)
+    options |= dict(scheduler=scheduler, steps_per_epoch=1, total_steps=50, **MAPPING)
     interop.to_torch(params, state, model, optimizer, **options)
 
 
@@ -96,13 +96,13 @@ def layer(kind=AdamW8bit, size=(80, 64), dtype=torch.float32, steps=2, **options
 def test_codes_and_scales_cross_as_they_are_and_come_back():
     model, optimizer = layer(lr=0.01)
     run = interop.to_optax(model, optimizer, like=like(80, 64), trial=False)
-    assert "state_dtype='8bit'), step 2, in PyTorch's layout" in repr(run)
+    assert "like_torchao=True, state_dtype='8bit'), step 2, in PyTorch's layout" in repr(run)
     theirs, ours = optimizer.state[model.weight], run.opt_state.inner_state
     for key, slot in {"exp_avg": ours.mu, "exp_avg_sq": ours.nu}.items():
         np.testing.assert_array_equal(slot.codes["weight"], theirs[key].codes.numpy(), strict=True)
         np.testing.assert_array_equal(slot.scales["weight"].ravel(), theirs[key].scale.numpy())
     back = layer(steps=0, lr=0.01)
-    interop.to_torch(run.params, run.opt_state, *back, trial=False)
+    interop.to_torch(run.params, run.opt_state, *back, trial=False, tx=run.tx)
     assert snapshot(*back) == snapshot(model, optimizer)
 
 
@@ -115,12 +115,12 @@ def test_a_network_goes_on_and_comes_back(name, steps):
     before, start = snapshot(*stayed), weights(stayed[0])
     run = to_optax(*stayed)
     assert snapshot(*stayed) == before
-    to_torch(run.params, run.opt_state, *back, tx=run.tx if steps else None)
+    to_torch(run.params, run.opt_state, *back, tx=run.tx, trial=bool(steps))
     assert snapshot(*back) == before
 
     train(*stayed, range(steps, steps + 3))
     params, state = go_on(run, range(steps, steps + 3))
-    to_torch(params, state, *back, trial=False)
+    to_torch(params, state, *back, trial=False, tx=run.tx)
     for name, end in weights(stayed[0]).items():
         gaps = np.abs(as_weights(params)[name] - end) / np.abs(end - start[name]).mean()
         assert (gaps > 2e-4).sum() <= 2  # A code may have fallen either way.
@@ -164,20 +164,19 @@ def test_the_trial_of_a_large_model_quantises_its_stand_ins(monkeypatch):
         "needs_layout",
         lambda *_: False,
     )
-    with pytest.raises((ValueError, UserWarning), match="trial"):
+    with pytest.raises(ValueError, match="trial"):
         interop.to_optax(*objects, like=like(640, 512))
 
 
 @slow
 @pytest.mark.parametrize("name", ["AdamW8bit", "_AdamW"])
-def test_stochastic_rounding_is_moved_with_a_warning(name, tmp_path):
+def test_stochastic_rounding_is_moved_and_must_be_on_both_sides(name, tmp_path):
     options = dict(dtype=torch.bfloat16, lr=1e-4, weight_decay=0, bf16_stochastic_round=True)
     model, optimizer = layer(getattr(torchao_optim, name), steps=0, **options)
     for param in model.parameters():
         nn.init.constant_(param, 1.5)
     random = torch.get_rng_state()
-    with pytest.warns(UserWarning, match="draw different bits"):
-        run = interop.to_optax(model, optimizer)
+    run = interop.to_optax(model, optimizer)
     assert torch.equal(torch.get_rng_state(), random)
     assert "stochastic_rounding" in repr(run)
     run.save(tmp_path)
@@ -195,26 +194,29 @@ def test_stochastic_rounding_is_moved_with_a_warning(name, tmp_path):
     assert 1.5 - np.asarray(params["weight"], float).mean() == pytest.approx(travel, rel=0.06)
 
     back = layer(getattr(torchao_optim, name), steps=0, **options)
-    with pytest.warns(UserWarning, match="draw different bits"):
-        interop.to_torch(params, state, *back, tx=run.tx)
+    interop.to_torch(params, state, *back, tx=run.tx)
     for key in ("exp_avg", "exp_avg_sq"):  # The state is rounded to the nearest on both sides.
         assert torch.equal(back[1].state[back[0].bias][key], optimizer.state[model.bias][key])
-    with pytest.warns(UserWarning, match="not from stochastic_rounding"):
-        interop.to_torch(params, state.inner_state, *back, trial=False)
     back[1].bf16_stochastic_round = False
-    assert "rounds its weights at random" in refusal(
-        lambda: interop.to_torch(params, state, *back), *back
-    )
+    text = refusal(lambda: interop.to_torch(params, state, *back, tx=run.tx), *back)
+    assert "stochastically, and the optimizer to the nearest" in text
+    run = interop.to_optax(*back)
+    back[1].bf16_stochastic_round = True
+    text = refusal(lambda: interop.to_torch(run.params, run.opt_state, *back, tx=run.tx), *back)
+    assert "to the nearest, and the optimizer stochastically" in text
 
 
-def test_a_rate_that_has_drifted_in_float32_is_said_to():
+@slow
+def test_a_rate_that_drifts_in_float32_is_sampled():
     model, optimizer = layer(size=(2, 2), steps=1)
-    scheduler = lr_scheduler.ExponentialLR(optimizer, 0.9999)
+    scheduler = lr_scheduler.ExponentialLR(optimizer, 1 - 2e-8)  # That is 1 in float32.
     optimizer.step()
-    for _ in range(2000):
+    for _ in range(60_000):
         scheduler.step()
-    with pytest.warns(UserWarning, match="a tensor, whose rounding has taken it"):
-        interop.to_optax(model, optimizer, scheduler=scheduler, step=2000, trial=False)
+    options = dict(scheduler=scheduler, step=60_000, trial=False)
+    assert "pass total_steps" in refusal(lambda: interop.to_optax(model, optimizer, **options))
+    run = interop.to_optax(model, optimizer, total_steps=60_010, **options)
+    assert "from 0.001 to 0.001>" in repr(run)
 
 
 @slow
@@ -227,7 +229,7 @@ def test_a_plateau_leaves_the_rate_a_tensor():
     for _ in range(2):
         scheduler.step(1.0)
     run, (*back, new) = interop.to_optax(*moved, scheduler=scheduler), objects()
-    interop.to_torch(run.params, run.opt_state, *back, scheduler=new)
+    interop.to_torch(run.params, run.opt_state, *back, scheduler=new, tx=run.tx)
     assert back[1].param_groups[0]["lr"].item() == pytest.approx(1e-4)
 
 
@@ -285,16 +287,18 @@ def test_torchao_still_cannot_step_with_amsgrad():
 )
 def test_what_cannot_go_to_pytorch(kind, state_dtype, size, words):
     params = jax.tree.map(lambda x: np.ones(x.shape, x.dtype), like(*size))
-    state = jax.jit(torch_optim.adamw(state_dtype=state_dtype).init)(params)
+    tx = torch_optim.adamw(state_dtype=state_dtype)
+    state = jax.jit(tx.init)(params)
     objects = layer(kind, size, steps=0)
-    assert words in refusal(lambda: interop.to_torch(params, state, *objects), *objects)
+    assert words in refusal(lambda: interop.to_torch(params, state, *objects, tx=tx), *objects)
 
 
 @slow
 def test_blocks_that_span_layers_cannot_go_to_pytorch():
     params = jax.tree.map(lambda x: jnp.ones(x.shape), LIKE)
-    state, objects = jax.jit(torch_optim.adamw(state_dtype="8bit").init)(params), network()
-    text = refusal(lambda: to_torch(params, state, *objects), *objects)
+    tx = torch_optim.adamw(state_dtype="8bit")
+    state, objects = jax.jit(tx.init)(params), network()
+    text = refusal(lambda: to_torch(params, state, *objects, tx=tx), *objects)
     assert "small.0.weight in 8 bits, in blocks that span all the layers" in text
     assert "would round the state of qkv.weight" in text
 
@@ -324,7 +328,7 @@ def test_a_trainer_is_moved_from_memory_and_from_its_folder(tmp_path, monkeypatc
     run, second = interop.from_trainer(tmp_path / "checkpoint-8", trial=False), trainer(tmp_path)
     second.create_optimizer_and_scheduler(8)
     objects = second.model, second.optimizer
-    interop.to_torch(run.params, run.opt_state, *objects, scheduler=second.lr_scheduler)
+    interop.to_torch(run.params, run.opt_state, *objects, scheduler=second.lr_scheduler, tx=run.tx)
     assert snapshot(*objects) == snapshot(first.model, first.optimizer)
 
     monkeypatch.setitem(sys.modules, "torchao.optim", None)

@@ -1,6 +1,5 @@
 """The trial finds what no check foresaw, costs little, and leaves everything alone."""
 
-import contextlib
 import random
 from functools import partial
 
@@ -48,7 +47,9 @@ def test_state_written_with_the_wrong_strides_would_be_found(monkeypatch):
     small.train(*objects, None, range(2))
     run = interop.to_optax(*objects)
     monkeypatch.setattr(_writing, "_beside", lambda param, slot: slot)
-    text = small.refusal(lambda: interop.to_torch(run.params, run.opt_state, *objects), *objects)
+    text = small.refusal(
+        lambda: interop.to_torch(run.params, run.opt_state, *objects, tx=run.tx), *objects
+    )
     assert "the steps of weight differ" in text
 
 
@@ -146,7 +147,7 @@ def test_the_rate_is_compared_where_the_run_stands():
         (
             optax.exponential_decay(1e-3, 300, 0.1, staircase=True),
             partial(lr.StepLR, step_size=30),
-            36,
+            30,
         ),
         (optax.piecewise_constant_schedule(1e-3, {30_000: 0.1}), lambda optimizer: None, 32772),
         (
@@ -154,15 +155,26 @@ def test_the_rate_is_compared_where_the_run_stands():
             partial(lr.CosineAnnealingLR, T_max=50_000),
             2052,
         ),
+        (optax.piecewise_constant_schedule(1e-3, {10**6: 0.1}), lambda optimizer: None, 2**20 + 4),
+        (
+            optax.piecewise_constant_schedule(1e-3, {700: 0.1}),
+            partial(lr.MultiStepLR, milestones=[710]),
+            709,
+        ),
         (optax.cosine_decay_schedule(1e-3, 300), partial(lr.CosineAnnealingLR, T_max=300), None),
     ],
-    ids=["by epoch", "left behind", "too short", "equal to its end"],
+    ids=["by epoch", "left behind", "too short", "far off", "a little late", "equal to its end"],
 )
-def test_a_schedule_that_differs_later_is_warned_of(schedule, scheduler, by):
+def test_a_schedule_that_differs_later_is_refused_unless_the_run_ends_first(
+    schedule, scheduler, by
+):
     (run, params, state), (model, optimizer) = native(optax.adam(schedule)), trained(optim.Adam, 0)
     options = dict(scheduler=scheduler(optimizer), tx=run.tx)
-    with pytest.warns(UserWarning, match=f"by step {by}") if by else contextlib.nullcontext():
-        interop.to_torch(params, state, model, optimizer, **options)
+    move = partial(interop.to_torch, params, state, model, optimizer, **options)
+    if by:
+        assert f"no longer by step {by}." in small.refusal(move, model, optimizer)
+    move(total_steps=by and 25)
+    assert optimizer.state[model.bias]["step"] == 4
 
 
 def test_a_state_of_another_transformation_is_refused():
@@ -171,13 +183,14 @@ def test_a_state_of_another_transformation_is_refused():
     assert "opt_state is not tx's" in small.refusal(move, *objects)
 
 
-def test_a_trial_that_cannot_run_is_a_warning_unless_tx_was_given(monkeypatch):
+def test_a_trial_that_cannot_run_is_a_refusal(monkeypatch):
     objects = trained(optim.Adam)
     monkeypatch.setattr(Stepper, "differences", lambda *_: 1 / 0)
-    with pytest.warns(UserWarning, match=r"could not run \(ZeroDivisionError"):
-        run = interop.to_optax(*objects)
+    assert "could not run (ZeroDivisionError" in small.refusal(lambda: interop.to_optax(*objects))
+    run = interop.to_optax(*objects, trial=False)
     move = partial(interop.to_torch, run.params, run.opt_state, *objects, tx=run.tx)
-    assert "could not run" in small.refusal(move, *objects)
+    assert "pass trial=False" in small.refusal(move, *objects)
+    move(trial=False)
 
 
 def test_the_trial_talks_to_no_other_process(monkeypatch):
