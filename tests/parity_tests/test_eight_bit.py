@@ -19,7 +19,7 @@ from parity_tests.pairs import torchao as torchao_pairs
 
 torchao_optim = pytest.importorskip("torchao.optim")
 AdamW8bit = torchao_optim.AdamW8bit
-adamw_8bit = functools.partial(torch_optim.adamw, state_dtype="8bit")
+adamw_8bit = functools.partial(torch_optim.adamw, state_dtype="8bit", like_torchao=True)
 LEAVES = {"tall": (80, 64), "bias": (7,)}
 slow = pytest.mark.slow
 

@@ -99,7 +99,8 @@ def test_a_hessian_that_no_hook_updates(rho, findings):
 
 
 ADAMW = partial(optim.AdamW, lr=1e-4), torch_optim.adamw(1e-4)
-PRODIGY = torch_ref.Prodigy, optax_ext.prodigy()  # Its steps grow only if the first ones are kept.
+# Prodigy's steps grow only if the first ones are kept.
+PRODIGY = partial(torch_ref.Prodigy, rounding="nearest"), optax_ext.prodigy(rounding="nearest")
 at_random = partial(optax_ext.stochastic_rounding, key=jax.random.key(0))
 
 
