@@ -130,6 +130,16 @@ def reordered_bound(name):
     return TABLE[name].tolerance if name in TABLE else 1e-9
 
 
+def assert_sharded_like(state, params, name):
+    """The arrays of state that have a parameter's shape are sharded like it, and there are some."""
+    leaves = jax.tree.leaves(state)
+    pairs = [(x, p) for x in leaves for p in jax.tree.leaves(params) if x.shape == p.shape]
+    assert all(x.sharding.is_equivalent_to(p.sharding, p.ndim) for x, p in pairs)
+    # These keep nothing, or only arrays of other shapes.
+    others = ("torch_optim.clip_grad_norm", "torch_optim.clip_grad_value", "torch_optim.adafactor")
+    assert bool(pairs) == (name not in (*others, "in_layout"))
+
+
 def assert_identical(found, wanted):
     assert jax.tree.structure(found) == jax.tree.structure(wanted)
     for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(wanted), strict=True):

@@ -31,19 +31,15 @@ pytestmark = pytest.mark.usefixtures("x64")
 # Optax's wrappers and JAX's loops see an optimizer only through the shared `_rule.py`. So they are
 # run on one of each form: state with scalars, state of other shapes, a direction, and all that does
 # not use that file. What depends on an optimizer's own code is run on every one.
-each_form = pytest.mark.parametrize(
-    "name",
-    [
-        "prodigy-sliced",
-        "adafactor_bv",
-        "scale_by_lion",
-        *(
-            name
-            for name in TRANSFORMS
-            if name not in TABLE and not re.match("scale_by|prodigy", name)
-        ),
-    ],
-)
+FORMS = [
+    "prodigy-sliced",
+    "adafactor_bv",
+    "scale_by_lion",
+    *(name for name in TRANSFORMS if name not in TABLE and not re.match("scale_by|prodigy", name)),
+]
+each_form = pytest.mark.parametrize("name", FORMS)
+# SAM refuses these wrappers, as test_sam.py shows.
+each_form_but_sam = pytest.mark.parametrize("name", [name for name in FORMS if name != "sam"])
 
 
 def test_the_table_holds_every_exported_transformation():
@@ -63,7 +59,7 @@ def test_the_table_holds_every_exported_transformation():
     assert is_optimizer - {"prodigy-sliced", "xadam-8bit"} == TABLE.keys()
 
 
-@each_form
+@each_form_but_sam
 def test_chain(name):
     tx = optax.chain(optax.identity(), TRANSFORMS[name](), optax.scale(2.0), optax.scale(0.5))
     assert_same_path(run(tx, make_params())[0], plain_run(name), make_params())
@@ -84,13 +80,13 @@ def test_on_part_of_a_tree(name, wrapper):
         assert_same_path(run(tx, params)[0]["ours"], plain_run(name), make_params())
 
 
-@each_form
+@each_form_but_sam
 def test_multi_steps(name):
     tx = multi_steps(TRANSFORMS[name](), 2)
     assert_same_path(run(tx, make_params(), 6)[0], plain_run(name), make_params())
 
 
-@each_form
+@each_form_but_sam
 def test_apply_if_finite(name):
     tx, params = optax.apply_if_finite(TRANSFORMS[name](), 5), make_params()
     state = tx.init(params)

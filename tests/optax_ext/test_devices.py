@@ -21,6 +21,7 @@ from tests.optax_ext.problem import (
     OPTIMIZERS,
     TRANSFORMS,
     assert_same_path,
+    assert_sharded_like,
     every_optimizer,
     every_rule,
     make_params,
@@ -52,9 +53,8 @@ def test_jit_over_a_mesh(name, kind):
         first = jax.jit(tx.init)(params)
         end, last = run(tx, params, state=first)
     assert_same_path(end, plain_run(name), params)
-    for leaf in jax.tree.leaves((first, last)):
-        for p in params.values():
-            assert leaf.shape != p.shape or leaf.sharding.is_equivalent_to(p.sharding, 2)
+    assert_sharded_like(first, params, name)
+    assert_sharded_like(last, params, name)
 
 
 @every_optimizer

@@ -140,8 +140,8 @@ def test_a_square_that_overflows_spoils_no_neighbour():
     ("make", "is_safe"),
     [
         (partial(optax_ext.xadam, max_grad_norm=0), True),
-        (partial(torch_optim.adamw, like_torchao=False), True),
-        (torch_optim.adamw, False),
+        (partial(torch_optim.adamw, like_torchao=True), False),
+        (torch_optim.adamw, True),
     ],
 )
 def test_only_torchaos_rounding_takes_a_second_moment_beside_an_outlier_to_zero(make, is_safe):
@@ -173,8 +173,8 @@ def test_without_torchaos_rounding_a_model_with_rare_tokens_trains():
         return float(jax.lax.scan(one, (start, tx.init(start)), batches)[1][-40:].mean())
 
     wanted = final_loss()
-    assert final_loss(state_dtype="8bit", like_torchao=False) == pytest.approx(wanted, rel=0.1)
-    assert final_loss(state_dtype="8bit") > 2 * wanted  # The docs warn of this.
+    assert final_loss(state_dtype="8bit") == pytest.approx(wanted, rel=0.1)
+    assert final_loss(state_dtype="8bit", like_torchao=True) > 2 * wanted
 
 
 def test_prodigy_finds_its_step_size_from_tiny_moments_and_keeps_its_start():

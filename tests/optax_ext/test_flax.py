@@ -18,6 +18,7 @@ from tests.optax_ext.problem import (
     TRANSFORMS,
     assert_identical,
     assert_same_path,
+    assert_sharded_like,
     every_rule,
     gradient,
     make_params,
@@ -53,8 +54,8 @@ def test_nnx_optimizer_with_sharded_parameters(name, x64):
     with jax.set_mesh(jax.make_mesh((2, 2), ("x", "y"), (AxisType.Auto,) * 2)):
         end, optimizer = train(TRANSFORMS[name](), Weights(**sharded("x", "y")))
     assert_same_path(end, plain_run(name), make_params(), reordered_bound(name))
-    for leaf in jax.tree.leaves(optimizer.opt_state):
-        assert leaf.shape not in [(4, 8), (16, 20)] or leaf.sharding.spec == PartitionSpec("x", "y")
+    assert all(p.sharding.spec == PartitionSpec("x", "y") for p in jax.tree.leaves(end))
+    assert_sharded_like(optimizer.opt_state, end, name)
 
 
 def test_nnx_with_a_mask_made_from_variables_and_master_weights():
@@ -126,8 +127,10 @@ def test_nnx_sam_repeats_dropout_and_keeps_the_first_statistics(rho):
 def test_train_state_with_partitioned_parameters(name, x64):
     params = {k: nn.Partitioned(p, ("x", None)) for k, p in make_params().items()}
     state = TrainState.create(apply_fn=None, params=params, tx=TRANSFORMS[name]())
-    for box in jax.tree.leaves(state.opt_state, is_leaf=lambda x: isinstance(x, nn.Partitioned)):
-        assert isinstance(box, nn.Partitioned) == (nn.unbox(box).shape in [(4, 8), (16, 20)])
+    boxes = jax.tree.leaves(state.opt_state, is_leaf=lambda x: isinstance(x, nn.Partitioned))
+    is_boxed = [isinstance(box, nn.Partitioned) for box in boxes]
+    assert is_boxed == [nn.unbox(box).shape in [(4, 8), (16, 20)] for box in boxes]
+    assert any(is_boxed) == (name != "torch_optim.adafactor")  # It factors both leaves.
     advance = jax.jit(lambda s: s.apply_gradients(grads=gradient(s.params)))
     for _ in range(3):
         state = advance(state)
