@@ -10,10 +10,12 @@ from torch.optim.optimizer import ParamsT
 
 from torch_ref import _checks as check
 from torch_ref import _foreach as each
+from torch_ref._distributed import refuse_flat_shards
 from torch_ref._foreach import Tensors
 from torch_ref._optimizer import Closure, Group, Reference, with_gradients
 from torch_ref._paths import Paths
 from torch_ref._rounding import rounding_rule, seed_of
+from torch_ref._state_request import answers_state_request
 from torch_ref._tensors import Scalar, average_, beside, count_, descend_, shift_, wide
 
 _DTYPES = {
@@ -240,9 +242,20 @@ class AdafactorBigVision(Reference):
         )
         super().__init__(params, defaults)
 
+    def state_dict(self) -> dict[str, Any]:
+        """The checkpoint. Under ``torch.no_grad``, ``momentum_dtype`` is given by its name."""
+        saved = super().state_dict()
+        # timm loads only a dtype. `get_state_dict`, which turns autograd off, cannot gather one.
+        if not torch.is_grad_enabled():
+            for group in saved["param_groups"]:
+                group["momentum_dtype"] = str(group["momentum_dtype"]).removeprefix("torch.")
+        return saved
+
+    @answers_state_request
     @torch.no_grad()
     def step(self, closure: Closure | None = None) -> Any:
         """Take one step, and return the closure's loss if there is a closure."""
+        refuse_flat_shards("a tensor's statistics", self.param_groups)
         loss = self._begin(closure)
         for group in self.param_groups:
             rows = [(p, g, self._state_of(p, group)) for p, g in with_gradients([group])]

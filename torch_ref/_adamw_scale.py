@@ -8,11 +8,13 @@ from torch.optim.optimizer import ParamsT
 
 from torch_ref import _checks as check
 from torch_ref import _foreach as each
+from torch_ref._distributed import refuse_flat_shards
 from torch_ref._foreach import Tensors
 from torch_ref._norms import combined, norms_of
 from torch_ref._optimizer import Closure, Group, Reference, group_option, with_gradients
 from torch_ref._paths import Paths, Row
 from torch_ref._rounding import rounding_rule, seed_of
+from torch_ref._state_request import answers_state_request
 from torch_ref._tensors import (
     Scalar,
     average_square_,
@@ -206,8 +208,25 @@ class AdamWScale(Reference, torch.optim.AdamW):
         )
         super().__init__(params, defaults)
 
+    def add_param_group(self, param_group: Group) -> None:
+        """Add a group. A distributed checkpoint loads only the keys that it has from the start."""
+        super().add_param_group(param_group)
+        param_group.setdefault("lr_factor", 1.0)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The checkpoint. ``lr_factor`` is a number there, even if the step keeps a tensor."""
+        saved = super().state_dict()
+        for group in saved["param_groups"]:
+            factor = group.get("lr_factor", 1.0)
+            group["lr_factor"] = factor.item() if isinstance(factor, Tensor) else factor
+        return saved
+
+    @answers_state_request
     def step(self, closure: Closure | None = None) -> Any:
         """Take one step, and return the closure's loss if there is a closure."""
+        refuse_flat_shards(
+            "their norm", [group for group in self.param_groups if group["scale_lr"]]
+        )
         loss = self._begin(closure)
         groups = [group for group in self.param_groups if with_gradients([group])]
         for group, factor in zip(groups, _factors(groups), strict=True):
@@ -216,10 +235,11 @@ class AdamWScale(Reference, torch.optim.AdamW):
         return loss
 
     def _counted_rows(self, group: Group) -> list[Row]:
-        leaves, rows = with_gradients([group]), []
-        counts = count_([self._counter(param, group) for param, _ in leaves])
-        for (param, grad), n in zip(leaves, counts, strict=True):
-            m, v = self._slot("exp_avg", param, group), self._slot("exp_avg_sq", param, group)
-            largest = self._slot("max_exp_avg_sq", param, group) if group["amsgrad"] else None
-            rows.append((param, grad, m, v, largest, n))
-        return rows
+        rows = [(p, g, *self._state_of(p, group)) for p, g in with_gradients([group])]
+        counts = count_([row[-1] for row in rows])
+        return [(*row[:-1], n) for row, n in zip(rows, counts, strict=True)]
+
+    def _state_of(self, param: Tensor, group: Group) -> tuple[Tensor, Tensor, Any, Tensor]:
+        n = self._counter(param, group)
+        m, v = self._slot("exp_avg", param, group), self._slot("exp_avg_sq", param, group)
+        return m, v, self._slot("max_exp_avg_sq", param, group) if group["amsgrad"] else None, n

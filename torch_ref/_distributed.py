@@ -1,7 +1,8 @@
 """Sums over ranks, and what the optimizers need to know about ``DTensor``."""
 
 import math
-from typing import TYPE_CHECKING, TypeGuard
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 import torch.distributed as dist
@@ -32,8 +33,30 @@ def sharded_like(whole: Tensor, like: "DTensor") -> Tensor:
     return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None)
 
 
+def sharded_vector(whole: Tensor, like: "DTensor") -> Tensor:
+    """Split a vector that every rank holds, over the ranks that ``like`` is split over."""
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    placements = [how if how.is_replicate() else Shard(0) for how in like.placements]
+    return distribute_tensor(whole, like.device_mesh, placements, src_data_rank=None).clone()
+
+
 def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def has_flat_shards(groups: Iterable[Mapping[str, Any]]) -> bool:
+    """Whether FSDP1 has flattened the parameters. Its shards are plain tensors."""
+    params = (param for group in groups for param in group["params"])
+    return world_size() > 1 and any(hasattr(param, "_fsdp_flattened") for param in params)
+
+
+def refuse_flat_shards(what: str, groups: Iterable[Mapping[str, Any]]) -> None:
+    if has_flat_shards(groups):
+        raise TypeError(
+            f"params must not be the flat shards of FullyShardedDataParallel, since {what} would "
+            "cover one shard only. Shard the model with torch.distributed.fsdp.fully_shard"
+        )
 
 
 def copies(tensor: Tensor) -> float:

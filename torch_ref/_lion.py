@@ -13,10 +13,11 @@ from torch_ref._foreach import Tensors
 from torch_ref._optimizer import Closure, Group, Reference, with_gradients
 from torch_ref._paths import Paths, Row
 from torch_ref._rounding import DROPPED_BITS, rounding_rule, seed_of
+from torch_ref._state_request import answers_state_request
 from torch_ref._tensors import Scalar, add, average_, count_, descend_, sign_, wide
 
 
-def _lion(param: Tensor, grad: Tensor, m: Tensor, n: Scalar, group: Group) -> None:
+def _lion(param: Tensor, grad: Tensor, m: Tensor, n: Scalar | None, group: Group) -> None:
     beta1, beta2 = group["betas"]
     g = -wide(grad) if group["maximize"] else wide(grad)
     blend = add(g, m, beta1 / (1 - beta1))  # It has the sign of β₁m + (1−β₁)g.
@@ -26,7 +27,7 @@ def _lion(param: Tensor, grad: Tensor, m: Tensor, n: Scalar, group: Group) -> No
 
 
 def _lion_foreach(
-    params: Tensors, grads: Tensors, ms: Tensors, ns: list[Scalar], group: Group
+    params: Tensors, grads: Tensors, ms: Tensors, ns: list[Scalar | None], group: Group
 ) -> None:
     beta1, beta2 = group["betas"]
     gs = each.gradients(grads, group["maximize"])
@@ -65,7 +66,7 @@ def lion(
     check.step_options(beta1=beta1, beta2=beta2, lr=lr, weight_decay=weight_decay)
     check.leaves(params, grads, exp_avgs=exp_avgs)
     group = dict(betas=(beta1, beta2), lr=lr, weight_decay=weight_decay, maximize=maximize)
-    rows = ((*row, 0) for row in zip(params, grads, exp_avgs, strict=True))
+    rows = ((*row, None) for row in zip(params, grads, exp_avgs, strict=True))
     _STEP.run(rows, {"params": params}, group | {"rounding": "nearest"})
 
 
@@ -127,6 +128,7 @@ class Lion(Reference):
         )
         super().__init__(params, defaults)
 
+    @answers_state_request
     @torch.no_grad()
     def step(self, closure: Closure | None = None) -> Any:
         """Take one step, and return the closure's loss if there is a closure."""
@@ -136,12 +138,13 @@ class Lion(Reference):
         return loss
 
     def _counted_rows(self, group: Group) -> list[Row]:
+        rows = [(p, g, *self._state_of(p, group)) for p, g in with_gradients([group])]
+        counts = iter(count_([row[3] for row in rows if row[3] is not None]))
+        return [row if row[3] is None else (*row[:3], next(counts)) for row in rows]
+
+    def _state_of(self, param: Tensor, group: Group) -> tuple[Tensor, Tensor | None]:
         """Only stochastic rounding needs a step count. Without one, the state is the source's."""
-        counted = DROPPED_BITS if group["rounding"] == "stochastic" else ()
-        leaves = with_gradients([group])
-        steps = [self._counter(p, group, torch.float64) for p, _ in leaves if p.dtype in counted]
-        counts = iter(count_(steps))
-        return [
-            (p, g, self._slot("exp_avg", p, group), next(counts) if p.dtype in counted else 0)
-            for p, g in leaves
-        ]
+        m = self._slot("exp_avg", param, group)
+        if param.dtype in DROPPED_BITS and group["rounding"] == "stochastic":
+            return m, self._counter(param, group, torch.float64)
+        return m, None

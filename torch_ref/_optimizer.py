@@ -82,7 +82,7 @@ class Reference(torch.optim.Optimizer):
 
         An option that the checkpoint lacks keeps the value that it has now.
         """
-        with self.register_load_state_dict_pre_hook(Reference._prepare):  # type: ignore[arg-type]
+        with self.register_load_state_dict_pre_hook(type(self)._prepare):  # type: ignore[arg-type]
             super().load_state_dict(state_dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -108,6 +108,15 @@ class Reference(torch.optim.Optimizer):
         loss = evaluated(closure)
         check_gradients(self.param_groups)
         return loss
+
+    def _state_of(self, param: Tensor, group: Group) -> Any:
+        """The parameter's state, which is made here if it has none."""
+        raise NotImplementedError
+
+    def _make_state(self) -> None:
+        for group in self.param_groups:
+            for param, _ in with_gradients([group]):
+                self._state_of(param, group)
 
     def _dtype(self, key: str, param: Tensor, group: Group) -> torch.dtype:
         return wide_dtype(param.dtype)

@@ -15,9 +15,12 @@ from torch_ref import _foreach as each
 from torch_ref._compiling import on_host, varying
 from torch_ref._distributed import (
     copies,
+    gathered,
+    has_flat_shards,
     is_dtensor,
     local,
     sharded_like,
+    sharded_vector,
     sum_over_ranks,
     world_size,
 )
@@ -32,6 +35,7 @@ from torch_ref._optimizer import (
 )
 from torch_ref._paths import Paths, Row
 from torch_ref._rounding import rounding_rule, seed_of
+from torch_ref._state_request import answers_state_request
 from torch_ref._tensors import (
     Scalar,
     add,
@@ -47,6 +51,7 @@ from torch_ref._tensors import (
 
 # These define the one d that serves all groups, so they are read from the first group.
 _SHARED = ("betas", "beta3", "decouple", "use_bias_correction", "d_coef", "growth_rate", "d0")
+_SLICED = ("s", "p0")
 _Sums = tuple[Tensor, Tensor]
 _Scales = tuple[Any, Any, Any]  # d, the next d or None if there is no estimate, and a.
 
@@ -61,6 +66,11 @@ def _sliced(x: Tensor, slice_p: int) -> Tensor:
     keep = torch.zeros(x.shape, dtype=torch.bool, device=x.device)
     keep.view(-1)[::slice_p] = True
     return x * sharded_like(keep, x)
+
+
+def _flat(x: Any, slice_p: int) -> Tensor:
+    """[x] of a ``DTensor`` as a sharded vector. One tensor at a time is gathered for it."""
+    return sharded_vector(_sliced(gathered(x), slice_p).contiguous(), x)
 
 
 def _gradient(param: Tensor, grad: Tensor, group: Group) -> Tensor:
@@ -314,6 +324,22 @@ class Prodigy(Reference):
         for group in self.param_groups:
             group.setdefault("idle_steps", 0)  # prodigyopt does not count them.
 
+    def state_dict(self) -> dict[str, Any]:
+        """The checkpoint. With ``DTensor``s, every rank must call this.
+
+        Their ``s`` and ``p0`` are saved flat and sliced, like a plain tensor's, so that any number
+        of ranks can load them.
+        """
+        saved = super().state_dict()
+        for group in saved["param_groups"]:
+            for index in group["params"]:
+                state = saved["state"].get(index)
+                if state and is_dtensor(state["s"]):
+                    flat = {key: _flat(state[key], group["slice_p"]) for key in _SLICED}
+                    saved["state"][index] = state | flat
+        return saved
+
+    @answers_state_request
     def step(self, closure: Closure | None = None) -> Any:
         """Take one step, and return the closure's loss if there is a closure."""
         loss = evaluated(closure)
@@ -344,6 +370,12 @@ class Prodigy(Reference):
         a = d * max(rates)
         if first["use_bias_correction"]:
             a *= math.sqrt(1 - beta2**n) / (1 - beta1**n)
+        for group, rate in zip(self.param_groups, rates, strict=True):
+            if (
+                not rate
+            ):  # As in prodigyopt. A distributed checkpoint needs every parameter's state.
+                for param, _ in with_gradients([group]):
+                    self._state_of(param, group)
         moving = [g | shared for g, rate in zip(self.param_groups, rates, strict=True) if rate]
         plain_holders = world_size() if self._sharding() == "dtensor" else 1
         parts = [part for group in moving for part in self._parts(group, plain_holders)]
@@ -384,7 +416,7 @@ class Prodigy(Reference):
             return None
         params = [param for group in self.param_groups for param in group["params"]]
         flagged = any(group["fsdp_in_use"] for group in self.param_groups)
-        if flagged or any(hasattr(param, "_fsdp_flattened") for param in params):
+        if flagged or has_flat_shards(self.param_groups):
             return "plain"
         return "dtensor" if any(map(is_dtensor, params)) else None
 
@@ -403,23 +435,31 @@ class Prodigy(Reference):
 
     def _state_of(self, param: Tensor, group: Group) -> dict[str, Any]:
         state = self.state[param]
-        if "step" not in state:
+        # θ₀ is the weight at its first move: others may be loaded after the state is made.
+        if "step" not in state or (state["step"] == 0 and group["lr"]):
             p0 = _sliced(wide(param), group["slice_p"]).clone()
             state.update(step=0, s=torch.zeros_like(p0), p0=p0)
-        for key in self._slots if group["betas"][0] > 0 else self._slots[1:]:
+        for key in self._slots if self.param_groups[0]["betas"][0] > 0 else self._slots[1:]:
             if key not in state:
                 self._slot(key, param, group)
         return state
 
     def _loaded(self, key: str, value: Any, param: Tensor, group: Group) -> Any:
         value = super()._loaded(key, value, param, group)
-        if key not in ("s", "p0"):
+        if key not in _SLICED:
             return value
-        like = _sliced(param.detach(), group["slice_p"])
+        value, slice_p = gathered(value), group["slice_p"]
+        size = len(range(0, param.numel(), slice_p))
         if key == "p0" and value.ndim == 0:  # How prodigyopt stores an all-zero tensor.
-            return torch.zeros_like(like, dtype=value.dtype) + value
-        if value.numel() != like.numel():
+            value = value.repeat(size)
+        elif value.shape == param.shape:  # Before `slice_p`, prodigyopt did not flatten them.
+            value = _sliced(value, slice_p).contiguous()
+        if value.shape != (size,):
             raise ValueError(
-                f"{key} in state_dict must have {like.numel()} entries, got {value.numel()}"
+                f"{key} in state_dict must have {size} entries, got shape {tuple(value.shape)}"
             )
-        return value.reshape(like.shape)  # Before `slice_p`, prodigyopt did not flatten them.
+        if not is_dtensor(param):
+            return value
+        whole = value.new_zeros(param.shape)
+        whole.view(-1)[::slice_p] = value
+        return sharded_like(whole, param).clone()

@@ -11,12 +11,14 @@ from torch.optim.optimizer import ParamsT
 
 from torch_ref import _checks as check
 from torch_ref import _foreach as each
+from torch_ref._distributed import refuse_flat_shards
 from torch_ref._foreach import Tensors
 from torch_ref._lightning import accumulated_batches
 from torch_ref._norms import combined, norm, norm_foreach
 from torch_ref._optimizer import Closure, Group, check_gradients, check_last_group, with_gradients
 from torch_ref._paths import Paths
 from torch_ref._replay import remember
+from torch_ref._state_request import answers_state_request
 from torch_ref._tensors import Scalar, add_, number, wide
 
 _RULES = {"rho": check.non_negative, "sam_rho": check.non_negative, "adaptive": check.flag}
@@ -169,6 +171,7 @@ class SAM(Optimizer):
         if self._origins is not None:
             raise RuntimeError("first_step was called twice: call second_step or restore between")
         check_gradients(self.param_groups)
+        refuse_flat_shards("the gradient's norm", self.param_groups)
         self._origins = {param: param.clone() for param, _ in with_gradients(self.param_groups)}
         _perturb(self.param_groups)
         if zero_grad:
@@ -219,6 +222,7 @@ class SAM(Optimizer):
         self.restore()
         return loss
 
+    @answers_state_request
     @torch.no_grad()
     def step(
         self,
@@ -260,6 +264,9 @@ class SAM(Optimizer):
         finally:
             self.zero_grad()  # The next call must not take these for its first pass.
         return loss
+
+    def _make_state(self) -> None:
+        self.base_optimizer.step(closure=None)
 
     def _first_pass(
         self, run: Closure, model: torch.nn.Module | None

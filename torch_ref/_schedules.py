@@ -49,6 +49,18 @@ def xadam_factor(name: str, t: int, total: float, warmup: float, ends: float) ->
     return ends + (1 - ends) * height
 
 
+def _for_groups(saved: dict[str, Any], count: int) -> dict[str, Any]:
+    """A stored position may have rates for the empty groups that the config factory leaves out."""
+    rates = {key: saved[key] for key in ("base_lrs", "_last_lr")}
+    for key, values in rates.items():
+        if len(values) < count or (len(values) > count and any(x != values[0] for x in values)):
+            raise ValueError(
+                f"{key} in state_dict must have a rate for each of {count} groups, got {values}: "
+                "delete those of groups that had no parameters"
+            )
+    return saved | {key: values[:count] for key, values in rates.items()}
+
+
 class WarmupLR(LRScheduler):
     """A linear warm-up, then the named decay. Its ``state_dict`` holds only plain values.
 
@@ -86,7 +98,7 @@ class WarmupLR(LRScheduler):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load the position. A group that is still at this scheduler's rate gets the saved one."""
         ours = self._planned
-        super().load_state_dict(state_dict)
+        super().load_state_dict(_for_groups(state_dict, len(self.optimizer.param_groups)))
         self._first_groups, self._planned = None, self._get_closed_form_lr()
         for group, old, new in zip(
             self.optimizer.param_groups, ours, self.get_last_lr(), strict=True

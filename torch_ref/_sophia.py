@@ -15,6 +15,7 @@ from torch_ref._foreach import Tensors
 from torch_ref._optimizer import Closure, Group, Reference, check_gradients, with_gradients
 from torch_ref._paths import Paths
 from torch_ref._rounding import rounding_rule, seed_of
+from torch_ref._state_request import answers_state_request
 from torch_ref._tensors import (
     Scalar,
     average_,
@@ -187,6 +188,7 @@ class _SophiaBase(Reference):
             rows = [(self._state_of(p, group)[1], grad) for p, grad in with_gradients([group])]
             _ESTIMATE.run(rows, group, group["betas"][1])
 
+    @answers_state_request
     @torch.no_grad()
     def step(self, closure: Closure | None = None, bs: Scalar | None = None) -> Any:
         """Take one step, and return the closure's loss if there is a closure.

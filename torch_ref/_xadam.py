@@ -11,13 +11,14 @@ from torch.optim.optimizer import ParamsT
 from torch_ref import _checks as check
 from torch_ref import _foreach as each
 from torch_ref._compiling import on_host, varying
-from torch_ref._distributed import sum_over_ranks, world_size
+from torch_ref._distributed import refuse_flat_shards, sum_over_ranks, world_size
 from torch_ref._foreach import Tensors
 from torch_ref._norms import combined, norms_of
 from torch_ref._optimizer import Closure, Group, Reference, with_gradients
 from torch_ref._paths import Paths, Row
 from torch_ref._rounding import rounding_rule, seed_of
 from torch_ref._schedules import CYCLES, XADAM_SCHEDULES, xadam_factor
+from torch_ref._state_request import answers_state_request
 from torch_ref._tensors import Scalar, average_, average_square_, descend_, wide
 
 _EPS_INSIDE, _EPS_OUTSIDE = 0, 1
@@ -185,7 +186,8 @@ class XAdam(Reference):
         θ ← θ − γ·lr_scale·c·(u + λθ)
 
     ‖g‖ covers all groups, and c is 1 unless ``with_radam``. If a parameter has a tensor as its
-    ``out_data`` attribute, each step copies the new value there.
+    ``out_data`` attribute, each step copies the new value there. Each group reports the number of
+    steps as ``group["global_step"]``.
 
     Args:
         params: Parameters, or groups of them. A group may name the ``rank`` that owns it.
@@ -289,6 +291,25 @@ class XAdam(Reference):
         own = {key: getattr(self, key) for key in ("rank", "last_grad_scale", "_given_opt_type")}
         return super().__getstate__() | own
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # DeBERTa counts here, where a distributed checkpoint allows only parameters.
+        counted = int(self.state.pop("global_step", 0))  # type: ignore[call-overload]
+        for group in self.param_groups:
+            group["global_step"] = group.get("global_step", 0) + counted
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Add a group. It joins the others at their place in the schedule."""
+        super().add_param_group(param_group)
+        param_group["global_step"] = self.param_groups[0].get("global_step", 0)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The checkpoint. It lists the groups whose state another rank holds, if there are any."""
+        saved = super().state_dict()
+        if others := [i for i, group in enumerate(self.param_groups) if not self._is_mine(group)]:
+            saved["held_elsewhere"] = others
+        return saved
+
     @property
     def opt_type(self) -> str:
         """The option in lower case, or ``""`` if there was none. Setting it sets every group's."""
@@ -300,6 +321,7 @@ class XAdam(Reference):
         self._set_everywhere("opt_type", value)
         self._given_opt_type = (value or "").lower()
 
+    @answers_state_request
     @torch.no_grad()
     def step(  # type: ignore[override]
         self,
@@ -361,19 +383,20 @@ class XAdam(Reference):
         self, owned: list[Group], grad_scale: float, lr_scale: Scalar, compiled: bool
     ) -> tuple[list[_Update], float]:
         """Count the step. Return what it does to each parameter, and the schedule's factor."""
-        t = self.state.get("global_step", 0)  # type: ignore[call-overload]
+        t = self.param_groups[0]["global_step"]
         norm = self._norm(owned) / grad_scale
         updates, n = [], varying(t + 1, compiled)
         for group in self.param_groups:
             factor = self.get_group_lr_sch(group, t)
-            if self._owner(group) not in (None, self.rank):
+            if not self._is_mine(group):
                 continue
             limit, lr = group["max_grad_norm"], group["lr"] * factor * lr_scale
             clip = max(norm / limit, 1.0) if limit > 0 else 1.0  # A NaN norm stays NaN.
             divisor = varying(grad_scale * clip, compiled)
             for c, rows in self._count(group, with_gradients([group])).items():
                 updates.append(_Update(rows, group, divisor, varying(lr * c, compiled), n))
-        self.state["global_step"] = t + 1  # type: ignore[index]
+        for group in self.param_groups:
+            group["global_step"] = t + 1
         self.last_grad_scale = grad_scale
         return updates, factor
 
@@ -387,6 +410,31 @@ class XAdam(Reference):
                 c = float(_rectification(n, group["b1"], group["b2"], group["radam_th"]))
             rows.setdefault(c, []).append((param, grad, state["next_m"], state["next_v"]))
         return rows
+
+    def _make_state(self) -> None:
+        for param, _ in with_gradients(filter(self._is_mine, self.param_groups)):
+            self.get_state(param)
+
+    def _prepare(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        prepared = super()._prepare(state_dict)
+        for index, group in enumerate(prepared["param_groups"]):
+            if not self._is_mine(group) or not group.get("global_step"):
+                continue
+            # What a gathered distributed checkpoint lacks, PyTorch fills with a new state.
+            counts = {
+                int(state_dict["state"].get(key, {}).get("step", -1)) for key in group["params"]
+            }
+            is_new = self._owner(group) is not None and max(counts, default=-1) == 0
+            if is_new or index in state_dict.get("held_elsewhere", ()):
+                raise ValueError(
+                    f"state_dict lacks the state of group {index}, which rank {group['rank']} "
+                    "holds: give each rank the state_dict that it saved, or use a distributed "
+                    "checkpoint with full_state_dict=False"
+                )
+        return prepared
+
+    def _is_mine(self, group: Group) -> bool:
+        return self._owner(group) in (None, self.rank)
 
     def _owner(self, group: Group) -> int | None:
         return group["rank"] if self.rank >= 0 and group["rank"] >= 0 else None
@@ -409,6 +457,7 @@ class XAdam(Reference):
         """‖g‖. An owned group's gradient counts as its owner has it: others may have none."""
         if not any(group["max_grad_norm"] > 0 for group in self.param_groups):
             return 0.0
+        refuse_flat_shards("the norm for max_grad_norm", self.param_groups)
         if not owned:
             return _gradient_norm(self.param_groups).item()
         mine = _gradient_norm([group for group in owned if group["rank"] == self.rank])

@@ -254,6 +254,15 @@ def test_an_empty_tensor_is_harmless(make):
     assert_equal(train(make(params), range(3))[:-1], train(make(make_params()), range(3)))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_leaves_with_no_entries_have_finite_state(make, dtype):
+    optimizer = make(make_params(dtype, [(0,), (0, 20), (20, 0), (20, 0, 20), (0, 20, 20), (3,)]))
+    optimizer.param_groups[0].update(clipping_threshold=1.0, caution=True)  # Adafactor's means.
+    assert train(optimizer, range(3))[-1].isfinite().all()
+    for state in optimizer.state.values():
+        assert all(torch.as_tensor(value).isfinite().all() for value in state.values())
+
+
 @pytest.mark.parametrize(
     "bad",
     [

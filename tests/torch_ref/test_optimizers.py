@@ -208,7 +208,7 @@ def test_xadam_s_scales_and_returned_factor():
         factors.append(scaled.step(8, 2))
         assert_equal(scaled.param_groups[0]["params"], train(plain, [step]))
     assert factors == [0.0, 0.5, 0.5, 0.25, 0.0]
-    assert scaled.state_dict()["state"]["global_step"] == 5
+    assert scaled.param_groups[0]["global_step"] == 5
 
 
 @pytest.mark.parametrize(

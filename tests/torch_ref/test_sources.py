@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import torch_ref
+from tests.timm_files import from_timm
 from tests.torch_ref.problem import (
     OPTIMIZERS,
     assert_equal,
@@ -64,6 +65,15 @@ def test_the_source_continues_from_our_checkpoint(source, ours, options):
     theirs = source(grouped([torch.nn.Parameter(p.clone()) for p in middle]))
     theirs.load_state_dict(copy.deepcopy(mine.state_dict()))
     assert_same_path(train(mine, range(15, 30)), train(theirs, range(15, 30)), middle)
+
+
+def test_timm_continues_from_our_adafactor_s_checkpoint():
+    mine = OPTIMIZERS["adafactor_bv"](make_params())
+    middle = train(mine, range(5))
+    timms = from_timm("optim.adafactor_bv", "AdafactorBigVision")
+    theirs = timms([torch.nn.Parameter(p.clone()) for p in middle])
+    theirs.load_state_dict(copy.deepcopy(mine.state_dict()))
+    assert_same_path(train(mine, range(5, 10)), train(theirs, range(5, 10)), middle)
 
 
 def test_prodigy_has_prodigyopt_s_arguments_and_keys_and_few_more():
@@ -123,6 +133,8 @@ def test_a_checkpoint_without_our_extra_keys_continues(name, count):
     ]
     for index in range(len(middle)):
         saved["state"][index]["step"] = count(5)
+    if name == "xadam":
+        saved["state"]["global_step"] = 5
     resumed = make([torch.nn.Parameter(p) for p in middle])
     resumed.load_state_dict(saved)
     assert_equal(train(resumed, range(5, 10)), train(original, range(5, 10)))

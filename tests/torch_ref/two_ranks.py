@@ -1,6 +1,7 @@
 """The program that each of two gloo ranks runs for test_distributed.py.
 
 A scenario returns (start, end on two ranks, end in one process), each a list of tensors.
+One that makes its own comparisons returns empty lists.
 """
 
 import copy
@@ -8,27 +9,33 @@ import datetime
 import itertools
 import sys
 import traceback
+import warnings
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.nn.utils import parameters_to_vector
 
 import torch_ref
+from tests.torch_ref import resuming
 from tests.torch_ref.problem import (
     ON_BOTH_PATHS,
     OPTIMIZERS,
     assert_equal,
+    assert_same_path,
     bowl,
     make_params,
     pattern,
     train,
 )
 
-STEPS = range(12)
+STEPS, FOLDERS = range(12), itertools.count()
 prodigy = partial(torch_ref.Prodigy, d0=0.01, weight_decay=0.1)
 
 
@@ -167,6 +174,101 @@ def xadam_owners(kind, rank):
     return make_params(), end, expected
 
 
+def sharded(model):
+    mesh = init_device_mesh("cpu", (2,))
+    fully_shard(model[0], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def resume(case, rank):
+    """Through `torch.distributed.checkpoint`, with each kind of options."""
+    name, dtype = case
+    kinds = resuming.OPTIONS if dtype == torch.float32 else ["flat"]
+    resuming.assert_resumes(partial(resuming.build, name, dtype, sharded), new_folder(), kinds)
+    return [], [], []
+
+
+def reshard(name, rank):
+    """From two ranks into one process with plain tensors, and the reverse."""
+    runs = {shard: resuming.build(name, torch.float64, shard) for shard in (sharded, unsharded)}
+    for run in runs.values():
+        resuming.fit(*run, range(3))
+    for source, target in itertools.permutations(runs):
+        for options in (resuming.OPTIONS[kind] for kind in ("sharded", "full")):
+            folder = new_folder()
+            if source is sharded or rank == 0 or options:
+                saved = resuming.save(runs[source], folder, options, no_dist=source is unsharded)
+            dist.barrier()
+            moved = resuming.build(name, torch.float64, target, seed=1)
+            resuming.load(moved, saved if options else folder, options, no_dist=target is unsharded)
+            assert_equal(resuming.contents(*moved), resuming.contents(*runs[source]))
+        start = resuming.weights(moved[0])
+        ends = [resuming.fit(*run, range(3, 5)) for run in (moved, runs[source])]
+        # Joined, since a frozen leaf travels no distance.
+        assert_same_path(*([parameters_to_vector(params)] for params in (*ends, start)))
+    return [], [], []
+
+
+def unsharded(model):
+    return model
+
+
+def new_folder():
+    """The same one on both ranks."""
+    return Path(sys.argv[2]) / f"checkpoint{next(FOLDERS)}"
+
+
+def rounding(case, rank):
+    """Shards of bfloat16 weights are rounded as the whole is."""
+    name, foreach = case
+    mesh = init_device_mesh("cpu", (2,))
+
+    def split(tensor):
+        return distribute_tensor(tensor, mesh, [Shard(tensor.ndim - 1)], src_data_rank=None)
+
+    def gradient(param, step):  # It is replicated, unlike its parameter.
+        return distribute_tensor(bowl(param.full_tensor(), step), mesh, src_data_rank=None)
+
+    whole = make_params(torch.bfloat16)[:3]
+    params = [torch.nn.Parameter(split(p.detach().clone())) for p in whole]
+    layout = (lambda p, t: split(gradient(p, t).to_local())) if foreach else gradient
+    end = train(OPTIMIZERS[name](params, foreach=foreach), STEPS[:4], layout)
+    assert_equal(resuming.whole(end), train(OPTIMIZERS[name](whole, foreach=foreach), STEPS[:4]))
+    return [], [], []
+
+
+def xadam_owners_resume(kind, rank):
+    """Each rank has only its own groups' state, which PyTorch accepts with `strict=False`."""
+
+    def make(seed=0):
+        model, _ = resuming.build("xadam", torch.float32, seed=seed)
+        groups = [{"params": model[2 * i].parameters(), "rank": i % 2} for i in range(3)]
+        return model, torch_ref.XAdam(groups, lr=0.02, t_total=40, rank=rank)
+
+    original, resumed, options = make(), make(seed=1), resuming.OPTIONS[kind] | {"strict": False}
+    resuming.fit(*original, range(3))
+    saved = resuming.save(original, new_folder(), options)
+    if kind == "broadcast":  # Only rank 0's state is in it.
+        with (
+            pytest.raises(ValueError, match="lacks the state of group 1") if rank else nullcontext()
+        ):
+            resuming.load(resumed, saved, options)
+        return [], [], []
+    resuming.load(resumed, saved, options)
+    assert_equal(resuming.fit(*resumed, range(3, 5)), resuming.fit(*original, range(3, 5)))
+    return [], [], []
+
+
+def fsdp1(name, rank):
+    """An optimizer that needs whole tensors, or a norm over them, refuses FSDP1's flat shards."""
+    params = make_params()
+    params[0]._fsdp_flattened = True
+    with pytest.raises(TypeError, match="fully_shard"):
+        train(OPTIMIZERS[name](params), [0])
+    assert_equal(params, make_params())
+    return [], [], []
+
+
 SCENARIOS = {
     f"{scenario.__name__}-{case}": partial(scenario, case)
     for scenario, cases in {
@@ -176,6 +278,14 @@ SCENARIOS = {
         prodigy_dtensor: itertools.product((1, 3), (False, True)),
         prodigy_shards: ("ordinary", "zero", "missing", "detected"),
         xadam_owners: ("all_gradients", "own_gradients", "out_data"),
+        resume: [
+            *((name, torch.float32) for name in resuming.BUILDERS),
+            *((name, torch.bfloat16) for name in (*OPTIMIZERS, "config_muon")),
+        ],
+        reshard: resuming.BUILDERS,
+        rounding: itertools.product(("lion", "sophia_g", "prodigy"), (False, True)),
+        xadam_owners_resume: ("sharded", "flat", "broadcast"),
+        fsdp1: ("adafactor_bv", "xadam", "adamw_scale", "sam_sophia_g"),
     }.items()
     for case in cases
 }
@@ -189,6 +299,7 @@ def main(rank, folder):
         world_size=2,
         timeout=datetime.timedelta(seconds=60),
     )
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")  # Said of `no_dist=True`.
     results = {}
     for name, scenario in SCENARIOS.items():
         try:

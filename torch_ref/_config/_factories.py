@@ -36,6 +36,7 @@ def get_optimizer(model: torch.nn.Module, config: Any) -> Optimizer:
     There are two groups. The second has no weight decay, and holds each parameter with fewer than
     two axes, with ``bias`` in its name, or with ``norm`` in its lower-cased name. For muon there
     is a third, of the matrices that decay: Muon steps those, and AdamW the other two groups.
+    A group with no parameters is left out.
 
     Args:
         model: The module to train.
@@ -86,12 +87,16 @@ def get_optimizer(model: torch.nn.Module, config: Any) -> Optimizer:
     if name == "muon":
         factory, groups[0]["params"] = MuonWithAdamW, [p for p in decayed if p.ndim > 2]
         groups.append({"params": [p for p in decayed if p.ndim == 2], "use_muon": True})
+    groups = [
+        group for group in groups if group["params"]
+    ]  # Distributed checkpoints fail on those.
     if reading.has_eight_bits:
         built = eight_bit_adam(name, groups, options)
     elif name == "sam_adamw":
         built = SAM(groups, factory, **options)
     else:
         built = factory(groups, **options)
+    built.register_load_state_dict_pre_hook(_without_empty_groups)
     reading.warn(of_options=True)
     return built
 
@@ -133,6 +138,13 @@ def get_scheduler(optimizer: Optimizer, config: Any) -> LRScheduler:
         decay_steps = total - warmup
     reading.warn(of_options=False)
     return WarmupLR(optimizer, name, warmup, decay_steps, **options)
+
+
+def _without_empty_groups(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """Stored checkpoints may have the empty groups that :func:`get_optimizer` leaves out."""
+    if len(saved["param_groups"]) == len(optimizer.param_groups):
+        return saved
+    return saved | {"param_groups": [group for group in saved["param_groups"] if group["params"]]}
 
 
 def _optimizer_name(reading: Reading) -> str:
