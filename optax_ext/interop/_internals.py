@@ -37,11 +37,6 @@ def lightning_module(lightning_optimizer: Any) -> Any:
     return getattr(lightning_optimizer._strategy, "lightning_module", None)
 
 
-def is_accumulating(trainer: Any) -> bool:
-    """Whether Lightning's latest batch has ended with no step of the optimizer."""
-    return trainer.fit_loop.epoch_loop._should_accumulate()
-
-
 def fabric_callbacks(fabric_optimizer: Any) -> list[Any]:
     return fabric_optimizer._callbacks
 

@@ -98,10 +98,13 @@ def _of_trainer(trainer: Any) -> Loop:
     hooks += [type(x).__name__ for x in callbacks if any(is_a(x, name) for name in _CALLBACKS)]
     if not module.automatic_optimization:
         return Loop(is_hidden=True, is_manual=True, hooks=hooks)
-    faults = [_MID_STEP.format("Lightning")] if _internals.is_accumulating(trainer) else []
-    return Loop(
-        trainer, accumulation_steps=trainer.accumulate_grad_batches, hooks=hooks, faults=faults
+    batches, each = trainer.fit_loop.epoch_loop.batch_progress, trainer.accumulate_grad_batches
+    done = batches.current.processed  # An epoch's last batch ends a step, however short that is.
+    has_ended = done == trainer.num_training_batches or (
+        batches.is_last_batch and done == batches.current.ready
     )
+    faults = [_MID_STEP.format("Lightning")] if done % each and not has_ended else []
+    return Loop(trainer, accumulation_steps=each, hooks=hooks, faults=faults)
 
 
 def _overridden(objects: Iterable[Any]) -> Iterable[str]:

@@ -212,7 +212,9 @@ class TorchScheduler(Playable):
         while isinstance(last, lr_scheduler.SequentialLR):
             start += max(_internals.milestones(last), default=0)
             last = _internals.stages(last)[-1]
-        return start + getattr(last, "T_max", getattr(last, "total_steps", math.inf))
+        return start + (
+            getattr(last, "T_max", None) or getattr(last, "total_steps", None) or math.inf
+        )
 
     def later_steps(self, position: int) -> list[int]:
         """Also those on either side of its turns. It must be stepped all the way to each."""

@@ -86,6 +86,11 @@ def refusal(trainer, **options):
 def test_a_move_between_the_batches_of_one_step_is_refused():
     assert "only some of a step's batches" in fit(Module(), 3, refusal, accumulate_grad_batches=2)
 
+    def step(trainer):
+        return interop.to_optax(trainer.lightning_module, trainer.optimizers, trial=False).step
+
+    assert fit(Module(), BATCHES, step, accumulate_grad_batches=4) == 2  # The last step is short.
+
 
 class OwnClipping(Module):
     def configure_gradient_clipping(self, optimizer, **_):
