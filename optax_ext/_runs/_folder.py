@@ -1,101 +1,148 @@
-"""The folder of a saved run: `run.json`, and the Orbax checkpoint that it points to.
+"""The folder of a saved run: the index `run.json`, and the folder of arrays that it names.
 
-A save writes a new checkpoint beside the old one, then replaces `run.json` in one step, and only
-then removes the old. So whenever it is killed, `run.json` points to a whole checkpoint.
+A save writes new arrays beside the old, reads them back, replaces the index in one step, and only
+then deletes the old. So whenever it is killed, the index names a whole run.
+
+It first writes a *journal*, `arrays-<id>.unfinished`, which lists the old index's files and its
+own. Nothing is ever deleted but a file that is in a journal and not in the present index. The next
+save finishes the journal of one that was killed.
+
+The lock makes saves take turns, but safety does not rest on it. An index is replaced only if it
+still has the generation that the save began with, so of two saves at once, one is refused.
 """
 
+import hashlib
 import json
-import os
 import re
-import shutil
-from collections.abc import Mapping
-from pathlib import Path
+import secrets
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 
-FORMAT = 1
+from . import _format_1, _pieces
+from ._store import PARTIAL, Store
+
+FORMAT = 2
 INDEX = "run.json"
-_DRAFT = f"{INDEX}.new"
-_ARRAYS = re.compile(r"arrays-(\d+)(\.orbax-[\w-]+)?")  # Orbax adds the suffix as it writes.
+_JOURNAL = re.compile(r"arrays-[0-9a-f]{16}\.unfinished")
+_OWN_FILE = re.compile(r"arrays-[0-9a-f]+(/\w[\w.-]*)+")
 
 
-def write(folder: Path, index: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
+def write(store: Store, index: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
     """Save a run, in place of any that is there."""
-    orbax = _orbax()
-    if jax.process_count() > 1:
-        raise ValueError("a run is saved from one process; on several, save its trees with Orbax")
-    entries = list(folder.iterdir()) if folder.exists() else []
-    numbers = {
-        entry: int(found[1]) for entry in entries if (found := _ARRAYS.fullmatch(entry.name))
-    }
-    if (folder / INDEX).exists():
-        read_index(folder)
-    elif others := [x.name for x in entries if x not in numbers and x.name != _DRAFT]:
-        raise FileExistsError(f"{folder} holds {others[0]} and no saved run; choose a new folder")
+    pieces, folder = _pieces.cut(arrays), f"arrays-{secrets.token_hex(8)}"
+    journal, draft = f"{folder}.unfinished", f"{folder}/{INDEX}"
+    with store.locked():
+        names = {name.removesuffix(PARTIAL) for name in store.names()}
+        unfinished = [name for name in names if _JOURNAL.fullmatch(name)]
+        earlier, generation = store.read(INDEX)
+        files = [*_files(store, earlier), draft, *(f"{folder}/{x.file}" for x in pieces)]
+        if earlier is None:
+            own = {INDEX, *unfinished, *(x.removesuffix(".unfinished") for x in unfinished)}
+            if others := names - own:
+                raise FileExistsError(
+                    f"{store.path} holds {min(others)} and no saved run; choose a new folder"
+                )
+        elif unfinished:
+            # Their room may be needed. Should one still be running, it is now too late to finish.
+            if not (generation := store.write(INDEX, earlier, generation)):
+                raise _overtaken(store)
+            _finish(store, unfinished)
 
-    name = f"arrays-{max(numbers.values(), default=0) + 1}"
-    folder.mkdir(parents=True, exist_ok=True)
-    with orbax.StandardCheckpointer() as checkpointer:
-        checkpointer.save(folder.resolve() / name, dict(arrays))
-    files = (x for x in sorted((folder / name).rglob("*")) if x.is_file())
-    sizes = {x.relative_to(folder / name).as_posix(): x.stat().st_size for x in files}
-    with (folder / _DRAFT).open("w", encoding="utf-8") as file:
-        json.dump(
-            {"format": FORMAT, "arrays": name, "sizes": sizes, **index}, file, allow_nan=False
+        try:
+            _pieces.write_checked(store, journal, _sealed({"files": files}))
+            records = _pieces.write(store, folder, pieces)
+            text = _sealed({"format": FORMAT, "arrays": folder, **index, "pieces": records})
+            _pieces.write_checked(store, draft, text)
+        except BaseException:
+            _delete(store, files, journal)
+            raise
+        # After an error here the index may yet be replaced, so all is left for the next save.
+        generation = store.write(INDEX, text, generation)
+        found, present = store.read(INDEX)
+        is_spoiled = present == generation and found != text
+        if is_spoiled:
+            store.write(INDEX, earlier, generation)
+        _delete(store, files, journal)
+        if is_spoiled:
+            raise OSError(f"{store.path}/{INDEX} does not read back as it was written")
+        if not generation and found != text:
+            raise _overtaken(store)
+        _finish(store, unfinished)
+
+
+def read_index(store: Store) -> dict[str, Any]:
+    if (text := store.read(INDEX)[0]) is None:
+        raise FileNotFoundError(
+            f"{store.path}/{INDEX} is missing, so the folder holds no run that was saved whole"
         )
-        file.flush()
-        os.fsync(file.fileno())
-    (folder / _DRAFT).replace(folder / INDEX)
-    for old in numbers:
-        shutil.rmtree(old, ignore_errors=True)  # Orbax may have cleared an unfinished one.
-
-
-def read_index(folder: Path) -> dict[str, Any]:
-    path = folder / INDEX
-    if not path.is_file():
-        raise FileNotFoundError(f"{path} is missing, so {folder} holds no run that was saved whole")
-    try:
-        index = json.loads(path.read_text(encoding="utf-8"))
-        version = index["format"]
-        is_inside = version != FORMAT or (_ARRAYS.fullmatch(index["arrays"]) and index["sizes"])
-    except (ValueError, LookupError, TypeError) as error:
-        raise ValueError(f"{path} is damaged, or is not a saved run's: {error!r}") from None
-    if version != FORMAT:
-        raise ValueError(
-            f"{path} has format {version!r}, and this version of optax-ext reads format {FORMAT}"
-        )
-    if not is_inside:
-        raise ValueError(f"{path} is damaged: {index['arrays']!r} is not one of its checkpoints")
-    return index
+    return _parsed(store, text)[0]
 
 
 def read_arrays(
-    folder: Path, index: Mapping[str, Any], targets: Mapping[str, jax.ShapeDtypeStruct]
+    store: Store, index: Mapping[str, Any], targets: Mapping[str, jax.ShapeDtypeStruct]
 ) -> dict[str, jax.Array]:
-    """Each device reads only its own shards."""
-    path = folder.resolve() / index["arrays"]
-    for name, size in index["sizes"].items():
-        if not (path / name).is_file():
-            raise FileNotFoundError(f"{path / name} is missing")
-        if (found := (path / name).stat().st_size) != size:
-            raise ValueError(f"{path / name} has {found} bytes, but was saved with {size}")
-    with _orbax().StandardCheckpointer() as checkpointer:
+    if index["format"] == 1:
+        return _format_1.read(store, index, targets)
+    return _pieces.read(store, index["arrays"], index["pieces"], targets)
+
+
+def _overtaken(store: Store) -> OSError:
+    return OSError(f"another process was saving to {store.path}, so this run was not saved")
+
+
+def _finish(store: Store, journals: Iterable[str]) -> None:
+    for journal in journals:
         try:
-            return checkpointer.restore(path, dict(targets))
-        except MemoryError:
-            raise
-        except Exception as error:  # Orbax raises this very class.
-            raise ValueError(f"the arrays in {path} cannot be read: {error}") from error
+            files = _unsealed(json.loads(store.read(journal)[0] or ""))["files"]
+        except (ValueError, LookupError, TypeError):  # Its save was killed before it wrote any.
+            files = []
+        _delete(store, filter(_OWN_FILE.fullmatch, files), journal)
 
 
-def _orbax() -> Any:
+def _delete(store: Store, files: Iterable[str], journal: str) -> None:
+    store.delete(set(files) - set(_files(store, store.read(INDEX)[0])))
+    store.delete([journal])
+
+
+def _files(store: Store, text: bytes | None) -> list[str]:
+    return [] if text is None else _parsed(store, text)[1]
+
+
+def _parsed(store: Store, text: bytes) -> tuple[dict[str, Any], list[str]]:
+    """An index, and the files that it names."""
+    path = f"{store.path}/{INDEX}"
     try:
-        import orbax.checkpoint
-    except ModuleNotFoundError as error:
-        if not (error.name or "").startswith("orbax"):
-            raise
-        raise ModuleNotFoundError(
-            "saving and loading a run needs Orbax: pip install 'optax-ext[orbax]'", name="orbax"
-        ) from None
-    return orbax.checkpoint
+        index = json.loads(text)
+        if index["format"] == 1:
+            files = [f"{index['arrays']}/{name}" for name in index["sizes"]]
+        elif index["format"] == FORMAT:
+            records = _unsealed(index)["pieces"].values()
+            files = [f"{index['arrays']}/{x['file']}" for pieces in records for x in pieces]
+    except (ValueError, LookupError, TypeError) as error:
+        raise ValueError(f"{path} is damaged, or is not a saved run's: {error!r}") from None
+    if index["format"] not in (1, FORMAT):
+        raise ValueError(
+            f"{path} has format {index['format']!r}, and this version of optax-ext reads formats "
+            f"1 and {FORMAT}"
+        )
+    if strays := [name for name in files if not _OWN_FILE.fullmatch(name)]:
+        raise ValueError(f"{path} is damaged: {strays[0]!r} is not among its arrays")
+    return index, files
+
+
+def _checksum(contents: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(contents, allow_nan=False).encode()).hexdigest()
+
+
+def _sealed(contents: Mapping[str, Any]) -> bytes:
+    """JSON that ends with a checksum of the rest."""
+    return json.dumps({**contents, "sha256": _checksum(contents)}).encode()
+
+
+def _unsealed(sealed: Any) -> dict[str, Any]:
+    contents = dict(sealed)
+    if contents.pop("sha256") != _checksum(contents):
+        raise ValueError("its checksum is not the saved one")
+    return contents

@@ -1,9 +1,10 @@
 """A run, and saving and loading one."""
 
+import json
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -20,8 +21,9 @@ from optax_ext._repacking import repack
 from . import _folder
 from ._call import Call, built
 from ._description import from_json, to_json
-from ._packed import with_packing
+from ._store import Store, open_store
 from ._trees import only_weights, placement_faults, sharding_of
+from ._with_option import with_option
 
 _TREES = ("params", "opt_state", "buffers")
 _Shapes = dict[str, jax.ShapeDtypeStruct]
@@ -49,6 +51,11 @@ class Run:
     accumulation_steps: int = 1
     _table: str = field(default="")
     _described: tuple[Any, Call | None] = field(default=(None, None))  # A tx, and what built it.
+    _uncounted: int = field(default=-1)  # Steps before the move that the state's count lacks.
+
+    def __post_init__(self) -> None:
+        if self._uncounted < 0:  # The run is new, and is no copy by `dataclasses.replace`.
+            object.__setattr__(self, "_uncounted", max(self.step - (_count(self) or 0), 0))
 
     def __repr__(self) -> str:
         return self._table
@@ -65,22 +72,30 @@ class Run:
         if tx is None or self.tx is not tx:
             found = "it has no tx" if self.tx is None else "its tx is not the one that it came with"
             raise ValueError(f"the run cannot be packed, because {found}")
-        tx = (call := with_packing(call)).build()
+        tx = (call := with_option(call, "pack", True)).build()
         state = repack(self.opt_state, jax.eval_shape(tx.init, only_weights(self.params)))
         return replace(self, tx=tx, opt_state=state, _described=(tx, call))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the run to a folder, for `optax_ext.load_run`. It needs Orbax.
+        """Write the run to a folder, for `optax_ext.load_run`. It needs the extra `orbax`.
 
-        A run that was saved there before is replaced, and stays whole until the new one is.
-        To save after more training, use `dataclasses.replace(run, params=..., opt_state=...,
-        step=...)`.
+        A run that was saved there before is replaced, once the new one has been read back whole.
+        To save after more training, use `dataclasses.replace(run, params=..., opt_state=...)`.
+        The saved step follows the state's count. It is `step` only for a run that has no state.
+
+        Args:
+            path: A folder, or a `file://` or `gs://` URL.
 
         Raises:
             ValueError: If the transformation holds a function of your own, or is not the one that
                 the run came with.
-            FileExistsError: If the folder holds something else.
+            FileExistsError: If the folder holds other things and no run.
+            OSError: If the files cannot be written, or do not read back as they were written.
         """
+        if jax.process_count() > 1:
+            raise ValueError(
+                "a run is saved from one process; on several, save its trees with Orbax"
+            )
         tx, call = self._described
         if self.tx is not tx:
             raise ValueError(
@@ -90,28 +105,30 @@ class Run:
         trees = {name: only_weights(getattr(self, name)) for name in _TREES}
         trees["opt_state"] = self.opt_state  # Its 8-bit codes are integers, and no less needed.
         index = {
-            "step": integer("step", self.step, 0),
+            "step": integer("step", _steps_taken(self), 0),
             "accumulation_steps": integer("accumulation_steps", self.accumulation_steps, 1),
             "table": self._table,
             "tx": to_json(call),
             **{name: [*_records(name, tree)] for name, tree in trees.items()},
         }
+        tx = built(from_json(json.loads(json.dumps(index["tx"]))))  # As a load will build it.
         wanted = None if tx is None else jax.eval_shape(tx.init, trees["params"])
+        _refuse("saved", _repeated_paths(index))
         _refuse("saved", _misfits("opt_state", by_path(trees["opt_state"]), "tx", by_path(wanted)))
         arrays = {
-            _key(name, number): leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+            _key(name, number): leaf
             for name, tree in trees.items()
             for number, leaf in enumerate(by_path(tree).values())
-            if np.size(leaf)  # Orbax refuses an empty array.
+            if leaf.size
         }
-        _folder.write(Path(path), index, arrays)
+        _folder.write(open_store(path), index, arrays)
 
 
 def load_run(path: str | os.PathLike[str], like: PyTree = None, *, buffers: PyTree = None) -> Run:
-    """Load what `Run.save` wrote. It needs Orbax but not PyTorch, and runs no code from the folder.
+    """Load what `Run.save` wrote. It needs no PyTorch, and runs no code from the folder.
 
     Args:
-        path: The folder.
+        path: The folder, or its URL.
         like: A tree with the paths and shapes of the saved parameters, which may be abstract. The
             result has its tree and sharding, and the optimizer's state is sharded to match. By
             default the parameters are nested dicts, on the default device.
@@ -121,10 +138,22 @@ def load_run(path: str | os.PathLike[str], like: PyTree = None, *, buffers: PyTr
         ValueError: If the files are damaged, or the trees do not fit them.
         FileNotFoundError: If a file is missing.
     """
-    folder = Path(path)
-    index = _folder.read_index(folder)
+    store = open_store(path)
+    while True:
+        index = _folder.read_index(store)
+        try:
+            return _load(store, index, like, buffers)
+        except (OSError, ValueError):
+            if _folder.read_index(store)["arrays"] == index["arrays"]:
+                raise
+            # A save has replaced the run meanwhile, so the new one is read.
+
+
+def _load(store: Store, index: Mapping[str, Any], like: PyTree, buffers: PyTree) -> Run:
     try:
         call = from_json(index["tx"])
+        if index["format"] == 1:  # The optimizers had no other rounding then.
+            call = with_option(call, "rounding", "nearest")
         tx = built(call)
         saved = {name: {x["path"]: _shape(x) for x in index[name]} for name in _TREES}
         given = {"params": only_weights(like), "buffers": buffers}
@@ -132,7 +161,7 @@ def load_run(path: str | os.PathLike[str], like: PyTree = None, *, buffers: PyTr
         facts = {name: integer(name, index[name], 0) for name in ("step", "accumulation_steps")}
         table = str(index["table"])
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise ValueError(f"{folder / _folder.INDEX} cannot be read: {error!r}") from error
+        raise ValueError(f"{store.path}/{_folder.INDEX} cannot be read: {error!r}") from None
     _refuse("loaded", _faults(saved, trees))
 
     shardings = {name: _shardings(tree) for name, tree in trees.items()}
@@ -141,13 +170,27 @@ def load_run(path: str | os.PathLike[str], like: PyTree = None, *, buffers: PyTr
     state = by_path(trees["opt_state"])
     _refuse("loaded", _misfits("the saved state", saved["opt_state"], "its tx", state))
 
-    leaves = _read(folder, index, saved, shardings)
+    leaves = _read(store, index, saved, shardings)
     loaded = {name: from_paths(leaves[name], trees[name]) for name in _TREES}
-    return Run(**loaded, **facts, tx=tx, _table=table, _described=(tx, call))
+    run = Run(**loaded, **facts, tx=tx, _table=table, _described=(tx, call))
+    return replace(run, step=_steps_taken(run))  # Format 1 may have a step that lags the state.
+
+
+def _count(run: Run) -> int | None:
+    """The steps that the optimizers in a run's state have counted, if it has any."""
+    named = (x for path, x in by_path(run.opt_state).items() if path.split(".")[-1] == "count")
+    # The moments of a parameter that is named "count" are floats.
+    return max(
+        (int(x) for x in named if jnp.issubdtype(jnp.result_type(x), jnp.integer)), default=None
+    )
+
+
+def _steps_taken(run: Run) -> int:
+    return run.step if (count := _count(run)) is None else run._uncounted + count
 
 
 def _key(tree: str, number: int) -> str:
-    """A leaf's name in Orbax's checkpoint. Its path may hold any character."""
+    """A leaf's name among the files. Its path may hold any character."""
     return f"{tree}_{number}"
 
 
@@ -155,9 +198,17 @@ def _records(name: str, tree: PyTree) -> Iterator[dict[str, Any]]:
     for path, leaf in jax.tree.leaves_with_path(unbox(tree)):
         if not isinstance(leaf, jax.Array | np.ndarray | np.generic):
             raise TypeError(f"{name}.{dotted(path)} is a {type(leaf).__name__}, not an array")
+        if not (leaf.dtype == bool or jnp.issubdtype(leaf.dtype, jnp.number)):
+            raise TypeError(f"{name}.{dotted(path)} holds {leaf.dtype}, not numbers")
         keys = [getattr(key, "key", getattr(key, "idx", None)) for key in path]
         keys = [x if type(x) is int else dotted((key,)) for key, x in zip(path, keys, strict=True)]
         yield dict(path=dotted(path), keys=keys, shape=list(leaf.shape), dtype=leaf.dtype.name)
+
+
+def _repeated_paths(index: Mapping[str, Any]) -> Iterator[str]:
+    for name in _TREES:
+        paths = Counter(record["path"] for record in index[name])
+        yield from (f"{name} has {n} leaves at {path}" for path, n in paths.items() if n > 1)
 
 
 def _shape(record: Mapping[str, Any]) -> jax.ShapeDtypeStruct:
@@ -196,7 +247,7 @@ def _misfits(
 
 def _refuse(verb: str, faults: Iterator[str]) -> None:
     if lines := [f"\n  - {fault}" for fault in faults]:
-        more = f"\n  - and {len(lines) - 10} more" * (len(lines) > 10)
+        more = f"\n  - and {len(lines) - 10} more" if len(lines) > 10 else ""
         raise ValueError(f"The run cannot be {verb}:{''.join(lines[:10])}{more}")
 
 
@@ -219,7 +270,7 @@ def _abstract_state(tx: Any, params: PyTree) -> tuple[PyTree, dict[str, Sharding
 
 
 def _read(
-    folder: Path,
+    store: Store,
     index: Mapping[str, Any],
     saved: Mapping[str, _Shapes],
     shardings: Mapping[str, Mapping[str, Sharding | None]],
@@ -233,7 +284,7 @@ def _read(
         for number, (path, shape) in enumerate(shapes.items()):
             keys[name, path] = _key(name, number)
             targets[keys[name, path]] = shape.update(sharding=shardings[name].get(path) or usual)
-    arrays = _folder.read_arrays(folder, index, {key: x for key, x in targets.items() if x.size})
+    arrays = _folder.read_arrays(store, index, {key: x for key, x in targets.items() if x.size})
     arrays |= {
         k: jnp.zeros(x.shape, x.dtype, device=x.sharding) for k, x in targets.items() if not x.size
     }

@@ -7,3 +7,4 @@ has `CASES`, the `path` of a case's file, and its `contents`.
 from pathlib import Path
 
 FORMAT_1 = Path(__file__).parent / "format_1"
+FORMAT_2 = FORMAT_1.with_name("format_2")  # Only the folder of a saved run changed.

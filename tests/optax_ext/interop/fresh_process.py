@@ -47,7 +47,7 @@ def spare_leaves(width, depth):
         model, optimizer, like={"blocks": like if stack else [like]}, stack=stack
     )
     there = peak()
-    interop.to_torch(run.params, run.opt_state, *back, stack=stack)
+    interop.to_torch(run.params, run.opt_state, *back, stack=stack, tx=run.tx, trial=False)
     return [(there - start) / leaf - 12, (peak() - start) / leaf - 18]
 
 
@@ -59,7 +59,7 @@ def sharded(make, target):
     updates, state = jax.jit(run.tx.update)(run.params, run.opt_state, run.params)
     step(model, optimizer)
     wanted = model.weight.detach().clone()
-    interop.to_torch(optax.apply_updates(run.params, updates), state, model, optimizer)
+    interop.to_torch(optax.apply_updates(run.params, updates), state, model, optimizer, tx=run.tx)
     kernel, moment = (
         next(x for x in jax.tree.leaves(tree) if x.size == 24)
         for tree in (run.params, run.opt_state)

@@ -50,7 +50,7 @@ def assert_packs_and_goes_on(plain, tolerance=1e-9):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK))
+        pytest.param(name, marks=() if name in QUICK else pytest.mark.slow)
         for name in SETUPS
         if name != "prodigy_frozen_group"
     ],

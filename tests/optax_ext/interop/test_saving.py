@@ -2,27 +2,32 @@
 
 import dataclasses
 import json
+import multiprocessing
 import shutil
-import signal
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import jax
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
 import torch
 from flax import nnx
 from torch import optim
 
 import optax_ext
+import torch_ref
 from optax_ext import interop
-from tests.checkpoints import moved_runs
+from optax_ext._runs import _pieces, _store
+from tests.checkpoints import format_2_runs, moved_runs, pickled_states, saved_runs
 from tests.optax_ext.interop import scanned, small
 from tests.optax_ext.interop.network import abstract, train_flax, train_torch
 from tests.optax_ext.interop.setups import SETUPS
 from tests.optax_ext.interop.test_stacks import muon_and_adamw
+from tests.optax_ext.problem import assert_same_path
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -84,10 +89,10 @@ def test_a_loaded_run_goes_on_is_saved_again_and_returns_to_pytorch(tmp_path):
     params, state = small.go_on(loaded, range(4, 8))
     assert_same((params, state), small.go_on(run, range(4, 8)))
 
-    dataclasses.replace(loaded, params=params, opt_state=state, step=8).save(tmp_path)
-    assert sorted(x.name for x in tmp_path.iterdir()) == ["arrays-2", "run.json"]
+    dataclasses.replace(loaded, params=params, opt_state=state).save(tmp_path)
     again = optax_ext.load_run(tmp_path)
-    interop.to_torch(again.params, again.opt_state, model, optimizer, scheduler=scheduler)
+    options = dict(scheduler=scheduler, steps_per_epoch=3, tx=again.tx)
+    interop.to_torch(again.params, again.opt_state, model, optimizer, **options)
     assert (again.step, scheduler.last_epoch) == (8, 2)
 
 
@@ -117,7 +122,7 @@ def test_any_name_and_an_empty_leaf_are_kept(tmp_path):
 @pytest.mark.parametrize(
     ("make", "problem"),
     [
-        (lambda: moved(scheduler=lambda count: 0.1 + 0 * count), "cannot be written as JSON"),
+        (lambda: moved(scheduler=lambda count: 1e-3 + 0 * count), "cannot be written as JSON"),
         (lambda: dataclasses.replace(moved(), tx=optax.sgd(0.1)), "not the one that it came with"),
         (
             lambda: dataclasses.replace(moved(), opt_state=None),
@@ -132,50 +137,160 @@ def test_what_cannot_be_described_is_refused_and_the_earlier_run_stays(make, pro
     assert {x: x.read_bytes() for x in folder.rglob("*") if x.is_file()} == before
 
 
-@pytest.mark.parametrize("name", ["notes.txt", "run.json", "arrays-1.txt"])
-def test_a_folder_of_other_things_is_not_written_into(name, tmp_path):
-    (tmp_path / name).write_text("{}")
-    with pytest.raises((FileExistsError, ValueError), match=name):
-        moved().save(tmp_path)
-    assert [(x.name, x.read_text()) for x in tmp_path.iterdir()] == [(name, "{}")]
-
-
-def edited(**changes):
-    def edit(folder):
-        path = folder / "run.json"
-        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-    return edit
-
-
-def truncate(pattern):
-    def edit(folder):
-        for path in filter(Path.is_file, folder.glob(pattern)):
-            path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-
-    return edit
-
-
 @pytest.mark.parametrize(
-    ("damage", "problem"),
+    ("buffers", "problem"),
     [
-        (lambda folder: (folder / "run.json").unlink(), "run.json is missing"),
-        (truncate("run.json"), "run.json is damaged"),
-        (lambda folder: shutil.rmtree(folder / "arrays-1"), "arrays-1/.* is missing"),
-        (truncate("arrays-1/**/d/*"), r"arrays-1/.* has \d+ bytes, but was saved with"),
-        (edited(format=2), "has format 2, and this version of optax-ext reads format 1"),
-        (edited(arrays="../other"), "not one of its checkpoints"),
-        (edited(tx={"call": "print", "args": [], "kwargs": {}}), "'print' is not a function that"),
-        (
-            edited(tx={"call": "lion", "args": [0.1], "kwargs": {}}),
-            "has nu.bias, which its tx lacks",
-        ),
+        ({"a.b": np.ones(1), "a": {"b": np.ones(1)}}, "buffers has 2 leaves at a.b"),
+        ({"names": np.array(["a"])}, "buffers.names holds <U1, not numbers"),
+        ({"rate": 0.1}, "buffers.rate is a float, not an array"),
     ],
 )
-def test_damage_is_named(damage, problem, folder):
-    damage(folder)
-    with pytest.raises((ValueError, FileNotFoundError), match=problem):
-        optax_ext.load_run(folder)
+def test_a_tree_that_would_not_load_is_not_saved(buffers, problem, tmp_path):
+    with pytest.raises((TypeError, ValueError), match=problem):
+        dataclasses.replace(moved(), buffers=buffers).save(tmp_path / "run")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("given", [{}, {"step": 1000}], ids=["left as it was", "wrong"])
+def test_the_saved_step_is_the_states(given, tmp_path):
+    model = torch.nn.ParameterDict({"count": torch.tensor(500.0)})
+    small.train(model, optimizer := optim.Adam(model.parameters()), None, range(3))
+    run = interop.to_optax(model, optimizer, trial=False)
+    for step in (5, 7):
+        params, state = small.go_on(run, range(2))
+        dataclasses.replace(run, params=params, opt_state=state, **given).save(tmp_path)
+        run = optax_ext.load_run(tmp_path)
+        assert run.step == step
+
+
+def test_the_step_keeps_those_that_pytorchs_optimizer_did_not_count(tmp_path):
+    model = small.linear()
+    small.train(model, optimizer := optim.SGD(model.parameters(), momentum=0.9), None, range(4))
+    run = interop.to_optax(model, optimizer, step=40, trial=False)
+    assert run.opt_state.count < run.step == 40
+    for step in (42, 44):
+        dataclasses.replace(run, opt_state=small.go_on(run, range(2))[1]).save(tmp_path)
+        run = optax_ext.load_run(tmp_path)
+        assert run.step == step
+
+
+def test_a_step_that_format_1_saved_behind_its_state_is_the_states(tmp_path):
+    shutil.unpack_archive(saved_runs.path("several"), tmp_path)
+    index = json.loads((path := tmp_path / "run/run.json").read_text())
+    path.write_text(json.dumps(index | {"step": 1}))
+    assert optax_ext.load_run(tmp_path / "run").step == index["step"] == 6
+
+
+def test_a_run_without_a_state_keeps_the_step_that_it_is_given(tmp_path):
+    dataclasses.replace(interop.to_optax(small.linear()), step=9).save(tmp_path)
+    assert optax_ext.load_run(tmp_path).step == 9
+
+
+def holding(**params):
+    return dataclasses.replace(interop.to_optax(torch.nn.Linear(1, 1)), params=params)
+
+
+def test_arrays_of_any_kind_are_cut_and_joined_bit_for_bit(tmp_path, monkeypatch):
+    monkeypatch.setattr(_pieces, "_SMALLEST", 40)
+    bits = np.random.default_rng(0).integers(256, size=(3, 5, 56), dtype=np.uint8)  # With NaNs.
+    names = ("bfloat16", "float16", "float64", "complex64", "float8_e4m3fn", "int8")
+    params = {name: jax.device_put(bits.view(jax.numpy.dtype(name))) for name in names}
+    params |= dict(flags=bits > 9, scalar=np.float32(2), strided=bits.T[::2])
+    with jax.enable_x64(False):  # Saving must not narrow what JAX would not now make.
+        holding(**params, swapped=np.arange(30, dtype=">f4")).save(tmp_path)
+    assert max(x.stat().st_size for x in tmp_path.glob("arrays-*/*")) <= 40
+    wanted = params | {"swapped": np.arange(30, dtype=np.float32)}
+    assert_same(optax_ext.load_run(tmp_path).params, wanted)
+
+
+@pytest.mark.parametrize("saved", [(), ("x", "y"), (None, ("y", "x")), ("y",)], ids=str)
+def test_a_run_is_saved_on_one_mesh_and_loaded_on_another(saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(_pieces, "_SMALLEST", 40)
+    mesh, values = jax.make_mesh((2, 2), ("x", "y")), np.arange(96.0).reshape(8, 12)
+    with jax.set_mesh(mesh):
+        run = holding(w=jax.device_put(values, jax.NamedSharding(mesh, jax.P(*saved))))
+        run.save(tmp_path)
+    assert sum(x.stat().st_size for x in tmp_path.glob("arrays-*/*")) == values.nbytes
+    for spec in (jax.P(), jax.P("y", "x"), jax.P(None, "x")):
+        like = {"w": jax.ShapeDtypeStruct((8, 12), float, sharding=jax.NamedSharding(mesh, spec))}
+        loaded = optax_ext.load_run(tmp_path, like).params["w"]
+        assert loaded.sharding == like["w"].sharding
+        # Replicas may share their memory, and yet each must be updated once.
+        doubled = jax.jit(lambda x: 2 * x, donate_argnums=0)(loaded)
+        for shard in doubled.addressable_shards:
+            np.testing.assert_array_equal(shard.data, 2 * values[shard.index])
+
+
+def test_shards_that_orbax_wrote_in_format_1_are_loaded_on_another_mesh(tmp_path):
+    mesh, values = jax.make_mesh((2, 2), ("x", "y")), np.random.default_rng(0).normal(size=(64, 96))
+    holding(w=values).save(tmp_path)
+    with ocp.StandardCheckpointer() as checkpointer:
+        sharded = jax.device_put(values, jax.NamedSharding(mesh, jax.P("x", "y")))
+        checkpointer.save(tmp_path / "arrays-1", {"params_0": sharded})
+    index = json.loads((path := tmp_path / "run.json").read_text())
+    path.write_text(json.dumps(index | {"format": 1, "arrays": "arrays-1", "sizes": {}}))
+    sharding = jax.NamedSharding(mesh, jax.P(("y", "x")))
+    like = {"w": jax.ShapeDtypeStruct(values.shape, float, sharding=sharding)}
+    loaded = optax_ext.load_run(tmp_path, like).params["w"]
+    assert loaded.sharding == sharding
+    assert_same(loaded, values)
+
+
+def test_a_process_reads_only_the_pieces_of_its_own_shards(tmp_path, monkeypatch):
+    monkeypatch.setattr(_pieces, "_SMALLEST", 32)
+    holding(w=np.arange(16.0)).save(tmp_path)
+    asked, read = [], _store.Store.read
+    monkeypatch.setattr(_store.Store, "read", lambda *args: asked.append(args[1]) or read(*args))
+    monkeypatch.setattr(_pieces, "_own_boxes", lambda _: {((6, 12),)})  # As on one of many hosts.
+    monkeypatch.setattr(_pieces, "on_devices", lambda _, shards: shards[(6, 12),])
+    assert optax_ext.load_run(tmp_path).params["w"].tolist() == [6, 7, 8, 9, 10, 11]
+    assert sorted(Path(x).name for x in asked) == ["params_0.1", "params_0.2", "run.json"]
+
+
+def test_integers_are_narrowed_only_if_they_fit(tmp_path):
+    holding(n=np.array(7)).save(tmp_path / "small")
+    holding(n=np.array(2**40)).save(tmp_path / "large")
+    with jax.enable_x64(False):
+        assert optax_ext.load_run(tmp_path / "small").params["n"] == 7
+        with pytest.raises(ValueError, match="turn on jax_enable_x64"):
+            optax_ext.load_run(tmp_path / "large")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_saving_and_loading_add_at_most_a_quarter_of_the_run():
+    """One leaf is nearly all of the model, and so a third of the run."""
+    from benchmarks.saving import extra_memory
+
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        _, *shares = process.submit(extra_memory, [(8000, 8000), (9, 9)], torch.bfloat16).result()
+    assert max(shares) < 0.25
+
+
+@pytest.mark.parametrize("name", format_2_runs.CASES)
+def test_a_saved_run_of_format_2_loads_and_takes_the_same_steps(name, tmp_path):
+    shutil.unpack_archive(format_2_runs.path(name), tmp_path)
+    run = optax_ext.load_run(tmp_path / "run")
+    start = np.concatenate([np.ravel(x) for x in jax.tree.leaves(run.params)])
+    assert_same_path(format_2_runs.later(run), np.fromfile(tmp_path / "later"), start)
+
+
+def test_a_bfloat16_run_of_format_1_goes_on_rounding_to_the_nearest(tmp_path):
+    """It does so too once it has been saved again, in today's format."""
+    shutil.unpack_archive(pickled_states.HALF_RUN, tmp_path)
+    for number in (1, 2):
+        assert json.loads((tmp_path / "run/run.json").read_text())["format"] == number
+        run = optax_ext.load_run(tmp_path / "run")
+        later = jax.tree.leaves(pickled_states.train(run.tx, run.params, run.opt_state)[0])
+        assert b"".join(x.tobytes() for x in later) == (tmp_path / "later").read_bytes()
+        run.save(tmp_path / "run")
+
+
+def test_a_new_bfloat16_run_goes_on_rounding_at_random(tmp_path):
+    model = small.linear(8, 8, torch.bfloat16)
+    run = interop.to_optax(model, torch_ref.Lion(model.parameters(), 1e-4), trial=False)
+    run.save(tmp_path)
+    assert_same(*(small.go_on(x, range(4)) for x in (optax_ext.load_run(tmp_path), run)))
 
 
 def test_a_tree_or_a_precision_that_does_not_fit_is_refused(original):
@@ -215,26 +330,3 @@ def test_it_trains_where_torch_cannot_be_imported_and_on_a_mesh(tmp_path, monkey
         gap = np.linalg.norm(facts["params"] - wanted) / np.linalg.norm(wanted - start)
         assert gap < 1e-9
         assert facts["pieces"] == ([1] if where == "one device" else [4])
-
-
-@pytest.mark.slow
-def test_a_kill_at_any_point_of_a_save_leaves_a_whole_run(folder):
-    """The process is killed at its first change to the folder, then at its second, and so on."""
-    kept = []
-    for changes in range(100):
-        before = optax_ext.load_run(folder)
-        result = without_torch("save", folder, str(changes))
-        after = optax_ext.load_run(folder)
-        assert after.step - before.step in (0, 1)
-        wanted = jax.tree.map(lambda x, n=after.step - before.step: x + n, trees(before))
-        assert_same(trees(after), wanted)
-        if result.returncode == 0:
-            break
-        assert result.returncode == -signal.SIGKILL, result.stderr
-        kept.append(after.step == before.step)
-        if not kept[-1]:
-            assert without_torch("save", folder, "-1").returncode == 0
-            break
-    assert sum(kept) > 3
-    assert not kept[-1]
-    assert len(list(folder.iterdir())) == 2

@@ -1,10 +1,7 @@
 """Loading and saving a run in a process where importing PyTorch fails."""
 
 import dataclasses
-import itertools
 import json
-import os
-import signal
 import sys
 
 
@@ -43,20 +40,13 @@ def train(folder):
     print(json.dumps(facts))
 
 
-def save(folder, changes):
-    """Add 1 to all of the run, and save it. Die after so many changes to the folder."""
-    run, count = optax_ext.load_run(folder), itertools.count()
-    params, state = jax.tree.map(lambda x: x + 1, (run.params, run.opt_state))
-
-    def watch(event, args):
-        is_write = event == "open" and "w" in str(args[1])
-        is_change = is_write or event in ("os.rename", "shutil.rmtree")
-        is_draft = event == "shutil.rmtree" and "tmp" in os.path.basename(args[0])
-        if is_change and not is_draft and folder in str(args[0]) and next(count) == int(changes):
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    sys.addaudithook(watch)
-    dataclasses.replace(run, params=params, opt_state=state, step=run.step + 1).save(folder)
+def save(folder):
+    """Add 1 to all of the run and save it, again and again. Say so after each save."""
+    run = optax_ext.load_run(folder)
+    while True:
+        params, state = jax.tree.map(lambda x: x + 1, (run.params, run.opt_state))
+        (run := dataclasses.replace(run, params=params, opt_state=state)).save(folder)
+        print("saved", flush=True)
 
 
 if __name__ == "__main__":

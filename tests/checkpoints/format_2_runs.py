@@ -1,0 +1,42 @@
+"""A folder that `Run.save` wrote in format 2, as a zip file."""
+
+import io
+import tempfile
+import zipfile
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+
+import torch_ref
+from optax_ext import interop
+from tests.checkpoints import FORMAT_2
+from tests.optax_ext.interop import small
+
+CASES = ("in_pieces",)
+
+
+def later(run):
+    """The weights after some more steps, in one vector."""
+    return np.concatenate([np.ravel(x) for x in jax.tree.leaves(small.go_on(run, range(3, 7))[0])])
+
+
+def path(name):
+    return FORMAT_2 / f"{name}.zip"
+
+
+def contents(name):
+    model, archive = small.linear(6, 2), io.BytesIO()
+    small.train(model, optimizer := torch_ref.Prodigy(model.parameters(), d0=0.01), None, range(3))
+    run = interop.to_optax(model, optimizer)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as file,
+        mock.patch("optax_ext._runs._pieces._SMALLEST", 32),  # The weight is cut along both axes.
+    ):
+        run.save(folder)
+        for entry in sorted(Path(folder).rglob("*")):
+            file.write(entry, Path("run", entry.relative_to(folder)))
+        file.writestr("later", later(run).tobytes())
+    return archive.getvalue()
