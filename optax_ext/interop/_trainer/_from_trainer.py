@@ -33,6 +33,8 @@ def from_trainer(
     buffers: PyTree = None,
     check_version: bool = True,
     check_base: bool = True,
+    check_hooks: bool = True,
+    check_rates: bool = True,
     trial: bool = True,
 ) -> Run:
     """Copy a Hugging Face Trainer's run into Optax. The arguments are not changed.
@@ -57,6 +59,8 @@ def from_trainer(
             state is saved in the order of the model's parameters, which a release may change.
         check_base: Refuse to move frozen weights from under a PEFT adapter, unless they equal those
             in the files of the base model that the folder names.
+        check_hooks: As for `to_optax`.
+        check_rates: As for `to_optax`.
         trial: As for `to_optax`.
 
     Raises:
@@ -104,8 +108,10 @@ def from_trainer(
         step=scheduler.last_epoch if is_stepped else None,
         steps_per_epoch=1,
         total_steps=int(training.total_steps),
+        check_hooks=check_hooks,
+        check_rates=check_rates,
         trial=trial,
-        max_grad_norm=float(args.max_grad_norm) if (args.max_grad_norm or 0) > 0 else None,
+        max_grad_norm=max(float(args.max_grad_norm or 0), 0),
         accumulation_steps=int(args.gradient_accumulation_steps),
         remarks=training.remarks(),
     )

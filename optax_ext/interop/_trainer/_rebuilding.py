@@ -10,6 +10,7 @@ from enum import Enum
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
@@ -22,7 +23,6 @@ from optax_ext.huggingface._optimizer import TWINS, nearest
 
 from .._arrays import plain
 from .._problems import Problems
-from .._schedulers import rate_rounding, set_rates
 from ._files import Inert
 
 # Older releases of PyTorch do not save these.
@@ -174,7 +174,7 @@ def rebuild_scheduler(
 def _load(optimizer: Optimizer, saved: Any) -> None:
     """`load_state_dict` would round Adafactor's float32 state to a narrower parameter's dtype."""
     for group, theirs in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-        set_rates([group], [plain(lr) if isinstance(lr := theirs["lr"], Tensor) else lr])
+        group["lr"] = theirs["lr"]
         for param, number in zip(group["params"], theirs["params"], strict=True):
             if number in saved["state"]:
                 optimizer.state[param] = saved["state"][number]
@@ -183,7 +183,8 @@ def _load(optimizer: Optimizer, saved: Any) -> None:
 def _other_rates(scheduler: Any, state: Mapping[str, Any]) -> Iterable[str]:
     """Two schedules may cross, as a line and a cosine do half way, so the log is read as well."""
     position, base = scheduler.last_epoch, plain(scheduler.base_lrs[0])
-    close = 1e-9 + 2 * rate_rounding(scheduler.optimizer.param_groups[0])
+    held = np.asarray(scheduler.optimizer.param_groups[0]["lr"])  # torchao's is float32.
+    close = 1e-9 + 2 * float(np.finfo(np.result_type(held, np.float32)).eps)
 
     def gives(rate: float, step: int) -> bool:
         value = base * scheduler.lr_lambdas[0](step)

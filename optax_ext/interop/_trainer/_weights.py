@@ -138,12 +138,21 @@ def load_weights(
             problems.append(f"{key} is tied in the model, but not in the checkpoint")
         if isinstance(old, nn.Parameter):
             value = nn.Parameter(value, old.requires_grad and value.is_floating_point())
+            if value.requires_grad and _internals.has_hooks(old):
+                value.register_hook(lambda _: None)  # So that the move sees that it has some.
         new[id(old)] = value
     needed = (name for name, x in held.items() if x.requires_grad or weights.adapter is None)
     if missing := [name for name in needed if id(held[name]) not in new]:
         problems.append(
             f"the model has {some(missing)}, which the checkpoint lacks. If the run trained "
             "weights that it did not save, pass the live Trainer"
+        )
+    # A safetensors file has no checksum, so this is the only damage to its values that shows.
+    trained = (k for k, x in held.items() if x.requires_grad and id(x) in new)
+    if broken := [name for name in trained if not new[id(held[name])].isfinite().all()]:
+        problems.append(
+            f"{some(broken)} has values that are not finite, so the file is damaged or the run "
+            "had diverged. Pass an earlier checkpoint"
         )
     if extra := [key for key in saved if key not in targets]:
         problems.append(f"the checkpoint has {some(extra)}, which the model lacks")

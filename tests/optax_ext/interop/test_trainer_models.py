@@ -12,6 +12,7 @@ from .trainers import (
     Recorder,
     arguments,
     assert_same,
+    error,
     save_for_resuming,
     trained,
     transformers,
@@ -116,3 +117,20 @@ def test_the_trainer_sums_a_routers_loss_over_the_batches_as_the_docs_say(tmp_pa
     tokens = np.mean([x.loss.item() for x in outputs]) - np.mean(routers)
     assert trainer.losses[0] == pytest.approx(tokens + np.sum(routers), rel=1e-5)
     assert trainer.losses[0] - (tokens + np.mean(routers)) > 0.1
+
+
+@pytest.mark.usefixtures("x64")
+def test_llavas_last_vision_layer_which_has_no_gradient_stays_as_it_is(tmp_path):
+    sizes = dict(hidden_size=8, intermediate_size=8, num_hidden_layers=2, num_attention_heads=2)
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(**sizes, image_size=4, patch_size=4),
+        text_config=transformers.LlamaConfig(**SIZES | dict(vocab_size=24, num_hidden_layers=1)),
+        image_token_index=23,
+    )
+    rows = torch.cat([torch.full((28, 1), 23), TOKENS], 1)
+    images = torch.randn(28, 3, 4, 4, dtype=torch.float64)
+    data = [dict(input_ids=x, labels=x, pixel_values=y) for x, y in zip(rows, images, strict=True)]
+    model = transformers.LlavaForConditionalGeneration(config).double()
+    trainer = trained(model, arguments(tmp_path, adam_epsilon=1e-4), train_dataset=data)
+    assert len(trainer.optimizer.state) < len(list(model.parameters()))
+    assert error(interop.from_trainer(tmp_path / "checkpoint-4"), trainer, 4) < 1e-9

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.utils import serialization
 
 from optax_ext import interop
@@ -69,6 +70,14 @@ def test_a_flipped_bit_is_named(folder, name):
     data[len(data) // 2 if name == "training_args.bin" else data.index(b"lr")] ^= 1
     (folder / name).write_bytes(data)
     refused(f"{folder / name} is damaged: its record", folder)
+
+
+def test_a_flipped_bit_that_leaves_a_weight_infinite(folder):
+    path = folder / "model.safetensors"
+    data, gains = bytearray(path.read_bytes()), load_file(path)["model.norm.weight"].numpy()
+    data[data.index(gains.tobytes()) + 4 * int(gains.argmax()) + 3] ^= 0x40
+    path.write_bytes(data)
+    refused("model.norm.weight has values that are not finite", folder)
 
 
 def test_no_flipped_bit_of_a_pickle_gives_other_values(tmp_path):
@@ -185,6 +194,13 @@ def test_another_release_of_transformers(folder):
 )
 def test_another_model(folder, options, text):
     refused(text, folder, llama(**options))
+
+
+def test_a_hook_on_a_gradient_of_the_given_model(folder):
+    model = llama()
+    model.lm_head.weight.register_hook(lambda grad: 2 * grad)
+    refused("a backward hook on lm_head.weight", folder, model)
+    assert interop.from_trainer(folder, model, check_hooks=False).step == 4
 
 
 def usual_groups(model):

@@ -73,7 +73,7 @@ def test_the_trainers_optimizers_and_schedules(options, tmp_path):
     assert_same(interop.from_trainer(trainer), interop.from_trainer(last))
 
 
-@pytest.mark.parametrize("kind", [np.float64])
+@pytest.mark.parametrize("kind", [np.float64, np.float32])
 def test_numpy_numbers_among_the_arguments(kind, tmp_path):
     options = dict(learning_rate=kind(0.01), weight_decay=kind(0.1), max_grad_norm=kind(0.5))
     options |= dict(warmup_steps=np.int64(2))
@@ -258,10 +258,11 @@ def test_steps_that_a_loss_scale_skipped(optim, tmp_path):
     """The scheduler waits for a plain optimizer that skips a step, but not for a fused one."""
     trainer = Recorder(llama(), arguments(tmp_path, optim=optim, max_grad_norm=0))
     trainer.accelerator.scaler = torch.amp.GradScaler("cpu")  # `fp16` makes one only on a GPU.
-    trainer.model.lm_head.weight.register_hook(
+    hook = trainer.model.lm_head.weight.register_hook(
         lambda grad: grad * torch.inf if trainer.state.global_step in (0, 1, 3) else grad
     )
     trainer.train()
+    hook.remove()
     run = interop.from_trainer(tmp_path / "checkpoint-4")
     assert run.step == 1
     assert f"schedule at {4 if 'fused' in optim else 1}" in repr(run)
