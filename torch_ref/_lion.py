@@ -41,6 +41,12 @@ def _lion_foreach(
 _STEP = Paths(_lion, _lion_foreach)
 
 
+def _counted(rows: Sequence[Row], group: Group) -> list[int]:
+    """Which rows need a step count for their rounding. The others keep the source's state."""
+    dtypes = DROPPED_BITS if group["rounding"] == "stochastic" else ()
+    return [i for i, row in enumerate(rows) if row[0].dtype in dtypes]
+
+
 @torch.no_grad()
 def lion(
     params: Sequence[Tensor],
@@ -138,13 +144,15 @@ class Lion(Reference):
         return loss
 
     def _counted_rows(self, group: Group) -> list[Row]:
-        rows = [(p, g, *self._state_of(p, group)) for p, g in with_gradients([group])]
-        counts = iter(count_([row[3] for row in rows if row[3] is not None]))
-        return [row if row[3] is None else (*row[:3], next(counts)) for row in rows]
+        leaves = with_gradients([group])
+        rows: list[Row] = [(p, g, self._slot("exp_avg", p, group), None) for p, g in leaves]
+        counted = _counted(leaves, group)
+        counts = count_([self._counter(rows[i][0], group, torch.float64) for i in counted])
+        for i, n in zip(counted, counts, strict=True):
+            rows[i] = (*rows[i][:3], n)
+        return rows
 
-    def _state_of(self, param: Tensor, group: Group) -> tuple[Tensor, Tensor | None]:
-        """Only stochastic rounding needs a step count. Without one, the state is the source's."""
-        m = self._slot("exp_avg", param, group)
-        if param.dtype in DROPPED_BITS and group["rounding"] == "stochastic":
-            return m, self._counter(param, group, torch.float64)
-        return m, None
+    def _state_of(self, param: Tensor, group: Group) -> None:
+        self._slot("exp_avg", param, group)
+        if _counted([(param,)], group):
+            self._counter(param, group, torch.float64)

@@ -132,10 +132,12 @@ class Reference(torch.optim.Optimizer):
     def _counter(self, param: Tensor, group: Group, dtype: torch.dtype = torch.float32) -> Tensor:
         """The parameter's step count as a tensor, on the host unless the step is capturable."""
         state = self.state[param]
-        if not isinstance(state.get("step"), Tensor):
-            count = state.get("step", 0)
-            state["step"] = torch.tensor(count, dtype=dtype, device=_step_device(param, group))
-        return state["step"]
+        count = state.get("step", 0)
+        if not isinstance(count, Tensor):
+            count = state["step"] = torch.tensor(
+                count, dtype=dtype, device=_step_device(param, group)
+            )
+        return count
 
     def _prepare(self, state_dict: dict[str, Any]) -> dict[str, Any]:
         """Check, complete and copy a checkpoint. Nothing in the optimizer changes here."""

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
 from torch_ref import _checks as check
 from torch_ref._distributed import is_dtensor, local
@@ -23,6 +22,8 @@ Seed = tuple[Any, Any] | None
 rounding_rule = check.one_of(("stochastic", "nearest"))
 DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # Those of float32 that the dtype lacks.
 _SMALLEST_NORMAL = torch.finfo(torch.float16).smallest_normal
+# For `nan_to_num_`, to make each NaN the usual one: one with every bit set would carry into a zero.
+_NOT_FINITE = math.nan, math.inf, -math.inf
 
 
 def seed_of(group: Mapping[str, Any], grad: Any, n: Any) -> Seed:
@@ -30,12 +31,15 @@ def seed_of(group: Mapping[str, Any], grad: Any, n: Any) -> Seed:
     return (grad, n) if group["rounding"] == "stochastic" else None
 
 
-def store_(param: Tensor, target: Tensor, seed: Seed) -> None:
-    """θ ← target, rounded to the parameter's dtype. It may overwrite the target."""
+def store_(param: Tensor, target: Tensor, seed: Seed, spare: Tensor) -> None:
+    """θ ← target, in the parameter's dtype. It overwrites the target, and a spare one like it."""
     if seed is None or param.dtype not in DROPPED_BITS:
         param.copy_(target)
         return
     grad, n = seed
+    if _is_ordinary(param, grad, n):
+        _round_bfloat16_(param, target, grad, n, spare)
+        return
     if not (is_dtensor(param) or torch.is_grad_enabled()):
         _round_(param, target, grad, _coefficients(n))
         return
@@ -54,59 +58,74 @@ def store_foreach_(params: list[Tensor], targets: list[Tensor], seed: Seed) -> N
     if seed is not None and params[0].dtype in DROPPED_BITS:
         grads, ns = seed
         sizes = [param.numel() for param in params]
-        weights = _joined(params)
-        _round_(weights, _joined(targets), _joined(grads), _spread(ns, sizes, weights.device))
-        targets = list(map(Tensor.view_as, weights.split(sizes), params))
+        weight, target, grad = map(_joined, (params, targets, grads))
+        if isinstance(ns[0], Tensor) or len(set(ns)) > 1:
+            _round_(weight, target, grad, _spread(ns, sizes, weight.device))
+        else:
+            store_(weight, target, (grad, ns[0]), torch.empty_like(target))
+        targets = list(map(Tensor.view_as, weight.split(sizes), params))
     torch._foreach_copy_(params, targets)
 
 
+def _is_ordinary(param: Tensor, grad: Tensor, n: Any) -> bool:
+    """Whether both are plain bfloat16 tensors, in a step that is neither compiled nor recorded."""
+    return (
+        param.dtype is grad.dtype is torch.bfloat16
+        and type(grad) is Tensor
+        and type(n) in (int, float)
+        and not torch.is_grad_enabled()
+    )
+
+
 def _round_(weight: Tensor, target: Tensor, grad: Tensor, coefficients: Sequence[Any]) -> None:
-    dtype = weight.dtype
-    # A NaN with every bit set would be carried over into a zero.
-    target.nan_to_num_(math.nan, math.inf, -math.inf)
-    if dtype == torch.float16:  # Its subnormal numbers are spaced like its smallest normal ones.
+    """The definition. It overwrites the target."""
+    a, b, c = coefficients
+    w, dropped = weight.float(), DROPPED_BITS[weight.dtype]
+    noise = (grad.float().view(torch.int32) * b).add_(w.view(torch.int32) * c).add_(a)
+    noise.bitwise_right_shift_(32 - dropped).bitwise_and_(2**dropped - 1)  # The best mixed bits.
+    target.nan_to_num_(*_NOT_FINITE)
+    if weight.dtype == torch.float16:  # Subnormal numbers are spaced like the smallest normal ones.
         shift = target.abs().lt_(_SMALLEST_NORMAL).mul_(_SMALLEST_NORMAL).copysign_(target)
         target.add_(shift)
-    kept = _operand(-(2 ** DROPPED_BITS[dtype]), torch.int32, target)
-    target.view(torch.int32).add_(_noise(weight, grad, *coefficients)).bitwise_and_(kept)
+    target.view(torch.int32).add_(noise).bitwise_and_(-(2**dropped))
+    if weight.dtype == torch.float16:
+        target.sub_(shift)
     # The weight is moved by a rounded update, as `optax.apply_updates` moves it.
-    if dtype == torch.float16:
-        weight.add_(target.sub_(shift).sub_(weight).half())
-    else:
-        weight.add_(target.bfloat16().sub_(weight))
+    weight.add_(target.sub_(w).to(weight.dtype))
 
 
-def _noise(weight: Tensor, grad: Tensor, a: Any, b: Any, c: Any) -> Tensor:
-    """The top bits of a + b·bits(g) + c·bits(θ) modulo 2³², as many as the dtype drops."""
-    if weight.dtype == grad.dtype == torch.bfloat16 and type(a) is int:
-        # The low halves of bits(g) and bits(θ) are zero, so 16 bits give the same, twice as fast.
-        top = torch.add(_operand(a >> 16, torch.int16, grad), _int16(grad), alpha=_signed(b, 16))
-        return top.add_(_int16(weight), alpha=_signed(c, 16)).view(torch.uint16).int()
-    dropped = DROPPED_BITS[weight.dtype]
-    noise = (grad.float().view(torch.int32) * b).add_(weight.float().view(torch.int32).mul_(c))
-    return noise.add_(a).bitwise_right_shift_(32 - dropped).bitwise_and_(2**dropped - 1)
+def _round_bfloat16_(weight: Tensor, target: Tensor, grad: Tensor, n: float, spare: Tensor) -> None:
+    """``_round_`` in half the time: the low 16 bits of the weight and gradient are zero."""
+    a, b, c, kept = _short_operands(n)
+    top = torch.add(a, grad.view(torch.int16), alpha=b).add_(weight.view(torch.int16), alpha=c)
+    noise = spare.view(torch.int32).copy_(top.view(torch.uint16))
+    target.nan_to_num_(*_NOT_FINITE).view(torch.int32).add_(noise).bitwise_and_(kept)
+    weight.add_(top.view(torch.bfloat16).copy_(target).sub_(weight))
+
+
+@functools.lru_cache(maxsize=64)
+def _short_operands(n: float) -> tuple[Tensor, int, int, Tensor]:
+    """As tensors where PyTorch would make one in each call, which costs a small leaf too much."""
+    a, b, c = _coefficients(n)
+    with torch.inference_mode(False):
+        top = torch.tensor(a >> 16, dtype=torch.int16, device="cpu")
+        kept = torch.tensor(-(2**16), dtype=torch.int32, device="cpu")
+    return top, _signed(b, 16), _signed(c, 16), kept
 
 
 def _coefficients(n: float | Tensor) -> Sequence[Any]:
     """The a, b and c of step n."""
     if isinstance(n, Tensor):
         return [_hashed(3 * n.long() + k).int() for k in range(3)]
-    return _host_coefficients(n)
-
-
-@functools.lru_cache(maxsize=64)
-def _host_coefficients(n: float) -> tuple[int, ...]:
-    return tuple(_hashed(3 * int(n) + k) for k in range(3))
+    return [_hashed(3 * int(n) + k) for k in range(3)]
 
 
 def _spread(ns: list[Any], sizes: list[int], device: torch.device) -> Sequence[Any]:
     """The coefficients of each entry of joined tensors, whose step numbers may differ."""
     if isinstance(ns[0], Tensor):
         counts = torch.stack(ns)
-    elif len(set(ns)) > 1:
-        counts = torch.tensor(ns, dtype=torch.int64, device=device)
     else:
-        return _coefficients(ns[0])
+        counts = torch.tensor(ns, dtype=torch.int64, device=device)
     columns = torch.stack(list(_coefficients(counts))).split(1, dim=1)
     return torch.cat(
         [x.expand(3, size) for x, size in zip(columns, sizes, strict=True)], 1
@@ -127,20 +146,5 @@ def _signed(x: Any, width: int) -> Any:
     return ((x + half) & (2 * half - 1)) - half
 
 
-def _int16(x: Tensor) -> Tensor:
-    return x.view(torch.int16)
-
-
 def _joined(tensors: list[Tensor]) -> Tensor:
     return torch.cat([tensor.flatten() for tensor in tensors])
-
-
-def _operand(value: int, dtype: torch.dtype, x: Tensor) -> Any:
-    """PyTorch would make a tensor of a number in each call, which costs a small leaf too much."""
-    return _constant(value, dtype) if type(x) is Tensor and not is_compiling() else value
-
-
-@functools.lru_cache(maxsize=64)
-def _constant(value: int, dtype: torch.dtype) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.tensor(value, dtype=dtype, device="cpu")

@@ -113,7 +113,7 @@ def descend_(param: Tensor, u: Tensor, lr: Scalar, weight_decay: Scalar, seed: S
         add_(u, theta, weight_decay)
     add_(theta, u, -lr)
     if theta is not param:
-        store_(param, theta, seed)
+        store_(param, theta, seed, u)
 
 
 def descend_by_ratio_(
@@ -124,18 +124,22 @@ def descend_by_ratio_(
         u = m / root if torch.is_grad_enabled() else torch.div(m, root, out=root)
         descend_(param, u, lr, weight_decay, seed)
     elif (theta := wide(param).addcdiv_(m, root, value=-lr)) is not param:
-        store_(param, theta, seed)
+        store_(param, theta, seed, root)
 
 
 def count_(steps: Sequence[Tensor]) -> list[Scalar]:
     """Add one to each step count, and return the new counts."""
     if is_compiling():
         return [step.add_(1) for step in steps]
-    if on_device := [step for step in steps if not step.is_cpu]:
-        torch._foreach_add_(on_device, 1)
-    for step in steps:
-        if step.is_cpu:
-            shift_(step, 1.0 if step.is_floating_point() else 1)
+    kinds = {(step.is_cpu, step.dtype) for step in steps}
+    if len(kinds) > 1 or torch.is_grad_enabled():
+        for step in steps:
+            step.add_(1)
+    elif steps and steps[0].is_cpu:
+        # With a number, or without `alpha`, PyTorch would make a tensor of the 1 for each count.
+        torch._foreach_add_(list(steps), steps[0].new_ones(()), alpha=1)
+    elif steps:
+        torch._foreach_add_(list(steps), 1)
     return [step.item() if step.is_cpu else step.reshape(()) for step in steps]
 
 

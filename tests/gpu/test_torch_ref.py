@@ -37,6 +37,20 @@ def test_the_steps_are_the_cpus_even_if_a_group_spans_two_devices(name, devices)
     assert_same_path(on_cpu(found), expected, make_params())
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("foreach", [False, True])
+def test_half_precision_weights_are_rounded_as_on_the_cpu(dtype, foreach):
+    def run(device):
+        params = [torch.nn.Parameter(p.detach().to(dtype)) for p in params_on(device)]
+        optimizer = OPTIMIZERS["lion"](params, lr=2**-13, weight_decay=0.0, foreach=foreach)
+        end = on_cpu(train(optimizer, range(50), bowl))
+        poisoned = train(optimizer, [0], lambda p, _: torch.full_like(p, torch.nan))
+        assert all(param.isnan().all() for param in poisoned)
+        return end
+
+    assert_equal(run("cuda"), run("cpu"))
+
+
 @pytest.mark.parametrize("loaded_on", ["cpu", "cuda"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_checkpoint_resumes_wherever_it_was_loaded(name, loaded_on):
@@ -49,9 +63,11 @@ def test_a_checkpoint_resumes_wherever_it_was_loaded(name, loaded_on):
 
 
 @pytest.mark.parametrize("name", ["sophia", "sophia_g", "adamw_scale", "adamw_scale_compound"])
-def test_a_captured_step_is_replayed_exactly(name):
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+def test_a_captured_step_is_replayed_exactly(name, dtype):
     def run(*, captured):
-        params, rate = params_on("cuda"), torch.tensor(0.02, dtype=torch.float64, device="cuda")
+        params = [torch.nn.Parameter(p.detach().to(dtype)) for p in params_on("cuda")]
+        rate = torch.tensor(0.02, dtype=torch.float64, device="cuda")
         optimizer = OPTIMIZERS[name](params, lr=rate, capturable=True)
         train(optimizer, range(2), bowl)
         step = optimizer.step

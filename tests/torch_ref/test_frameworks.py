@@ -269,13 +269,39 @@ def test_a_compiled_step_equals_the_plain_one_and_stops_compiling(name, backend)
     assert_same_path(compiled, run(lambda step: step), make_params(shapes=[(5, 4), (7,)]))
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script_method:DeprecationWarning")
+@pytest.mark.parametrize(
+    ("name", "backend", "dtype"),
+    [
+        *((name, "aot_eager", torch.bfloat16) for name in OPTIMIZERS if "sam" not in name),
+        ("lion", "aot_eager", torch.float16),
+        ("lion", "inductor", torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_a_compiled_step_rounds_alike_and_stops_compiling(name, backend, dtype):
+    def run(wrap):
+        param = make_params(dtype)[0]
+        param.data += 3  # No step then halves a weight, so its update needs no rounding.
+        step = wrap(OPTIMIZERS[name]([param]).step)
+        for t in range(6):
+            param.grad = bowl(param, t)
+            with torch.compiler.set_stance("fail_on_recompile" if t > 1 else "default"):
+                step()
+        return param
+
+    torch.compiler.reset()
+    assert_equal(run(partial(torch.compile, backend=backend)), run(lambda step: step))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
     "name", [name for name in OPTIMIZERS if not name.startswith(("xadam", "prodigy", "sam"))]
 )
-def test_a_step_that_reads_nothing_back_is_one_graph(name):
-    optimizer = OPTIMIZERS[name](make_params(shapes=[(5, 4), (7,)]))
+def test_a_step_that_reads_nothing_back_is_one_graph(name, dtype):
+    optimizer = OPTIMIZERS[name](make_params(dtype, shapes=[(5, 4), (7,)]))
     for param in params_of(optimizer):
         param.grad = bowl(param, 0)
     torch.compiler.reset()
     torch.compile(optimizer.step, backend="eager", fullgraph=True)()
-    assert not torch.equal(params_of(optimizer)[0], make_params()[0])
+    assert not torch.equal(params_of(optimizer)[0], make_params(dtype)[0])

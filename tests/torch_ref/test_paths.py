@@ -86,8 +86,8 @@ def test_the_norm_of_the_largest_block_keeps_its_digits():
     ("name", "dtype", "most"),
     [
         *[("Lion", torch.float32, 2), ("Prodigy", torch.float32, 1)],
-        *[("AdamWScale", torch.float32, 1), ("Lion", torch.bfloat16, 3.5)],
-        *[("Prodigy", torch.bfloat16, 3.5), ("AdamWScale", torch.bfloat16, 3.5)],
+        *[("AdamWScale", torch.float32, 1), ("Lion", torch.bfloat16, 2.5)],
+        *[("Prodigy", torch.bfloat16, 2.5), ("AdamWScale", torch.bfloat16, 2.5)],
     ],
     ids=str,
 )

@@ -39,7 +39,7 @@ def by_definition(weight, grad, target, n):
 @torch.no_grad()
 def stored(weight, grad, target, n):
     weight = weight.clone()
-    _rounding.store_(weight, target.clone(), (grad, n))
+    _rounding.store_(weight, target.clone(), (grad, n), torch.empty_like(target))
     return weight
 
 
