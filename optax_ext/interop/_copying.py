@@ -25,11 +25,10 @@ def copy_optimizer(optimizer: Any, params: Sequence[list[Tensor]]) -> Any:
         attributes["base_optimizer"] = copy_optimizer(optimizer.base_optimizer, params)
     else:
         groups = zip(optimizer.param_groups, params, strict=True)
-        shared = {key: value for key, value in optimizer.state.items() if isinstance(key, str)}
         attributes |= dict(
             param_groups=[_copy_group(group, tensors) for group, tensors in groups],
             defaults=optimizer.defaults | {"differentiable": False},
-            state=defaultdict(dict, shared),
+            state=defaultdict(dict),
         )
     new = object.__new__(type(optimizer))
     Optimizer.__setstate__(new, attributes)

@@ -84,7 +84,7 @@ class _AdamWScale(Adapter):
         return {"factor": 1 / max(1.0, math.hypot(*norms))}
 
     def write_group(self, group: Group, states: Sequence[Any]) -> None:
-        old = group.pop("lr_factor", None)
+        old, group["lr_factor"] = group.get("lr_factor"), 1.0
         if group["compound"] and group["scale_lr"] and self.has_begun(states[0]):
             group["lr_factor"] = nearest(states[0].factor, old)
 
@@ -92,7 +92,7 @@ class _AdamWScale(Adapter):
 class _XAdam(Adapter):
     """Optax's count is PyTorch's `global_step`. A parameter's own count enters only RAdam."""
 
-    own_options = ("schedule", "warmup", "t_total", "lr_ends", "rank")
+    own_options = ("schedule", "warmup", "t_total", "lr_ends", "rank", "global_step")
 
     def options(self, group: Group) -> Options:
         options = super().options(group)
@@ -107,7 +107,7 @@ class _XAdam(Adapter):
         return scheduled_xadam if "schedule" in options else xadam
 
     def faults(self) -> Iterable[str]:
-        now = self.optimizer.state.get("global_step", 0)
+        now = self.optimizer.param_groups[0]["global_step"]
         for index, group in enumerate(self.optimizer.param_groups):
             if self.optimizer.rank >= 0 and group["rank"] not in (-1, self.optimizer.rank):
                 yield f"group {index} has its state on rank {group['rank']}, not in this process"
@@ -121,15 +121,13 @@ class _XAdam(Adapter):
                 )
 
     def steps(self, param: Tensor) -> int:
-        return int(self.optimizer.state.get("global_step", 0))
+        return int(self.optimizer.param_groups[0]["global_step"])
 
     def scalar(self, value: float, param: Tensor, group: Group) -> Any:
         return value
 
     def write_group(self, group: Group, states: Sequence[Any]) -> None:
-        self.optimizer.state.pop("global_step", None)
-        if count := max(int(state.count) for state in states):
-            self.optimizer.state["global_step"] = count
+        group["global_step"] = max(int(state.count) for state in states)
         for param in group["params"]:
             if (copy := getattr(param, "out_data", None)) is not None:
                 copy.copy_(param)

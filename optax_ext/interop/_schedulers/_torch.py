@@ -114,7 +114,7 @@ class TorchScheduler(Playable):
             yield f"this {self.name} does not fit its twin ({error}); {BY_SAMPLING}"
             return
         # A rate in float32 drifts from the formula, since most schedulers multiply the last one.
-        rtol = 1e-3 if any(isinstance(group["lr"], Tensor) for group in self.groups) else 1e-5
+        rtol = 1e-3 if any(isinstance(g["lr"], Tensor | np.float32) for g in self.groups) else 1e-5
         floor = 1e-7 * np.resize(
             [plain(group["initial_lr"]) for group in self.groups], len(formulas)
         )
