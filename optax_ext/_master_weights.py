@@ -33,9 +33,13 @@ class MasterWeightsState(NamedTuple):
     inner_state: Any
 
 
-def _start(master: jax.Array, p: jax.Array) -> jax.Array:
-    """The copy where it still rounds to its weight, and elsewhere the weight."""
-    return jnp.where(rounded(master, p.dtype) == widen(p), master, widen(p))
+def _current(master: jax.Array, p: jax.Array, step: jax.Array | float) -> jax.Array:
+    """The copy, or the weight where that has been changed from outside.
+
+    An update is rounded too, so a weight may miss its copy by the rounding of a `step`.
+    """
+    is_near = jnp.abs(widen(p) - master) <= float(jnp.finfo(p.dtype).eps) / 2 * jnp.abs(step)
+    return jnp.where(is_near | (rounded(master, p.dtype) == widen(p)), master, widen(p))
 
 
 def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -69,8 +73,9 @@ def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransforma
         gs, ps = paired_leaves(grads, params)
         check_state(state, *MasterWeightsState._fields)
         masters = jax.tree.leaves(state.master)
-        starts = [_start(m, p) if is_half(p) else p for m, p in zip(masters, ps, strict=True)]
-        wide = tree_of(starts, params)
+        # The last step is not stored. Until the next shows its size, it may have been as long as 1.
+        pairs = zip(masters, ps, strict=True)
+        wide = tree_of((_current(m, p, 1.0) if is_half(p) else p for m, p in pairs), params)
         if callable(grad_fn := extra.get("grad_fn")):  # The model still runs in half precision.
             extra["grad_fn"] = lambda point: restore(grad_fn(restore(point, params)), wide)
         steps, inner_state = inner.update(restore(gs, wide), state.inner_state, wide, **extra)
@@ -78,11 +83,7 @@ def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransforma
         updates = jax.tree.leaves(restore(steps, wide))
         for k, p in enumerate(ps):
             if is_half(p):
-                # An update that takes a weight to near zero is itself rounded, and so may miss
-                # the copy by a few roundings of a step. That is no change from outside.
-                miss = 4 * float(jnp.finfo(p.dtype).eps) * jnp.abs(updates[k])
-                is_kept = jnp.abs(starts[k] - masters[k]) <= miss
-                masters[k] = jnp.where(is_kept, masters[k], starts[k]) + updates[k]
+                masters[k] = _current(masters[k], p, 8 * updates[k]) + updates[k]
                 updates[k] = rounded(masters[k], p.dtype) - widen(p)
         new_state = MasterWeightsState(restore(masters, state.master), inner_state)
         return restore(updates, params), new_state
