@@ -1,5 +1,9 @@
 """A PEFT adapter's folder holds nothing of its base, so what comes from the model is checked."""
 
+import json
+import shutil
+
+import huggingface_hub
 import numpy as np
 import peft
 import pytest
@@ -39,6 +43,20 @@ def test_the_base_is_known_by_its_values(root, live):
         peft.PeftModel.from_pretrained(LOAD(root / "base"), folder, is_trainable=True),
     ):
         assert_same(interop.from_trainer(folder, model), live)
+
+
+def test_a_base_in_the_hubs_cache(root, live, tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    folder = shutil.copytree(root / "checkpoint-4", tmp_path / "checkpoint-4")
+    path, named = folder / "adapter_config.json", {"base_model_name_or_path": "own/base"}
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | named), encoding="utf-8")
+    model, cached = lora(LOAD(root / "base")), tmp_path / "models--own--base"
+    with pytest.raises(ValueError, match="own/base cannot be read here"):
+        interop.from_trainer(folder, model)
+    shutil.copytree(root / "base", cached / "snapshots" / ("0" * 40))
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text("0" * 40, encoding="utf-8")
+    assert_same(interop.from_trainer(folder, model), live)
 
 
 def changed(root):
