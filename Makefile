@@ -50,11 +50,11 @@ test-all: test test-slow
 test-oldest test-latest: test-%: .venv-%/.dev
 	.venv-$*/bin/python $(PYTEST) -m 'not slow'
 
-# The model checker on the Flax ports of transformers 4, which has a folder of its own. pytest would
+# The model checker and from_trainer under transformers 4, which has a folder of its own. pytest would
 # otherwise look there for the plugin of the newer hub client.
 test-ports: .venv/.dev .ports/.installed
 	PYTHONPATH=.ports PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest \
-		tests/parity_tests/test_transformers_ports.py
+		tests/parity_tests/test_transformers_ports.py tests/optax_ext/interop/test_trainer_version_4.py
 
 .ports/.installed: Makefile | .venv/.dev
 	$(BIN)/python $(PIP) --no-deps --upgrade --target .ports \
