@@ -176,7 +176,7 @@ def skipping_unused(
         return jax.tree.map(functools.partial(jnp.where, is_used), new, old)
 
     def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
-        leaves, used = by_path(grads), {}
+        leaves, used = by_path(grads), dict[str, jax.Array]()
         for paths in tensors:
             used |= dict.fromkeys(paths, jnp.array([jnp.any(leaves[x]) for x in paths]).any())
 

@@ -46,6 +46,11 @@ def without_hooks(optimizer: Any) -> dict[str, Any]:
     return {k: v for k, v in vars(optimizer).items() if k != "step" and not k.endswith("_hooks")}
 
 
+def checkpoint_renames(model: Any) -> dict[str, str]:
+    """The patterns by which transformers 4 turns a checkpoint's names into a model's."""
+    return getattr(model, "_checkpoint_conversion_mapping", {})
+
+
 def lion_initial_rate(lion_pytorch: Any) -> float:
     return lion_pytorch._init_lr
 

@@ -3,7 +3,6 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from numbers import Real
 from typing import Any
 
 import jax
@@ -235,4 +234,7 @@ def _turns(scheduler: Any, start: int = 0) -> Iterator[int]:
     starts = [0, *_internals.milestones(scheduler)] if is_sequential else itertools.repeat(0)
     for stage, begins in zip(_internals.stages(scheduler), starts, strict=False):
         lengths += [begins, *_turns(stage, begins)]
-    return (start + math.ceil(x) for x in lengths if isinstance(x, Real) and math.isfinite(x))
+    numbers = map(plain, lengths)
+    return (
+        start + math.ceil(x) for x in numbers if isinstance(x, int | float) and math.isfinite(x)
+    )

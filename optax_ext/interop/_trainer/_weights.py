@@ -190,7 +190,7 @@ def by_own_names(
     if not isinstance(model, transformers.PreTrainedModel):
         return saved
     if transformers.__version__.startswith("4."):  # The release to read its own folders with.
-        for pattern, new in getattr(model, "_checkpoint_conversion_mapping", {}).items():
+        for pattern, new in _internals.checkpoint_renames(model).items():
             saved = {k if k in targets else re.sub(pattern, new, k): x for k, x in saved.items()}
         return saved
     from transformers import core_model_loading as loading
