@@ -1,10 +1,17 @@
 """Markdown tables that also read well in a terminal."""
 
+import io
 from collections.abc import Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     """A table with its columns padded to one width."""
-    widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
-    lines = [header, ["-" * width for width in widths], *rows]
-    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+    grid, text = Table(*header, box=box.MARKDOWN), io.StringIO()
+    for row in rows:
+        grid.add_row(*row)
+    Console(file=text, width=10_000, color_system=None, markup=False, emoji=False).print(grid)
+    return text.getvalue().strip()

@@ -4,8 +4,3 @@ The work is a list of jobs (`_jobs`), which other processes run, so that one whi
 costs no other its result. The checks (`_pairs`, `_moves`) share the card among many processes.
 The timings (`_steps`) come afterwards, and have it to themselves.
 """
-
-import os
-
-# JAX would take three quarters of the card in the first process, and leave the rest too little.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.gpu._jobs import Job, Record
-from benchmarks.gpu._table import installed, kernels
+from benchmarks.timing import installed, kernels
 from optax_ext import interop
 from tests.optimizer_table import TABLE
 

@@ -20,8 +20,7 @@ import torch
 from benchmarks._optimizers import MATCHES
 from benchmarks.speed import _measuring as measure
 from benchmarks.speed import _report
-from benchmarks.speed._models import GROWTH, MODELS, OTHERS, QUICK, Model
-from benchmarks.speed._timing import Figures
+from benchmarks.timing import GROWTH, MODELS, OTHERS, QUICK, Figures, Model
 
 PARTS = {
     "base": "large leaves, beside stock Optax",

@@ -1,18 +1,13 @@
 """The parts of a run. Each yields an optimizer's name, then its contenders' figures by name."""
 
-import gc
 from collections.abc import Iterator
 
 import numpy as np
-import optax
 
 import optax_ext
 from benchmarks._optimizers import MATCHES
 from benchmarks.speed import _sources
-from benchmarks.speed._jax_side import JaxSide
-from benchmarks.speed._models import Model, Shape
-from benchmarks.speed._timing import Contender, Figures, interleave
-from benchmarks.speed._torch_side import TorchSide
+from benchmarks.timing import Figures, JaxSide, Model, Shape, Sides, measure, time_optimizer
 from tests.optimizer_table import TABLE
 
 Measured = Iterator[tuple[str, dict[str, Figures]]]
@@ -26,15 +21,6 @@ GROWING = ["lion", "prodigy", "xadam", "adamw_scale"]
 IN_LESS_MEMORY = ["lion", "torch_optim.adamw", "sophia_g", "prodigy_slice_11"]
 
 
-def _timed(contenders: dict[str, Contender], model: Model) -> dict[str, Figures]:
-    """Take the samples, and free the contenders' states before the next are made."""
-    interleave(list(contenders.values()), model.rounds)
-    figures = {name: contender.figures for name, contender in contenders.items()}
-    contenders.clear()
-    gc.collect()
-    return figures
-
-
 def large_leaves(model: Model, names: list[str], compiled: bool) -> Measured:
     """Ours beside stock Optax and an add. Muon's products are slow, so it gets four matrices."""
     matrices: list[Shape] = [shape for shape in model.shapes if len(shape) == 2]
@@ -42,12 +28,12 @@ def large_leaves(model: Model, names: list[str], compiled: bool) -> Measured:
         chosen = [n for n in TIMED if n in names and MATCHES[n].matrices_only == matrices_only]
         if not chosen:
             continue
-        jax_side = JaxSide(shapes)
-        torch_side = TorchSide(jax_side.params, jax_side.grads, compiled)
+        sides = Sides(shapes)
         for name in chosen:
-            match = MATCHES[name]
-            txs = {"ours": match.ours, "stock": match.stock, "add": optax.identity()}
-            yield name, _timed(jax_side.contenders(**txs) | torch_side.contenders(name), model)
+            in_torch = ["fused"] if name == "torch_optim.adamw" else []
+            if compiled and MATCHES[name].reference:
+                in_torch.append("torch.compile")
+            yield name, time_optimizer(name, sides, in_torch, model.rounds)
 
 
 def less_memory(model: Model, names: list[str]) -> Measured:
@@ -61,7 +47,7 @@ def less_memory(model: Model, names: list[str]) -> Measured:
             wrapped = optax_ext.stochastic_rounding(match.ours, np.zeros(2, np.uint32))
             rounded = {"nearest": match.ours, "stochastic": wrapped}
         txs = {"float32": match.ours, "8bit": match.with_options(state_dtype="8bit")}
-        yield name, _timed(side.contenders(**txs) | half.contenders(**rounded), model)
+        yield name, measure(side.contenders(**txs) | half.contenders(**rounded), model.rounds)
 
 
 def many_leaves(model: Model, names: list[str]) -> Measured:
@@ -74,7 +60,7 @@ def many_leaves(model: Model, names: list[str]) -> Measured:
             "unpacked": match.ours,
             "stock": match.stock,
         }
-        yield name, _timed(side.contenders(**txs), model)
+        yield name, measure(side.contenders(**txs), model.rounds)
 
 
 def growth(few: Model, many: Model, names: list[str]) -> Measured:
@@ -88,7 +74,7 @@ def growth(few: Model, many: Model, names: list[str]) -> Measured:
 def references(model: Model, names: list[str]) -> Measured:
     """Both paths of `torch_ref` beside the class that it replaces."""
     for name in (name for name in _sources.SOURCES if name in names):
-        yield name, _timed(_sources.contenders(name, model.shapes), model)
+        yield name, measure(_sources.contenders(name, model.shapes), model.rounds)
 
 
 def temporaries(model: Model, dtype: str, names: list[str]) -> Measured:

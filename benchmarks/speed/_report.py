@@ -6,9 +6,8 @@ from statistics import median
 
 from benchmarks._markdown import table
 from benchmarks._optimizers import MATCHES
-from benchmarks.speed._models import GROWTH, Model
 from benchmarks.speed._sources import SOURCES
-from benchmarks.speed._timing import ADD_TRAFFIC, Figures
+from benchmarks.timing import ADD_TRAFFIC, GROWTH, Figures, Model
 from tests.optimizer_table import TABLE
 
 Part = Mapping[str, Mapping[str, Figures]]  # By optimizer, then by contender.
@@ -79,8 +78,8 @@ def _twins(part: Part) -> str:
     for name, x in part.items():
         if not MATCHES[name].reference:
             rows.append(_over_stock(name, x))
-        if "fused AdamW" in x:
-            ratio = _judged(x["ours"].seconds / x["fused AdamW"].seconds, OVER_FUSED)
+        if "fused" in x:
+            ratio = _judged(x["ours"].seconds / x["fused"].seconds, OVER_FUSED)
             rows.append([_label(name), "PyTorch's, fused", _ms(x["ours"]), ratio, str(OVER_FUSED)])
     return table(["Twin", "Peer", "ms", "Over the peer", "Target"], rows) if rows else ""
 

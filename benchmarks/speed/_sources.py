@@ -11,9 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.speed._models import Shape
-from benchmarks.speed._timing import Contender, Figures
-from benchmarks.speed._torch_side import eager
+from benchmarks.timing import Contender, Figures, Shape, eager
 from tests.optimizer_table import TABLE
 from tests.timm_files import from_timm
 

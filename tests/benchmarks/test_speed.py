@@ -12,10 +12,8 @@ import torch_ref
 from benchmarks._optimizers import MATCHES
 from benchmarks.speed import __main__ as speed
 from benchmarks.speed import _report, _sources
-from benchmarks.speed._measuring import ON_MANY_LEAVES, TIMED
-from benchmarks.speed._models import MODELS, OTHERS
-from benchmarks.speed._timing import Contender, Figures, interleave
-from benchmarks.speed._torch_side import TorchSide
+from benchmarks.speed._measuring import TIMED
+from benchmarks.timing import MODELS, OTHERS, Contender, Figures, TorchSide, measure
 from parity_tests import assert_parity
 from tests.optimizer_table import TABLE
 
@@ -36,13 +34,12 @@ def test_every_optimizer_is_measured():
     with_reference = {name for name, match in MATCHES.items() if match.reference}
     assert with_reference == {name for name in TIMED if "." not in name}
     assert set(MATCHES) - set(TIMED) == {"sam", "master_weights", "stochastic_rounding"}
-    assert len(ON_MANY_LEAVES) == 8
 
 
-def test_the_models_have_their_stated_sizes():
-    sizes = [sum(map(math.prod, model.shapes)) for model in MODELS.values()]
-    assert [len(x.shapes) for x in (MODELS | OTHERS).values()] == [76, 76, 560, 500, 2000, 1]
-    assert [float(f"{size:.3g}") for size in sizes] == [27.8e6, 278e6, 3.26e6]
+def test_the_page_states_the_sizes_of_the_models():
+    page = PAGE.read_text(encoding="utf-8")
+    for model in MODELS["base"], MODELS["many"]:
+        assert f"| {sum(map(math.prod, model.shapes)) / 1e6:.3g}M | {len(model.shapes)} |" in page
 
 
 @pytest.mark.slow
@@ -55,12 +52,12 @@ def test_a_quick_run_fills_the_tables_of_the_page(tmp_path):
     shown = tables(PAGE.read_text(encoding="utf-8"))
     assert all(rows[0] in [table[0] for table in shown] for rows in found)
     data = json.loads((tmp_path / "speed.json").read_text())
-    assert len(data["base"]["torch_optim.adamw"]["fused AdamW"]["samples"]) == 3
+    assert len(data["base"]["torch_optim.adamw"]["fused"]["samples"]) == 3
 
 
 def test_contenders_take_turns():
     order = []
-    interleave([Contender(lambda k=k: order.append(k), Figures()) for k in "abc"], 2)
+    measure({k: Contender(lambda k=k: order.append(k), Figures()) for k in "abc"}, 2)
     assert "".join(order) == "abcbca"
 
 
@@ -78,7 +75,8 @@ def test_the_tables_follow_from_the_figures():
             "lion": {
                 "float32": figures(2),
                 "8bit": Figures(28_000_000, 56_000_000, 1, [6.0]),
-                "rounding": figures(3),
+                "nearest": figures(4),
+                "stochastic": figures(6),
             }
         },
         "many": {"lion": dict(packed=figures(1, 2), unpacked=figures(5, 4), stock=figures(4, 5))},
@@ -134,6 +132,6 @@ def test_torch_ref_s_temporaries_are_its_source_s_and_a_float32_leaf_for_half(na
 def test_torch_compile_is_given_the_step_of_torch_ref(monkeypatch):
     compiled = []
     monkeypatch.setattr(torch, "compile", lambda step: compiled.append(step) or step)
-    found = TorchSide([jnp.ones(2)], [jnp.ones(2)], compiled=True).contenders("lion")
+    found = TorchSide([jnp.ones(2)], [jnp.ones(2)]).contender("lion", "torch.compile")
     assert [type(step.__self__) for step in compiled] == [torch_ref.Lion]
-    assert found["torch.compile"].figures.compile_seconds > 0
+    assert found.figures.compile_seconds > 0

@@ -12,7 +12,7 @@ import pytest
 import torch
 from torch import nn, optim
 
-from benchmarks.gpu._table import kernels
+from benchmarks.timing import kernels
 from optax_ext import torch_optim
 from parity_tests import assert_parity, compare
 from parity_tests.__main__ import main

@@ -11,8 +11,9 @@ import numpy as np
 from optax import GradientTransformation as Transformation
 
 from benchmarks._optimizers import jit_step
-from benchmarks.speed._models import Shape
-from benchmarks.speed._timing import Contender, Figures
+
+from ._clock import Contender, Figures
+from ._models import Shape
 
 
 class JaxSide:

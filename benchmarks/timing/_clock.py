@@ -1,5 +1,6 @@
 """Timing several contenders in turn, so that a slow spell of the machine hits them all."""
 
+import gc
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -54,12 +55,24 @@ def timed(function: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def interleave(contenders: list[Contender], rounds: int, burst: int = 1) -> None:
-    """Add samples to each contender's figures. Every round starts with another one."""
-    start = time.perf_counter()
+def measure(
+    contenders: dict[str, Contender],
+    rounds: int,
+    burst: int = 1,
+    before_each: Callable[[], object] = lambda: None,
+) -> dict[str, Figures]:
+    """Take the samples. Every round starts with another contender.
+
+    The dict is emptied, so that the contenders' states are freed before the next are made.
+    """
+    start, names = time.perf_counter(), list(contenders)
     for done in range(rounds):
         if done >= 3 and time.perf_counter() - start > PATIENCE:
             break
-        first = done % len(contenders)
-        for contender in contenders[first:] + contenders[:first]:
-            contender.figures.samples.append(contender.time(burst))
+        first = done % len(names)
+        for name in names[first:] + names[:first]:
+            before_each()
+            contenders[name].figures.samples.append(contenders[name].time(burst))
+    figures = {name: contenders.pop(name).figures for name in names}
+    gc.collect()
+    return figures

@@ -1,12 +1,14 @@
-"""The contenders in PyTorch: fused AdamW, and `torch_ref`'s step under `torch.compile`."""
+"""The contenders in PyTorch: an optimizer's kernels, and its step under `torch.compile`."""
 
 import jax
 import numpy as np
 import torch
 
 from benchmarks._optimizers import MATCHES
-from benchmarks.speed._timing import Contender, Figures
-from tests.optimizer_table import BENCHMARK_RATE
+from tests.optimizer_table import TABLE
+
+from ._clock import Contender, Figures
+from ._kernels import kernels
 
 ON_GPU = torch.cuda.is_available()
 
@@ -39,24 +41,23 @@ def _compiled(optimizer: torch.optim.Optimizer, state_bytes: int) -> Contender:
 class TorchSide:
     """One model. It reads JAX's gradients in place if both frameworks use the same device."""
 
-    def __init__(self, params: list[jax.Array], grads: list[jax.Array], compiled: bool) -> None:
+    def __init__(self, params: list[jax.Array], grads: list[jax.Array]) -> None:
         def copy(x: jax.Array) -> torch.Tensor:
             return torch.from_numpy(np.array(x)).to("cuda" if ON_GPU else "cpu")
 
         same_device = jax.default_backend() == ("gpu" if ON_GPU else "cpu")
-        self.compiled = compiled
         self.params = [copy(p) for p in params]
         self.grads = [torch.from_dlpack(g) if same_device else copy(g) for g in grads]
         for param, grad in zip(self.params, self.grads, strict=True):
             param.grad = grad
 
-    def contenders(self, name: str) -> dict[str, Contender]:
-        """Those that stand beside one of our optimizers."""
-        found = {}
-        if name == "torch_optim.adamw":
-            fused = torch.optim.AdamW(self.params, BENCHMARK_RATE, fused=True)
-            found["fused AdamW"] = eager(fused)
-        if self.compiled and (reference := MATCHES[name].reference):
-            optimizer = reference(self.params)
-            found["torch.compile"] = _compiled(optimizer, eager(optimizer).figures.state_bytes)
-        return found
+    def contender(self, name: str, kind: str) -> Contender:
+        """One optimizer's step as "loop", "foreach", "fused" or "torch.compile"."""
+        if kind == "torch.compile":
+            optimizer = MATCHES[name].reference(self.params)  # type: ignore[misc]
+            return _compiled(optimizer, eager(optimizer).figures.state_bytes)
+        row = TABLE[name]
+        options = {kind: True} if kind != "loop" else {}
+        if kind == "loop" and "foreach" in kernels(name, self.params[0].device.type):
+            options = {"foreach": False}
+        return eager(row.torch_class(self.params, lr=row.peer.rate, **row.peer.options, **options))
