@@ -4,6 +4,7 @@
 optimizer: xadam
 learning_rate: 5e-3  # 1 for prodigy
 weight_decay: 0.1
+# max_grad_norm: 1  # XAdam's default. The others do not clip without it.
 lr_scheduler: cosine
 warmup_steps: 50
 total_steps: 1000

@@ -7,8 +7,6 @@ the devices. A run that is killed continues with --resume, to the same bits as i
 import argparse
 import functools
 import hashlib
-import sys
-import warnings
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -29,19 +27,18 @@ with needs_extra():
     from rich.progress import MofNCompleteColumn, Progress
 
     import optax_ext
-    from optax_ext._config._factories import build_optimizer
-    from optax_ext._config._keys import OWN_KEYS
-    from optax_ext._config._recipe import read_recipe
+    from _optax_ext_config import OWN_KEYS, read_recipe
     from parity_tests import read_config
 
 # Options that --resume does not compare, or compares by what they hold.
-NOT_RECORDED = {"config", "text", "steps", "out", "resume", "save_every", "log_every"}
+NOT_RECORDED = {"config", "section", "text", "steps", "out", "resume", "save_every", "log_every"}
 
 
 def parse_args() -> argparse.Namespace:
     parser = Parser(__doc__)
     add, sample = parser.add_argument, Path(__file__).with_name("lm.yaml")
     add("--config", type=Path, default=sample, help="YAML, JSON or TOML (lm.yaml, beside this)")
+    add("--section", help="the table of the config that holds the optimizer's keys")
     add("--text", type=Path, help="a file to learn (the prose of Python's help())")
     add("--steps", type=int, metavar="N", help="replaces the config's total_steps")
     parser.number("--batch", 16, "sequences in a micro-batch, over all devices")
@@ -65,24 +62,24 @@ def parse_args() -> argparse.Namespace:
 
 
 def load_config(args: argparse.Namespace) -> dict[str, Any]:
-    """The settings of the file, in whatever spelling or section, under get_optimizer's own keys."""
+    """The settings of the file, in whatever spelling, under get_optimizer's own keys."""
     given = read_config(args.config)
-    recipe = read_recipe(given, args.steps)
-    steps = recipe.settings.get("total_steps")
-    if type(steps) is not int or steps < 1:
+    if args.section:
+        if not isinstance(given.get(args.section), dict):
+            fail(f"{args.config} has no section {args.section}")
+        given = given[args.section]
+    recipe = read_recipe(given, total_steps=args.steps)
+    if not (steps := recipe.get("total_steps")):
         fail(f"total_steps, or --steps, must be a whole number from 1, got {steps!r}")
-    build_optimizer(recipe)  # Raises for anything else that is wrong.
-    if complaint := recipe.complaint():
-        print(f"{args.config}: the {complaint}", file=sys.stderr)
-    warnings.filterwarnings("ignore", "config has settings")  # It has just been said.
+    optax_ext.get_optimizer(recipe)  # Raises for anything else that is wrong.
 
     # A run's folder records the values as the file writes them, if our own keys say it all.
     config = {str(key).strip().lower(): value for key, value in given.items()}
     config = {key: config[key] for key in OWN_KEYS if config.get(key) is not None}
-    config |= {"optimizer": recipe.settings["optimizer"], "total_steps": steps}
-    if read_recipe(config).settings != recipe.settings:
-        config = dict(recipe.settings)
-    options = recipe.settings.get("optimizer_kwargs", {})
+    config |= {"optimizer": recipe["optimizer"], "total_steps": steps}
+    if read_recipe(config) != recipe:
+        config = recipe
+    options = recipe.get("optimizer_kwargs", {})
     if config["optimizer"] == "sophia_g" and "batch_size" not in options:
         tokens = {"batch_size": args.batch * args.context}  # How many an estimate averages.
         config["optimizer_kwargs"] = tokens | config.get("optimizer_kwargs", {})

@@ -15,16 +15,12 @@ Data flows one way: a problem, two runs, measurements, findings, and then text.
   `_cli` runs them, or the user's, as `optax-parity`.
 """
 
-from typing import TYPE_CHECKING, Any
-
 from _optax_ext_version import __version__ as __version__
+from parity_tests._config_file import read_config
 from parity_tests._model._compare import assert_models_match, compare_models
 from parity_tests._optimizer._compare import assert_parity, compare
 from parity_tests._optimizer._pair import Case, Pair
 from parity_tests._report import Finding, ModelReport, Report
-
-if TYPE_CHECKING:
-    from parity_tests._config_file import read_config
 
 __all__ = [
     "Case",
@@ -38,12 +34,3 @@ __all__ = [
     "compare_models",
     "read_config",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    """Load `read_config`, and JAX with it, late: the command must start before JAX does."""
-    if name != "read_config":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from parity_tests._config_file import read_config
-
-    return read_config

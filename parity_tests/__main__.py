@@ -119,7 +119,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:  # Python's own exit code would read as a mismatch.
         cause = f"{type(error).__name__}: {error}"
     line = printable(" ".join(cause.split()))
-    print(f"optax-parity: {line[:800]}{'...' * (len(line) > 800)}", file=sys.stderr)
+    print(f"optax-parity: {line if len(line) <= 800 else line[:800] + '...'}", file=sys.stderr)
     return 2
 
 

@@ -1,10 +1,12 @@
 """The transformation that a set of `TrainingArguments` describes."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import optax
 
+from _optax_ext_config import Arguments, read_arguments
 from optax_ext import torch_optim
 from optax_ext._blocks import BLOCK
 from optax_ext._leaves import PyTree
@@ -14,9 +16,8 @@ from optax_ext._scalars import AxisName
 from optax_ext._stacks import apparent_stacks
 from optax_ext._torchao import rounding_weights_at_random, with_torchaos_state
 from optax_ext.huggingface._adafactor import adafactor
-from optax_ext.huggingface._arguments import Arguments, read_arguments
 from optax_ext.huggingface._decay import trainer_decay_mask
-from optax_ext.huggingface._schedules import get_scheduler
+from optax_ext.huggingface._schedules import get_scheduler, needs_length
 
 _TRUE, _FALSE = ("y", "yes", "t", "true", "on", "1"), ("n", "no", "f", "false", "off", "0")
 
@@ -112,6 +113,25 @@ def optimizer_options(arguments: Arguments) -> dict[str, Any]:
     return options
 
 
+def lengths(arguments: Arguments, total_steps: int | None, asked_as: str) -> tuple[int, int | None]:
+    """The steps of the warm-up and of the run. The second may be None if nothing depends on it."""
+    total = None if total_steps is None else integer(asked_as, total_steps, 1)
+    if (stated := integer("max_steps", arguments["max_steps"], -1)) > 0:
+        if total not in (None, stated):
+            raise ValueError(f"{asked_as} is {total}, but max_steps is {stated}: give just one")
+        total = stated
+    steps = float(number("warmup_steps", arguments["warmup_steps"], "[0, inf)"))
+    ratio = float(number("warmup_ratio", arguments["warmup_ratio"], "[0, 1]"))
+    share = 0 if steps >= 1 or arguments.scheduler == "constant" else steps or ratio
+    if total is None and (share or needs_length(arguments.scheduler, arguments.scheduler_kwargs)):
+        raise ValueError(
+            f"the {'warm-up' if share else 'schedule'} depends on the length of the run, which "
+            f"is given in epochs. Give the number of optimizer steps as {asked_as}: the "
+            "Trainer's is ⌈epochs·⌈batches per epoch / gradient_accumulation_steps⌉⌉"
+        )
+    return math.ceil(share * total) if share and total else int(steps), total
+
+
 def build_optimizer(
     arguments: Arguments,
     warmup: int,
@@ -155,7 +175,8 @@ def get_optimizer(
 
     Args:
         args: `TrainingArguments` of transformers 4 or 5, or a mapping or an object with some of its
-            keys. The rest have the Trainer's defaults. Numbers may be strings.
+            keys. The rest have the Trainer's defaults. Numbers may be strings. A trainer's whole
+            file must give `learning_rate`, since TRL has other defaults for it.
         total_steps: The number of optimizer steps, where `args` gives the length in epochs.
         weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params. By
             default, the Trainer's rule: all but biases and layer norms, stacked or not. If the
@@ -176,5 +197,5 @@ def get_optimizer(
     """
     arguments = read_arguments(args)
     optimizer_options(arguments)  # An optimizer with no twin is refused before a length is asked.
-    warmup, total = arguments.lengths(total_steps, "total_steps")
+    warmup, total = lengths(arguments, total_steps, "total_steps")
     return build_optimizer(arguments, warmup, total, weight_decay_mask, axis_name)

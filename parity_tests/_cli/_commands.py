@@ -9,6 +9,7 @@ from rich import progress
 from rich.console import Console
 from rich.table import Column
 
+from optax_ext._wording import some
 from parity_tests._extras import require
 from parity_tests._optimizer._pair import Pair
 from parity_tests._report import ModelReport, printable, write_json
@@ -146,12 +147,11 @@ def check(
     if plot and (ran or models):
         from parity_tests._report._plot import save_plot
 
-        panels = {result.name: result.telling_case() for result in ran}
+        panels = {result.name: result.worst_case() for result in ran}
         titled = {f"{name} ({case})": report for name, (case, report) in panels.items()}
         save_plot({**titled, **models}, plot)
     if errors:
-        others = f" ({len(errors) - 1} more pairs could not run)" * (len(errors) > 1)
-        raise ValueError(errors[0] + others)
+        raise ValueError(some(errors, most=1))
     return ok
 
 

@@ -10,6 +10,10 @@ from parity_tests._optimizer._judge import FLOAT64_TOLERANCE
 from parity_tests._report import Report
 
 
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def _flat(history: Mapping[str, list[float]]) -> np.ndarray:
     return np.ravel(list(history.values()))
 
@@ -42,15 +46,15 @@ class Result:
             item for item in self.reports if _flat(item[1].tolerances).max() <= FLOAT64_TOLERANCE
         ]
 
-    def telling_case(self) -> tuple[str, Report]:
+    def worst_case(self) -> tuple[str, Report]:
         """Return the first case that failed, or else the worst, among the strict ones if any."""
         if self.failures:
             return self.failures[0]
         return max(self.strict or self.reports, key=lambda item: item[1].max_error)
 
     def error_and_bound(self) -> tuple[float, float]:
-        """Return the telling case's worst error, among any that fail, and its bound there."""
-        _, report = self.telling_case()
+        """Return the worst case's largest error, among any that fail, and its bound there."""
+        _, report = self.worst_case()
         errors, bounds = _flat(report.errors), _flat(report.tolerances)
         bad = ~(errors <= bounds)
         worst = np.argmax(np.where(bad, errors, -1) if bad.any() else errors)
@@ -65,7 +69,7 @@ class Result:
         if self.late:
             return Text(f"MISMATCH from step {min(self.late)}", "bold red")
         if findings:
-            return Text(f"match, with {findings} finding{'s' * (findings > 1)}", "bold yellow")
+            return Text(f"match, with {counted(findings, 'finding')}", "bold yellow")
         return (
             Text("match, short of the horizon", "yellow")
             if self.falls_short

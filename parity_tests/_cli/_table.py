@@ -8,7 +8,7 @@ from rich.text import Text
 
 from parity_tests._report import printable
 
-from ._result import Result
+from ._result import Result, counted
 
 
 def plain_table(*columns: Column | str) -> Table:
@@ -33,7 +33,7 @@ def folded(results: list[Result]) -> list[Result]:
             apart.append(result)
     libraries = [
         Result(
-            f"{library} ({len(own)} pair{'s' * (len(own) > 1)})",
+            f"{library} ({counted(len(own), 'pair')})",
             [x for r in own for x in r.reports],
         )
         for library, own in twins.items()
@@ -57,7 +57,7 @@ def table(results: list[Result], *, devices: bool) -> Table:
     """Return a row for each result, with the devices if asked or if any is not the CPU."""
     reports = [report for result in results for _, report in result.reports]
     devices = devices or any(report.device["torch"] != "cpu" for report in reports)
-    dtypes = {result.telling_case()[1].measured_in for result in results if result.reports}
+    dtypes = {result.worst_case()[1].measured_in for result in results if result.reports}
     error = f"{dtypes.pop() if len(dtypes) == 1 else 'worst'} error"
     numbers = (Column(title, justify="right") for title in ("cases", error, "bound", "horizon"))
     places = ("PyTorch", "JAX") if devices else ()
@@ -73,9 +73,9 @@ def footnotes(results: list[Result]) -> list[str]:
     notes = []
     if count := sum(len(x.reports) - len(x.strict) for x in passed if x.strict):
         notes.append(
-            f"The errors leave out {count} case{'s' * (count > 1)} that matched within a looser "
+            f"The errors leave out {counted(count, 'case')} that matched within a looser "
             "bound, as for state in lower precision. --json saves every case."
         )
-    if any(not x.strict and x.telling_case()[1].dtype == "float64" for x in passed if x.reports):
+    if any(not x.strict and x.worst_case()[1].dtype == "float64" for x in passed if x.reports):
         notes.append("A bound above 1e-9 was asked for, or allows for lower precision in a step.")
     return notes

@@ -1,8 +1,6 @@
 """The config factory. A case's options are the config."""
 
 import math
-import warnings
-from collections.abc import Callable
 from typing import Any
 
 import optax_ext
@@ -17,31 +15,23 @@ _BETAS = dict(_RATE_AND_DECAY, beta1=0.8, beta2=0.95)
 _COMMON = dict(_BETAS, eps=1e-6)
 _SPAN = dict(warmup_steps=10, total_steps=150)
 _COSINE = dict(_SPAN, optimizer="adamw", lr_scheduler="cosine")
-# The twins of torch.optim, each in some other trainer's spelling.
+# The twins of torch.optim, each with other spellings of the keys.
 _TWINS: dict[str, dict[str, Any]] = {
     "adam": dict(lr=3e-3, adam_beta1=0.8, adam_epsilon=1e-6, wd=0.1, amsgrad=True),
     "sgd": dict(lr=0.01, weight_decay=0.1, momentum=0.9, nesterov=True),
     "adamax": dict(base_lr=3e-3, betas="(0.8, 0.9)", weight_decay=0.1),
     "nadam": dict(lr=3e-3, lr_scheduler_type="linear", warmup_ratio=0.033, max_steps=150, wd=0.1),
-    "radam": dict(train=dict(lr=3e-3, betas=[0.8, 0.9], weight_decay=0.1)),
-    "rmsprop": dict(optim=dict(lr=3e-3, alpha=0.9, momentum=0.5, weight_decay=0.1)),
-    "adagrad": dict(wd=0.1, scheduler=dict(name="cosine", total_steps=150, min_lr=1e-3)),
+    "radam": dict(peak_lr=3e-3, betas=[0.8, 0.9], weight_decay=0.1, grad_clip=0.5),
+    "rmsprop": dict(lr=3e-3, momentum=0.5, weight_decay=0.1, optimizer_kwargs=dict(alpha=0.9)),
+    "adagrad": dict(wd=0.1, scheduler="cosine", total_steps=150, min_lr=1e-3),
     "adadelta": dict(rho=0.8, weight_decay=0.1),
     "adafactor": dict(weight_decay=0.1, optimizer_kwargs=dict(eps=[1e-10, 0.01], d=2)),
 }
 
-
-def _quietly(factory: Callable[..., Any], *args: Any) -> Any:
-    """The pair compares steps, also for a config that gives `eps` to an optimizer with none."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "config has settings that are not followed")
-        return factory(*args)
-
-
 PAIRS = {
     "config": Pair(
-        lambda params, **config: _quietly(common.optimizer_and_scheduler, params, config),
-        lambda **config: _quietly(optax_ext.get_optimizer, config),
+        lambda params, **config: common.optimizer_and_scheduler(params, config),
+        lambda **config: optax_ext.get_optimizer(config),
         settings={"named": True, "leaves": _LEAVES},
         cases=[
             Case(
@@ -75,11 +65,12 @@ PAIRS = {
                 settings=common.hessian_every(10),
             ),
             Case(
-                "sam_adamw, polynomial",
+                "sam_adamw, polynomial, clipped",
                 dict(
                     _COMMON,
                     **_SPAN,
                     optimizer="sam_adamw",
+                    max_grad_norm=0.5,
                     lr_scheduler="polynomial",
                     lr_scheduler_kwargs={"power": 2},
                     optimizer_kwargs={"rho": 0.5, "adaptive": "true", "betas": ["0.7", 0.9]},
@@ -129,6 +120,7 @@ PAIRS = {
                 beta1=[-0.1, 1.5, math.nan],
                 beta2=[-0.1, 1.5, math.nan],
                 eps=[-0.1],
+                max_grad_norm=[math.nan, True],
                 weight_decay=[-0.1],
                 warmup_steps=[-1, 1.5],
                 total_steps=[10],

@@ -90,6 +90,7 @@ OPTIONS = {
         beta2=st.none() | BETA,
         eps=st.none() | EPS,
         weight_decay=st.none() | DECAY,
+        max_grad_norm=st.none() | st.floats(0.1, 10),
         lr_scheduler=st.sampled_from(["cosine", "linear", "polynomial", "constant"]),
         warmup_steps=st.integers(0, 9),
         total_steps=st.integers(10, 40),
@@ -100,6 +101,9 @@ OPTIONS = {
 
 def options_of(name):
     """The ranges above. A pair that has none draws its exact cases' values in new combinations."""
+    if name == "config":  # It refuses an eps for Lion.
+        drawn = st.fixed_dictionaries(OPTIONS[name])
+        return drawn.map(lambda x: x | {"eps": None} if x["optimizer"] == "lion" else x)
     if name in OPTIONS:
         return st.fixed_dictionaries(OPTIONS[name])
     values = defaultdict(list)

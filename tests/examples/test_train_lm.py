@@ -161,20 +161,21 @@ def test_resuming_names_what_changed(started, refusal, run, tmp_path):
         run(*resume, "--text", "b.txt")
 
 
-def test_a_config_in_another_spelling_is_followed(lm, tmp_path, capsys):
-    text = "optim: {name: AdamW, lr: 5e-5, warmup_ratio: 0.25, max_steps: 8, grad_clip: 1}\nseed: 3"
+def test_a_section_in_another_spelling_is_followed(lm, tmp_path):
+    text = "optim: {opt: AdamW, lr: 5e-5, warmup_ratio: 0.25, max_steps: 8, grad_clip: 1}\nseed: 3"
     (tmp_path / "c.yaml").write_text(text)
-    config = lm.load_config(argparse.Namespace(config=tmp_path / "c.yaml", steps=40))
-    assert config == dict(optimizer="adamw", learning_rate=5e-5, warmup_steps=10, total_steps=40)
-    said = capsys.readouterr().err
-    assert "optim.grad_clip" in said
-    assert "seed" not in said.partition("c.yaml")[2]
+    args = argparse.Namespace(config=tmp_path / "c.yaml", section="optim", steps=40)
+    assert lm.load_config(args) == dict(
+        optimizer="adamw", learning_rate=5e-5, max_grad_norm=1, warmup_steps=10, total_steps=40
+    )
 
 
 def test_a_run_records_our_own_keys_as_they_are_written(lm, tmp_path):
     """Folders from the first release hold these values, and --resume compares them."""
     (tmp_path / "c.yaml").write_text("optimizer: Lion\nlearning_rate: 5e-3\ntotal_steps: 1e1")
-    config = lm.load_config(argparse.Namespace(config=tmp_path / "c.yaml", steps=None))
+    config = lm.load_config(
+        argparse.Namespace(config=tmp_path / "c.yaml", section=None, steps=None)
+    )
     assert config == dict(optimizer="lion", learning_rate="5e-3", total_steps=10)
 
 
@@ -185,6 +186,8 @@ def test_a_run_records_our_own_keys_as_they_are_written(lm, tmp_path):
         ("optimizer: [", [], "cannot read c.yaml"),
         ("optimizer: lion\nOptimizer: adamw", [], "must set optimizer once"),
         ("optimizer: lion\nlearning_rate: -1", [], "learning_rate"),
+        ("optimizer: lion\nwarmup_epochs: 1", [], "not followed: warmup_epochs"),
+        ("optimizer: lion", ["--section", "train"], "has no section train"),
         ("optimizer: lion", ["--steps", "0"], "a whole number from 1, got 0"),
         ("optimizer: lion", ["--text", "absent.txt"], "absent.txt"),
         ("optimizer: lion", ["--text", "c.yaml"], "--text needs 650 bytes"),

@@ -27,6 +27,7 @@ sys.meta_path.insert(0, Missing())
     [
         ("optax_ext", {"torch", "flax", "torch_ref", "parity_tests", "rich", "matplotlib"}),
         ("optax_ext.huggingface", {"torch", "transformers"}),
+        ("_optax_ext_config", {"jax", "torch", "numpy", "optax_ext", "torch_ref", "parity_tests"}),
         ("torch_ref", {"jax", "optax", "optax_ext", "parity_tests"}),
     ],
 )

@@ -1,33 +1,19 @@
-"""An optimizer and its scheduler from a training config, which ``_config_reader`` reads."""
+"""The optimizer and the scheduler that a recipe describes."""
 
-import re
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from _optax_ext_config import options_of, read_recipe
 from torch_ref import _checks as check
 from torch_ref._adamw_scale import AdamWScale
-from torch_ref._config._eight_bit import eight_bit_adam
+from torch_ref._config._clipping import add_clipping
 from torch_ref._config._muon import MuonWithAdamW
-from torch_ref._config._optimizers import (
-    CLASSES,
-    IMPLEMENTATION,
-    arguments,
-    lopsided_options,
-    options_of,
-)
-from torch_ref._config._recipe import SCHEDULERS, Reading
+from torch_ref._config._optimizers import CLASSES, arguments, eight_bit_adam
 from torch_ref._sam import SAM
 from torch_ref._schedules import WarmupLR
-
-_COMMON_RULES = {
-    "beta1": check.beta,
-    "beta2": check.beta,
-    "eps": check.non_negative,
-    "weight_decay": check.non_negative,
-}
 
 
 def get_optimizer(model: torch.nn.Module, config: Any) -> Optimizer:
@@ -45,12 +31,12 @@ def get_optimizer(model: torch.nn.Module, config: Any) -> Optimizer:
             adafactor_bv, xadam, or a class of ``torch.optim`` that has a twin in Optax.
             ``learning_rate`` (times 0.3 for lion), ``beta1``, ``beta2``, ``eps`` and
             ``weight_decay`` default to the optimizer's own values. ``optimizer_kwargs`` overrides
-            the last four and sets any other option. Spellings such as ``lr`` and ``betas`` are
-            read, and the settings may be in a section.
+            the last four and sets any other option. With ``max_grad_norm``, each step first clips
+            the gradients in place. Spellings such as ``lr`` and ``betas`` are read.
 
-    Warns:
-        UserWarning: Names each key that looks like an optimizer or schedule setting and is not
-            followed. Other keys are ignored.
+    Raises:
+        ValueError: For a key that looks like an optimizer or schedule setting and is not followed,
+            and for the arguments of Hugging Face's Trainer. Other keys are ignored.
 
     >>> import torch, torch_ref
     >>> config = {"optimizer": "AdamW", "learning_rate": "1e-3", "weight_decay": 0.1}
@@ -62,9 +48,8 @@ def get_optimizer(model: torch.nn.Module, config: Any) -> Optimizer:
         raise TypeError(
             f"model must be the module itself, since decay goes by name, got {type(model).__name__}"
         )
-    reading = Reading(config)
-    name = _optimizer_name(reading)
-    options = _optimizer_arguments(name, reading)
+    recipe = read_recipe(config)
+    name, options = recipe["optimizer"], arguments(recipe)
 
     decayed: list[torch.Tensor] = []
     others: list[torch.Tensor] = []
@@ -87,17 +72,17 @@ def get_optimizer(model: torch.nn.Module, config: Any) -> Optimizer:
     if name == "muon":
         factory, groups[0]["params"] = MuonWithAdamW, [p for p in decayed if p.ndim > 2]
         groups.append({"params": [p for p in decayed if p.ndim == 2], "use_muon": True})
-    groups = [
-        group for group in groups if group["params"]
-    ]  # Distributed checkpoints fail on those.
-    if reading.has_eight_bits:
+    # Distributed checkpoints fail on an empty group.
+    groups = [group for group in groups if group["params"]]
+    if options_of(recipe).get("state_dtype") == "8bit":
         built = eight_bit_adam(name, groups, options)
     elif name == "sam_adamw":
         built = SAM(groups, factory, **options)
     else:
         built = factory(groups, **options)
     built.register_load_state_dict_pre_hook(_without_empty_groups)
-    reading.warn(of_options=True)
+    if "max_grad_norm" in recipe:  # Under SAM, the second gradient is the one that is applied.
+        add_clipping(getattr(built, "base_optimizer", built), recipe["max_grad_norm"])
     return built
 
 
@@ -111,9 +96,6 @@ def get_scheduler(optimizer: Optimizer, config: Any) -> LRScheduler:
             0, and a decay needs ``total_steps``. ``lr_scheduler_kwargs`` may hold the cosine's
             ``eta_min`` and the polynomial's ``power``.
 
-    Warns:
-        UserWarning: As :func:`get_optimizer` does, but not of the optimizer's own options.
-
     >>> import torch, torch_ref
     >>> config = {"optimizer": "prodigy", "lr_scheduler": "cosine", "total_steps": 2}
     >>> optimizer = torch_ref.get_optimizer(torch.nn.Linear(2, 2), config)
@@ -123,20 +105,10 @@ def get_scheduler(optimizer: Optimizer, config: Any) -> LRScheduler:
     >>> scheduler.get_last_lr()
     [0.5, 0.5]
     """
-    reading = Reading(config)
-    values = reading.values
-    name = check.one_of(SCHEDULERS)("lr_scheduler", values["lr_scheduler"])
-    warmup = check.integer(0)("warmup_steps", values.get("warmup_steps", 0))
-    options = check.options(dict.fromkeys(("eta_min", "power"), check.non_negative), values)
-    decay_steps = 0
-    if name != "constant":
-        if "total_steps" not in values:
-            raise ValueError(f"total_steps is required by lr_scheduler {name!r}")
-        total = check.integer(0)("total_steps", values["total_steps"])
-        if total <= warmup:
-            raise ValueError(f"total_steps must be above warmup_steps, {warmup}, got {total}")
-        decay_steps = total - warmup
-    reading.warn(of_options=False)
+    recipe = read_recipe(config, needs_optimizer=False)
+    name, warmup = recipe.get("lr_scheduler", "constant"), recipe.get("warmup_steps", 0)
+    decay_steps = 0 if name == "constant" else recipe["total_steps"] - warmup
+    options = {key: float(x) for key, x in recipe.get("lr_scheduler_kwargs", {}).items()}
     return WarmupLR(optimizer, name, warmup, decay_steps, **options)
 
 
@@ -145,39 +117,3 @@ def _without_empty_groups(optimizer: Optimizer, saved: dict[str, Any]) -> dict[s
     if len(saved["param_groups"]) == len(optimizer.param_groups):
         return saved
     return saved | {"param_groups": [group for group in saved["param_groups"] if group["params"]]}
-
-
-def _optimizer_name(reading: Reading) -> str:
-    if reading.rival_sections:
-        listed = ", ".join(reading.rival_sections)
-        raise ValueError(f"config names an optimizer in each of {listed}: pass one section")
-    if (name := reading.values.get("optimizer")) == "adamwscale":
-        raise ValueError(
-            "optimizer must be one that we have, got 'adamwscale', which is nanoT5's. "
-            "Our adamw_scale is another algorithm"
-        )
-    if re.search("4bit|8bit|fp8", str(name)):
-        raise ValueError(
-            f"optimizer must be one that we have, got {name!r}, whose low-bit state has no twin. "
-            "The nearest is adamw_torch_8bit, or another optimizer with state_dtype: 8bit"
-        )
-    return check.one_of(CLASSES)("optimizer", name)
-
-
-def _optimizer_arguments(name: str, reading: Reading) -> dict[str, Any]:
-    """The constructor's arguments: the common keys that it has, then ``optimizer_kwargs``."""
-    own = options_of(name)
-    strangers = reading.overrides.keys() - own - IMPLEMENTATION - lopsided_options(name).keys()
-    if strangers:
-        raise ValueError(
-            f"optimizer_kwargs for {name} may hold {', '.join(sorted(own))}, "
-            f"got {', '.join(sorted(strangers))}"
-        )
-    options = reading.options | check.options(_COMMON_RULES, reading.options) | reading.overrides
-    options = arguments(name, options)
-    if "learning_rate" in reading.values:
-        rate = check.non_negative("learning_rate", reading.values["learning_rate"])
-        options["lr"] = 0.3 * rate if name == "lion" else rate
-    elif name == "xadam":
-        raise ValueError("learning_rate is required by xadam, which has no default rate")
-    return options

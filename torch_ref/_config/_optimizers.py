@@ -7,23 +7,17 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from _optax_ext_config import IMPLEMENTATION, OPTIONS, Recipe, options_of
 from torch_ref import _checks as check
 from torch_ref._adafactor_bv import AdafactorBigVision
 from torch_ref._adamw_scale import AdamWScale
-from torch_ref._config._eight_bit import EIGHT_BIT_NAMES
 from torch_ref._lion import Lion
 from torch_ref._prodigy import Prodigy
 from torch_ref._sophia import Sophia, SophiaG
 from torch_ref._xadam import XAdam
 
-_PYTORCHS = {
-    name.lower(): getattr(torch.optim, name)
-    for name in (
-        *("AdamW", "Adam", "SGD", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta"),
-        *("Adafactor", "Muon"),
-    )
-}
-CLASSES: dict[str, Callable[..., Optimizer]] = _PYTORCHS | {
+CLASSES: dict[str, Callable[..., Optimizer]] = {
+    **{x.lower(): getattr(torch.optim, x) for x in torch.optim.__all__ if x.lower() in OPTIONS},
     "adamw_scale": AdamWScale,
     "lion": Lion,
     "sophia": Sophia,
@@ -33,92 +27,78 @@ CLASSES: dict[str, Callable[..., Optimizer]] = _PYTORCHS | {
     "adafactor_bv": AdafactorBigVision,
     "xadam": XAdam,
 }
-HUGGING_FACE_NAMES = dict.fromkeys(
-    ("adamw_torch", "adamw_torch_fused", "adamw_torch_8bit"), "adamw"
-)
-# Options of either framework that leave the algorithm alone. Each goes to a class that has it.
-IMPLEMENTATION = {"axis_name", "state_dtype", "capturable", "differentiable", "foreach", "fused"}
-IMPLEMENTATION |= {"fsdp_in_use", "rank"}
-_AS_IN_A_CONFIG = {
-    "b1": "beta1",
-    "b2": "beta2",
-    "bs": "batch_size",
-    "e": "eps",
-    "weight_decay_rate": "weight_decay",
+# A class's other name for an option.
+_ARGUMENT_NAMES = {
+    "beta1": "b1",
+    "beta2": "b2",
+    "eps": "e",
+    "weight_decay": "weight_decay_rate",
+    "batch_size": "bs",
 }
 # The options, with their defaults, of what is built around the class.
 _ADDED: dict[str, dict[str, Any]] = {
     "sam_adamw": {"adaptive": False, "rho": 0.05},
     "muon": {"betas": (0.9, 0.999)},
 }
-_XADAM_SCHEDULE = ("lr_ends", "schedule", "t_total", "warmup")
-# torch.optim checks little, so its numbers are checked here. Any other must not be negative.
+# torch.optim checks little, so its options are checked here. Any other number must not be negative.
 _RULES = {
-    "beta1": check.beta,
-    "beta2": check.beta,
     "alpha": check.fraction,
     "beta2_decay": check.number("a number <= 0", lambda x: x <= 0),
     "dampening": check.fraction,
     "eps1": check.optional(check.non_negative),
+    "eps2": check.non_negative,
     "ns_steps": check.integer(0),
 }
 
 
-def canonical_name(value: Any) -> str | None:
-    """Turn ``torch.optim.AdamW`` or ``adamw_torch`` into ``adamw``, and lower-case any other."""
-    if not isinstance(value, str):
-        return None
-    module, _, name = value.lower().rpartition(".")
-    if module == "torch.optim" and name in _PYTORCHS:
-        return name
-    return (HUGGING_FACE_NAMES | EIGHT_BIT_NAMES).get(value.lower(), value.lower())
-
-
-def _defaults(name: str) -> dict[str, Any]:
+def arguments(recipe: Recipe) -> dict[str, Any]:
+    """The keywords of the recipe's class."""
+    name, options = recipe["optimizer"], options_of(recipe)
     parameters = inspect.signature(CLASSES[name]).parameters
-    return {key: p.default for key, p in parameters.items()} | _ADDED.get(name, {})
-
-
-def lopsided_options(name: str) -> dict[str, str]:
-    """Options that alter the steps in one framework alone, with that framework."""
-    options = dict.fromkeys(_XADAM_SCHEDULE, "PyTorch") if name == "xadam" else {}
-    return {**options, "weight_decay_mask": "Optax"}
-
-
-def options_of(name: str) -> set[str]:
-    """The options that both frameworks have, under a config's names."""
-    options = {_AS_IN_A_CONFIG.get(key, key) for key in _defaults(name)}
-    if "betas" in options:
-        options |= {"beta1", "beta2"}
+    defaults = {key: p.default for key, p in parameters.items()} | _ADDED.get(name, {})
+    for key in ("min_dim_size_to_factor", "slice_p", "momentum"):
+        # In Optax, None stands for their defaults. To adafactor_bv it means no momentum.
+        if key in options and options[key] is None and (name, key) != ("adafactor_bv", "momentum"):
+            del options[key]
+    if CLASSES[name].__module__.startswith("torch.optim"):
+        for key in options.keys() - IMPLEMENTATION:
+            if key in _RULES:
+                options[key] = _RULES[key](key, options[key])
+            elif isinstance(default := defaults.get(key), int | float):
+                rule = check.flag if isinstance(default, bool) else check.non_negative
+                options[key] = rule(key, options[key])
+    if "betas" in defaults:
+        betas = map(options.pop, ("beta1", "beta2"), defaults["betas"])
+        options["betas"] = tuple(map(float, betas))
     if name == "adafactor":
-        options ^= {"eps", "eps1", "eps2"}
-    return options - {"params", "lr", "betas", *IMPLEMENTATION, *lopsided_options(name)}
+        options["eps"] = tuple(map(options.pop, ("eps1", "eps2"), defaults["eps"]))
+    if "learning_rate" in recipe:
+        options["lr"] = float(recipe["learning_rate"]) * (0.3 if name == "lion" else 1)
+    elif name == "xadam":
+        raise ValueError("learning_rate is required by xadam, which has no default rate")
+
+    keywords = {k if k in defaults else _ARGUMENT_NAMES.get(k, k): v for k, v in options.items()}
+    for key in keywords.keys() - defaults.keys() - IMPLEMENTATION:
+        raise ValueError(f"{name} has no option {key} in PyTorch, so leave it out of the config")
+    return {key: value for key, value in keywords.items() if key in defaults}
 
 
-def arguments(name: str, options: dict[str, Any]) -> dict[str, Any]:
-    """The keywords of the class, from options under a config's names."""
-    defaults = _defaults(name)
-    options = {k: v.lower() if isinstance(v, str) else v for k, v in options.items()}
-    # On the Optax side, None stands for the default of these.
-    may_be_none = ["min_dim_size_to_factor", "slice_p"]
-    if name in ("sgd", "rmsprop"):
-        may_be_none.append("momentum")
-    options = {k: v for k, v in options.items() if v is not None or k not in may_be_none}
-
-    for key in options.keys() - IMPLEMENTATION:
-        is_pytorchs = CLASSES[name] in _PYTORCHS.values()
-        if key in ("beta1", "beta2") or (is_pytorchs and key in _RULES):
-            options[key] = _RULES[key](key, options[key])
-        elif is_pytorchs and isinstance(defaults.get(key), bool):
-            options[key] = check.flag(key, options[key])
-        elif is_pytorchs and (key == "eps2" or isinstance(defaults.get(key), int | float)):
-            options[key] = check.non_negative(key, options[key])
-
-    pairs = {"betas": ("beta1", "beta2")} | (
-        {"eps": ("eps1", "eps2")} if name == "adafactor" else {}
-    )
-    for pair, halves in pairs.items():
-        if pair in defaults:
-            options[pair] = tuple(map(options.pop, halves, defaults[pair]))
-    spelling = {_AS_IN_A_CONFIG.get(key, key): key for key in defaults}
-    return {spelling[key]: value for key, value in options.items() if key in spelling}
+def eight_bit_adam(name: str, groups: list[dict[str, Any]], options: dict[str, Any]) -> Optimizer:
+    """torchao's optimizer, from the arguments of the ``torch.optim`` class of that name."""
+    if name not in ("adam", "adamw"):
+        raise ValueError(
+            f"only Optax has 8-bit state for {name}: for PyTorch, leave out state_dtype"
+        )
+    for key in ("amsgrad", "maximize"):
+        if options.get(key):
+            raise ValueError(f"{key} must be false with state_dtype 8bit, since torchao lacks it")
+    try:
+        from torchao.optim import Adam8bit, AdamW8bit
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            "state_dtype 8bit needs torchao: pip install torchao", name="torchao"
+        ) from error
+    own = {key: options[key] for key in ("lr", "betas", "eps", "weight_decay") if key in options}
+    if name == "adam" and options.get("decoupled_weight_decay"):
+        return AdamW8bit(groups, **{"weight_decay": 0.0} | own)
+    return (AdamW8bit if name == "adamw" else Adam8bit)(groups, **own)

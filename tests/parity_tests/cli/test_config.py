@@ -38,7 +38,8 @@ def read(tmp_path, monkeypatch, capsys):
     ("optimizer", "piece", "fault"),
     [
         ("Sophia_G", "parity_tests.pairs._common._refresh_hessian", lambda state, estimate: state),
-        ("SAM_AdamW", "optax_ext._config._factories.sam", lambda base: base),
+        ("SAM_AdamW", "optax_ext._config._factories.sam", lambda base, **_: base),
+        ("sgd", "optax_ext._config._factories._after", lambda clip, tx: tx),
         (
             "lion",
             "optax_ext._config._factories.decay_mask",
@@ -48,6 +49,7 @@ def read(tmp_path, monkeypatch, capsys):
 )
 def test_config_exercises_each_piece(run, monkeypatch, optimizer, piece, fault):
     text = f"OPTIMIZER: {optimizer}\nlearning_rate: 1e-3\nweight_decay: 0.1\nmodel: {{depth: 2}}\n"
+    text += "grad_clip: 1e6"  # The usual gradients stay far below this.
     assert run(text, flags=["--horizon", "0"])[0] == 0
     monkeypatch.setattr(piece, fault)
     assert run(text, flags=["--horizon", "0"])[0] == 1
@@ -67,13 +69,27 @@ def test_a_twin_matches_by_name(run, name):
     "text",
     [
         "optimizer: adamw\nlr: 5e-5",
-        "optim:\n  name: adamw\n  base_lr: 5e-5",
-        "optimizer: {type: AdamW, params: {lr: 5e-5}}",
+        "OPT: AdamW\nBase-LR: 5E-5",
         "'optimizer ': adamw\n'learning_rate ': 5e-5",
     ],
 )
 def test_it_says_what_it_read(read, text):
     assert read(text)[1] == "c.yaml: adamw at a peak rate of 5e-05, lr_scheduler constant\n"
+
+
+def test_an_axolotl_file_runs_once_it_has_what_the_error_asks_for(run):
+    text = "base_model: m\nmicro_batch_size: 4\nnum_epochs: 1\noptimizer: adamw_torch_fused\n"
+    text += "lr_scheduler: cosine\nlearning_rate: 5.0e-5\nwarmup_ratio: 0.1\nweight_decay: 0.0\n"
+    flags = ["--total-steps", "1000", "--horizon", "0"]
+    code, _, err = run(text, flags=flags)
+    assert (code, "must also give max_grad_norm." in err) == (2, True)
+    code, out, _ = run(text + "max_grad_norm: 1.0", flags=flags)
+    assert (code, "max_grad_norm 1, total_steps 1000, warmup_steps 100" in out) == (0, True)
+
+
+def test_the_example_config_is_followed(capsys):
+    config_target(str(Path(__file__).parents[3] / "examples" / "lm.yaml"))
+    assert "xadam at a peak rate of 0.005" in capsys.readouterr().out
 
 
 def test_unrelated_keys_are_only_counted(read):
@@ -93,7 +109,7 @@ def test_the_rates_are_compared_up_to_total_steps(run, read, monkeypatch):
     text = "optimizer: sgd\nlr_scheduler: cosine\nwarmup_steps: 1000\ntotal_steps: 3000"
     assert read(text)[0].settings["horizon"] == 3000
     monkeypatch.setattr(
-        "optax_ext._config._factories.cosine_annealing_lr", lambda rate, *_, **__: lambda t: rate
+        "optax_ext.torch_optim.cosine_annealing_lr", lambda rate, *_, **__: lambda t: rate
     )
     code, out, _ = run(text)
     assert code == 1
@@ -106,18 +122,21 @@ def test_the_rates_are_compared_up_to_total_steps(run, read, monkeypatch):
         ("", "missing.yaml", "missing.yaml: No such file"),
         ("", ".", "Is a directory"),
         ("optimizer: lino", "c.yaml", "c.yaml: optimizer must be"),
-        ("learning_rate: 1\nwarmup_epochs: 1", "c.yaml", "names no optimizer"),
+        ("learning_rate: 1", "c.yaml", "names no optimizer"),
         ("optimizer: lion\nweight_decy: 0.3", "c.yaml", "not followed: weight_decy"),
-        ("optimizer: adamw\ngrad_clip: 1", "c.yaml", "grad_clip (clipping is left to"),
-        ("optimizer: adamw\nfinal_cosine: 1e-5", "c.yaml", "final_cosine"),
-        ("optimizer: adamw\nwarmup_ratio: 0.1", "c.yaml", "warmup_ratio (it needs total_steps)"),
-        ("optimizer: adamw\nlr_scheduler_type: cosine", "c.yaml", "lr_scheduler_type (a decay"),
-        ("optimizer: adafactor_bv\nbeta1: 0.5", "c.yaml", "beta1 (adafactor_bv has no such"),
-        ("optimizer: sgd\nlr_scheduler_kwargs: {gamma: 1}", "c.yaml", "lr_scheduler_kwargs.gamma"),
-        ("optimizer: adam\noptimizer_kwargs: {b1: 0.5, beta1: 0.7}", "c.yaml", "beta1 once"),
+        ("optimizer: {type: AdamW}", "c.yaml", "optimizer.type. Leave each out, or write it"),
+        (
+            "optimizer: sgd\noptimizer_kwargs: {mask: null}",
+            "c.yaml",
+            "weight_decay_mask in PyTorch",
+        ),
         ("optimizer: sgd\nlr: 1\nlr: 2", "c.yaml", "lr is given twice"),
         ("optimizer: sgd\nwarmup_steps: 0100", "c.yaml", "warmup_steps is 0100"),
-        (TWO, "c.yaml", "gan.g, gan.d names an optimizer: choose one, as in --config c.yaml:gan.g"),
+        (
+            TWO,
+            "c.yaml",
+            "(gan.g or gan.d), pass that section alone, or to the command, --config FILE",
+        ),
         (TWO, "c.yaml:gan.e", "gan has no section 'e': it has g, d"),
     ],
 )

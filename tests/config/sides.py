@@ -1,8 +1,5 @@
 """What each side's factories make of a config, in a form that can be compared."""
 
-import warnings
-from typing import Any, NamedTuple
-
 import jax
 import numpy as np
 import optax
@@ -17,30 +14,14 @@ _START = {"kernel": _RANDOM.normal(size=(3, 2)), "bias": _RANDOM.normal(size=2)}
 _PUSHES = [{k: _RANDOM.normal(size=v.shape) for k, v in _START.items()} for _ in range(STEPS)]
 
 
-class Built(NamedTuple):
-    parts: Any
-    warned: list[str]  # By get_optimizer, and then by get_schedule or get_scheduler.
-
-
-def _recording(build):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        parts = build()
-    assert all(warning.filename == __file__ for warning in caught)
-    return Built(parts, [str(warning.message) for warning in caught])
-
-
 def in_optax(config):
-    return _recording(lambda: (optax_ext.get_optimizer(config), optax_ext.get_schedule(config)))
+    return optax_ext.get_optimizer(config), optax_ext.get_schedule(config)
 
 
 def in_torch(config):
-    def build():
-        model = torch.nn.ParameterDict({k: torch.tensor(v) for k, v in _START.items()})
-        optimizer = torch_ref.get_optimizer(model, config)
-        return model, optimizer, torch_ref.get_scheduler(optimizer, config)
-
-    return _recording(build)
+    model = torch.nn.ParameterDict({k: torch.tensor(v) for k, v in _START.items()})
+    optimizer = torch_ref.get_optimizer(model, config)
+    return model, optimizer, torch_ref.get_scheduler(optimizer, config)
 
 
 def optax_travel(tx, schedule=None):

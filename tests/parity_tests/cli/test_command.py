@@ -248,7 +248,7 @@ def test_bad_input_is_one_line_and_exit_2(run, line, cause):
 
 
 def test_example_finds_its_mistake_and_mends_it(tmp_path, monkeypatch, capsys):
-    examples = Path(__file__).parents[2] / "examples"
+    examples = Path(__file__).parents[3] / "examples"
     monkeypatch.syspath_prepend(examples)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["check_your_pair.py"])

@@ -6,6 +6,7 @@ from pathlib import Path
 import optax
 import pytest
 
+from _optax_ext_config import DEFAULTS
 from parity_tests.__main__ import main
 from parity_tests._cli._config_target import config_target
 from parity_tests._cli._targets import find_pairs
@@ -19,7 +20,7 @@ SUMMARIES = {
     "t5_adafactor.toml": "the Trainer's adafactor at a peak rate of 0.001",
 }
 UNCLIPPED = "optim: adamw_torch\nlr_scheduler_type: cosine\nmax_steps: 9\n"
-UNCLIPPED += "weight_decay: 0.1\nmax_grad_norm: 0\n"
+UNCLIPPED += "weight_decay: 0.1\nmax_grad_norm: 0\nlearning_rate: 5e-5\n"
 
 
 @pytest.fixture
@@ -57,15 +58,16 @@ def test_an_ordinary_config_matches(run, name, flags):
 @pytest.mark.parametrize(
     ("piece", "fault"),
     [
-        ("_optimizer.torch_optim.clip_grad_norm", lambda limit, **_: optax.identity()),
-        ("_optimizer.trainer_decay_mask", lambda params: {k: "bias" not in k for k in params}),
-        ("_arguments.DEFAULTS", {"max_grad_norm": 1.5}),
+        ("optax_ext.torch_optim.clip_grad_norm", lambda limit, **_: optax.identity()),
+        (
+            "optax_ext.huggingface._optimizer.trainer_decay_mask",
+            lambda params: {k: "bias" not in k for k in params},
+        ),
+        ("_optax_ext_config._trainer.DEFAULTS", DEFAULTS | {"max_grad_norm": 1.5}),
     ],
 )
 def test_the_check_exercises_each_piece(run, monkeypatch, piece, fault):
-    if isinstance(fault, dict):
-        fault = sys.modules["optax_ext.huggingface._arguments"].DEFAULTS | fault
-    monkeypatch.setattr(f"optax_ext.huggingface.{piece}", fault)
+    monkeypatch.setattr(piece, fault)
     monkeypatch.setattr("parity_tests._optimizer._diagnose.find_causes", lambda outcome: [])
     assert run(FOLDER / "trl_sft.yaml")[0] == 1
 
@@ -78,14 +80,29 @@ def test_rounding_at_the_start_of_a_slow_warm_up_is_no_mismatch(run, file):
 @pytest.mark.parametrize(
     ("text", "flags", "cause"),
     [
-        ("num_train_epochs: 3", [], "Give the number of optimizer steps as --total-steps"),
+        (
+            "num_train_epochs: 3\nlearning_rate: 1",
+            [],
+            "Give the number of optimizer steps as --total-steps",
+        ),
         (UNCLIPPED, ["--total-steps", "5"], "--total-steps is 5, but max_steps is 9"),
-        ("optimizer: sgd\ntotal_steps: 9", ["--total-steps", "5"], "is 5, but it gives 9"),
-        ("optim: paged_adamw_8bit", [], "no twin. The nearest is optim='adamw_torch_8bit'"),
+        (
+            "optimizer: sgd\ntotal_steps: 9",
+            ["--total-steps", "5"],
+            "9 and 5 from total_steps and --total",
+        ),
+        (
+            "optim: paged_adamw_8bit\nlearning_rate: 1",
+            [],
+            "The nearest is optim='adamw_torch_8bit'",
+        ),
+        ("lr_scheduler_type: constant\nmax_steps: 50", [], "must give learning_rate, since TRL"),
+        (UNCLIPPED + "lr: 0.1", [], "has no argument lr"),
+        (UNCLIPPED + "optim_args: MOMENTUM=0.9", [], "in lower case"),
         ("finetuning_type: full\nuse_badam: true", [], "use_badam replaces"),
         ("num_train_epochs: 3\nlerning_rate: 1", [], "has no argument lerning_rate"),
         ("num_train_epochs: 3\nmax_steps: 0100", [], "max_steps is 0100"),
-        ("sft: {num_train_epochs: 3, learning_rate: 1}", [], "c.yaml:sft"),
+        ("sft: {num_train_epochs: 3, learning_rate: 1}", [], "--config FILE:sft"),
     ],
 )
 def test_what_cannot_be_checked_is_one_line_and_exit_2(run, file, text, flags, cause):
@@ -96,12 +113,13 @@ def test_what_cannot_be_checked_is_one_line_and_exit_2(run, file, text, flags, c
 
 @pytest.mark.parametrize("kwargs", ["''", """' {"num_cycles": "1e0"}'"""])
 def test_the_schedules_options_as_text_reach_both_sides(run, file, kwargs):
-    text = f"lr_scheduler_type: cosine\nmax_steps: 9\nlr_scheduler_kwargs: {kwargs}"
+    text = f"{UNCLIPPED}lr_scheduler_kwargs: {kwargs}"
     assert run(file(text), "--horizon", "0")[0] == 0
 
 
 def test_what_the_trainer_itself_ignores_is_said(file, capsys):
-    config_target(file("lr_scheduler_type: constant\nwarmup_ratio: 0.03\noptim_args: a=1"))
+    text = "learning_rate: 1\nlr_scheduler_type: constant\nwarmup_ratio: 0.03\noptim_args: a=1"
+    config_target(file(text))
     assert "0 steps of warm-up; the Trainer ignores a in optim_args, warmup_ratio" in (
         capsys.readouterr().out
     )
@@ -111,12 +129,13 @@ def test_what_the_trainer_itself_ignores_is_said(file, capsys):
     ("text", "side"),
     [
         (UNCLIPPED, "Trainer"),
-        (UNCLIPPED + "lr: 0.1", "AdamW"),
-        ("optim: sgd\nlr_scheduler_type: cosine\nmax_steps: 9", "SGD"),
+        (UNCLIPPED.upper(), "Trainer"),
+        ("optim: sgd\nlearning_rate: 1\nlr_scheduler_type: cosine\nmax_steps: 9", "Trainer"),
+        ("optim: sgd\nlr_scheduler: cosine\nmax_steps: 9", "SGD"),
         ("optimizer: adamw\nlr_scheduler_type: cosine\nmax_steps: 9", "AdamW"),
     ],
 )
-def test_a_config_that_our_own_factories_follow_is_still_checked(file, text, side):
+def test_the_keys_alone_decide_the_format(file, text, side):
     assert config_target(file(text)).cases[0].description == side
 
 
@@ -135,8 +154,7 @@ def test_without_transformers_its_pairs_are_left_out_and_that_is_said(no_transfo
     assert capsys.readouterr().err.endswith(line)
 
 
-def test_without_transformers_a_trainers_config_is_not_passed(no_transformers, run, file):
+def test_without_transformers_a_trainers_config_is_not_passed(no_transformers, run):
     code, _, err = run(FOLDER / "trl_sft.yaml")
     assert code == 2
     assert "needs transformers" in err
-    assert config_target(file(UNCLIPPED)).cases[0].description == "AdamW"
