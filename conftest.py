@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from parity_tests import compare
-from parity_tests._optimizer._compiling import quick_options
+from parity_tests._optimizer import quick_options
 
 # The tests are small and run two at a time, so handing work to other threads only costs.
 os.environ.setdefault("OMP_NUM_THREADS", "1")

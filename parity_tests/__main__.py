@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from parity_tests._extras import require
-from parity_tests._optimizer._compare import DEFAULT_STEPS, DTYPES
+from parity_tests._optimizer import DEFAULT_STEPS, DTYPES
 from parity_tests._report import printable, write_json
 
 _SETTINGS = ("steps", "horizon", "dtype", "tolerance", "seed", "device")

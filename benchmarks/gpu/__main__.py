@@ -16,7 +16,7 @@ import torch
 from benchmarks.gpu import _jobs, _moves, _pairs, _steps
 from benchmarks.gpu._summary import markdown
 from benchmarks.timing import MODELS
-from parity_tests._optimizer._compare import DEFAULT_STEPS
+from parity_tests._optimizer import DEFAULT_STEPS
 from parity_tests.pairs import left_out
 from tests.optimizer_table import TABLE
 

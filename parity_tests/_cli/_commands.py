@@ -11,7 +11,7 @@ from rich.table import Column
 
 from optax_ext._wording import some
 from parity_tests._extras import require
-from parity_tests._optimizer._pair import Pair
+from parity_tests._optimizer import Pair
 from parity_tests._report import ModelReport, printable, write_json
 
 from ._ports import Port

@@ -11,9 +11,7 @@ import torch
 from _optax_ext_config import Arguments, options_of, read_arguments, read_recipe, setting_of
 from optax_ext import _config
 from optax_ext.huggingface._optimizer import build_optimizer, lengths, optimizer_options
-from parity_tests._optimizer._eight_bit import LARGE_LEAVES
-from parity_tests._optimizer._pair import Case, Pair
-from parity_tests._optimizer._problem import LEAVES, Arrays, bowl, starting_point
+from parity_tests._optimizer import LARGE_LEAVES, LEAVES, Arrays, Case, Pair, bowl, starting_point
 from parity_tests.pairs import _trainer, torchao
 from parity_tests.pairs._common import hessian_every, optimizer_and_scheduler
 from parity_tests.pairs.torch_optim import MUON_BOUND

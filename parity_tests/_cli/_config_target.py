@@ -8,7 +8,7 @@ from _optax_ext_config import flatten, is_for_trainer, is_unfollowed, squash
 from optax_ext._wording import some
 from parity_tests._config_file import read_config
 from parity_tests._extras import require
-from parity_tests._optimizer._pair import Pair
+from parity_tests._optimizer import Pair
 from parity_tests._report import printable
 
 

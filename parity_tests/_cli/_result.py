@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from rich.text import Text
 
-from parity_tests._optimizer._judge import FLOAT64_TOLERANCE
+from parity_tests._optimizer import FLOAT64_TOLERANCE
 from parity_tests._report import Report
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from parity_tests._extras import require
-from parity_tests._optimizer._pair import Case, Pair
+from parity_tests._optimizer import Case, Pair
 from parity_tests._report import Report
 from parity_tests.pairs import left_out, load_pairs
 

@@ -12,8 +12,7 @@ import optax
 import torch
 
 from optax_ext.interop._mapping import Link
-from parity_tests._optimizer._compare import compare
-from parity_tests._optimizer._torch_objects import optimizers_and_schedulers, step_scheduler
+from parity_tests._optimizer import compare, optimizers_and_schedulers, step_scheduler
 from parity_tests._report import Finding, Kind, Report
 
 from ._jax_side import JaxSide, joined

@@ -14,7 +14,7 @@ from parity_tests._extras import require
 from parity_tests._report import Report
 
 from ._judge import FLOAT64_TOLERANCE
-from ._problem import LEAVES, Gradients, bowl, starting_point
+from ._problem import LARGE_LEAVES, LEAVES, Gradients, bowl, starting_point
 
 if TYPE_CHECKING:  # JAX loads late, so that the command can catch an interrupt meanwhile.
     import optax
@@ -110,10 +110,10 @@ def compare(
 
     from ._ahead._look import Outlook, look_ahead, unused_parts
     from ._diagnose import find_causes
-    from ._eight_bit import LARGE_LEAVES
-    from ._lanes import check_device, run
+    from ._lanes import run
     from ._model_gradients import ModelProblem, own_rng, seed_torch
-    from ._runners import Sides, quantizes
+    from ._stepping._devices import check_device
+    from ._stepping._runners import Sides, quantizes
     from ._twin import twin_to_suggest
 
     if not callable(make_torch):

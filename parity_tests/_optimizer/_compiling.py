@@ -3,8 +3,6 @@
 import functools
 from typing import Any
 
-import jax
-
 _QUICK = {
     "xla_backend_optimization_level": 0,
     "xla_cpu_use_fusion_emitters": False,
@@ -13,6 +11,8 @@ _QUICK = {
 
 
 def _is_known(name: str, value: Any) -> bool:
+    import jax  # Late, so that the command can catch an interrupt while JAX loads.
+
     try:
         jax.jit(lambda: None, compiler_options={name: value}).lower().compile()
     except jax.errors.JaxRuntimeError:

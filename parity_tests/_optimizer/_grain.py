@@ -11,7 +11,7 @@ import collections
 import numpy as np
 
 from ._judge import FLOOR_MULTIPLE, Both, Meter, epsilon
-from ._runners import GradientAt, TorchRunner
+from ._stepping._runners import GradientAt, TorchRunner
 
 _NUDGE = 1e-6  # Some ten roundings in float32, in which both frameworks do narrower sums.
 _WIDE = 4  # Roundings that a leaf's error may amount to.
@@ -25,7 +25,7 @@ class Grain:
 
     def __init__(self, torch: TorchRunner, meter: Meter, dtype: str, steps: int) -> None:
         self.meter, self.epsilon = meter, max(epsilon(dtype), _NUDGE)
-        self.nudged = TorchRunner(torch.sides, torch.packing, torch.dtype, torch.device)
+        self.nudged = TorchRunner(torch.sides, torch.layout, torch.dtype, torch.device)
         self.nudged.reset(meter.start)
         self.rng = np.random.default_rng(0)
         self.previous = [meter.start] * 3
@@ -36,11 +36,11 @@ class Grain:
 
     def _typical(self, own: np.ndarray, other: np.ndarray, slack: np.ndarray) -> np.ndarray:
         """Return the gap that a quarter of each leaf's weights reach, as a share of its step."""
-        packing = self.meter.packing
+        layout = self.meter.layout
         gaps = np.maximum(np.abs(own - other) - slack, 0)
-        typical = [np.quantile(gaps[part], 0.75, method="lower") for part in packing.slices]
-        size = np.maximum(packing.norms(own), packing.norms(other)) / np.sqrt(packing.sizes)
-        return np.where(packing.sizes > 1, typical / np.maximum(size, 1e-300), 0)
+        typical = [np.quantile(gaps[part], 0.75, method="lower") for part in layout.slices]
+        size = np.maximum(layout.norms(own), layout.norms(other)) / np.sqrt(layout.sizes)
+        return np.where(layout.sizes > 1, typical / np.maximum(size, 1e-300), 0)
 
     def tolerance(
         self, step: int, now: Both, gradient: np.ndarray, evaluate: GradientAt
@@ -61,6 +61,6 @@ class Grain:
             self.floor = np.fmax(self.floor, own)
             self.lasting = self.excused & (lasting > FLOOR_MULTIPLE * np.fmax(self.floor, _NUDGE))
             self.excused &= ~self.lasting
-        self.drift = np.fmax(self.drift, self.meter.packing.norms(now.torch - weights[2]))
+        self.drift = np.fmax(self.drift, self.meter.layout.norms(now.torch - weights[2]))
         wide = _WIDE * self.epsilon + self.drift / self.meter.distance
         return np.where(self.excused, wide, 0)

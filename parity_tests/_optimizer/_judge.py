@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._problem import Packing
+from ._problem import FlatLayout
 
 FLOAT64_TOLERANCE = 1e-9
 SHADOW_TOLERANCE = 1e-6  # The float64 run behind a narrower one may hold float32 constants.
@@ -30,17 +30,17 @@ def epsilon(dtype: str) -> float:
 class Meter:
     """Measures the gap between two runs, per leaf, as a share of the distance travelled."""
 
-    def __init__(self, packing: Packing, start: np.ndarray) -> None:
-        self.packing, self.start = packing, start
-        self.travelled = np.zeros(len(packing.names))
+    def __init__(self, layout: FlatLayout, start: np.ndarray) -> None:
+        self.layout, self.start = layout, start
+        self.travelled = np.zeros(len(layout.names))
         # Adding a step to a float64 weight rounds. A shorter way than this, per step, cannot be
         # resolved to the tolerance, so it counts as this long. It is 0 for an all-zero leaf.
-        self.resolution = 2 * epsilon("float64") / FLOAT64_TOLERANCE * packing.norms(start)
+        self.resolution = 2 * epsilon("float64") / FLOAT64_TOLERANCE * layout.norms(start)
 
     def errors(self, step: int, now: Both) -> np.ndarray:
         """Return each leaf's error after `step` steps."""
-        gap = self.packing.norms(now.torch - now.optax)
-        self.travelled = np.maximum(self.travelled, self.packing.norms(now.torch - self.start))
+        gap = self.layout.norms(now.torch - now.optax)
+        self.travelled = np.maximum(self.travelled, self.layout.norms(now.torch - self.start))
         distance = np.where(self.travelled == 0, gap, self.travelled)
         self.distance = np.maximum(np.maximum(distance, step * self.resolution), 1e-308)
         return np.where(np.isfinite(gap), gap / self.distance, np.nan)
@@ -56,26 +56,26 @@ class Floor:
 
     def tolerance(self, narrow: Both, exact: Both, stored: str) -> np.ndarray:
         """Return each leaf's tolerance. PyTorch keeps state in `stored` even in float64."""
-        packing, distance = self.meter.packing, self.meter.distance
+        layout, distance = self.meter.layout, self.meter.distance
         # One weight can round luckily for a while, so the floor is at least one rounding of it.
         own = np.maximum(
-            packing.norms(narrow.torch - exact.torch), self.eps / 2 * packing.norms(exact.torch)
+            layout.norms(narrow.torch - exact.torch), self.eps / 2 * layout.norms(exact.torch)
         )
         self.torch_gap = np.fmax(self.torch_gap, own)
         floor = np.maximum(self.torch_gap / distance, epsilon(stored) / 4)
 
         # A sign or a threshold can fall either way. That is too rare to show in the floor, so a
         # few weights of a leaf are excused for up to one step in the opposite direction.
-        moved = np.maximum.reduceat(np.abs(exact.torch - self.previous), packing.offsets)
+        moved = np.maximum.reduceat(np.abs(exact.torch - self.previous), layout.offsets)
         self.stride, self.previous = np.fmax(self.stride, moved), exact.torch
         gaps = np.abs(narrow.torch - narrow.optax)
-        worst = np.fmin(np.maximum.reduceat(gaps, packing.offsets), 2 * self.stride)
-        flips = np.sqrt(1 + packing.sizes // 256) * worst / distance
-        multiples = (packing.norms(gaps) / distance - flips) / floor
+        worst = np.fmin(np.maximum.reduceat(gaps, layout.offsets), 2 * self.stride)
+        flips = np.sqrt(1 + layout.sizes // 256) * worst / distance
+        multiples = (layout.norms(gaps) / distance - flips) / floor
         self.multiple = float(np.maximum(self.multiple, multiples.max()))
 
         # Optax rounds scalars such as 1 - β₂ᵗ to float32, where PyTorch has Python floats.
-        self.optax_gap = np.fmax(self.optax_gap, packing.norms(narrow.optax - exact.optax))
+        self.optax_gap = np.fmax(self.optax_gap, layout.norms(narrow.optax - exact.optax))
         return FLOOR_MULTIPLE * floor + flips + np.fmin(self.optax_gap / distance, SCALAR_ROUNDING)
 
 

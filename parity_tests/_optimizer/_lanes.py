@@ -1,51 +1,17 @@
 """Step both sides together and judge them as they go."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import jax
 import numpy as np
 import torch
 
-from ._eight_bit import optax_slots, settle_ties, torch_slots
 from ._grain import Grain
 from ._judge import SHADOW_TOLERANCE, Both, Floor, Meter, Record, epsilon
-from ._problem import Arrays, Gradients, Packing
-from ._runners import GradientAt, OptaxRunner, Sides, TorchRunner, gradient_at, rounded
-
-_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
-
-
-def check_device(name: str) -> torch.device:
-    """Return the PyTorch device called `name`, if it works."""
-    try:
-        return torch.zeros((), device=name).cpu().to(name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).splitlines()[0]
-        raise ValueError(f"PyTorch cannot use device={name!r}: {reason}") from None
-
-
-def _start_jax() -> None:
-    """Start JAX, if nothing has yet, so that it takes a GPU's memory only as it needs it.
-
-    By default it takes three quarters at once, which PyTorch's model would then lack.
-    """
-    is_users = _PREALLOCATE in os.environ
-    os.environ.setdefault(_PREALLOCATE, "false")
-    try:
-        jax.devices()
-    finally:
-        if not is_users:
-            del os.environ[_PREALLOCATE]
-
-
-def jax_device(device: torch.device) -> jax.Device:
-    """Return the same GPU in JAX if it has one, or else the CPU."""
-    _start_jax()
-    if device.type == "cuda" and jax.default_backend() == "gpu":
-        return jax.devices()[device.index or 0]
-    return jax.devices("cpu")[0]
+from ._problem import Arrays, FlatLayout, Gradients
+from ._stepping import jax_device
+from ._stepping._eight_bit import optax_slots, settle_ties, torch_slots
+from ._stepping._runners import GradientAt, OptaxRunner, Sides, TorchRunner, gradient_at, rounded
 
 
 class Lane:
@@ -54,15 +20,15 @@ class Lane:
     def __init__(
         self, sides: Sides, start: Arrays, dtype: str, device: torch.device, steps: int
     ) -> None:
-        self.packing = packing = Packing(start)
-        self.torch = TorchRunner(sides, packing, dtype, str(device))
-        self.optax = OptaxRunner(sides, packing, dtype, jax_device(device))
-        self.start = packing.flatten(start)
+        self.layout = layout = FlatLayout(start)
+        self.torch = TorchRunner(sides, layout, dtype, str(device))
+        self.optax = OptaxRunner(sides, layout, dtype, jax_device(device))
+        self.start = layout.flatten(start)
         self.now = Both(self.start, self.start)
         self.torch.reset(self.start)
         self.optax.reset(self.start)
-        self.meter = Meter(packing, self.start)
-        self.record = Record(packing.names, steps, dtype)
+        self.meter = Meter(layout, self.start)
+        self.record = Record(layout.names, steps, dtype)
         self.moved: dict[str, int] = {}
 
     def step(self, step: int, gradient: np.ndarray, evaluate: GradientAt) -> np.ndarray:
@@ -132,7 +98,7 @@ class _ExactJudge:
             # Each step also rounds the weights to float32, and a scheduler may so round the rate.
             meter = self.lane.meter
             with np.errstate(all="ignore"):
-                sizes = 1 + meter.packing.norms(self.lane.now.torch) / meter.distance
+                sizes = 1 + meter.layout.norms(self.lane.now.torch) / meter.distance
             allowed = self.float32_error + step * epsilon("float32") * sizes
             record.add(step, errors, np.fmax(allowed, self.least))
             return
@@ -172,7 +138,7 @@ def run(
     least = min_tolerance if tolerance is None else tolerance
     step = 0
     for step, gradients in enumerate(stream, 1):
-        evaluate = gradient_at(gradients, main.packing, step - 1)
+        evaluate = gradient_at(gradients, main.layout, step - 1)
         gradient = evaluate(main.now.torch)
         errors = exact_errors = main.step(step, gradient, evaluate)
         if exact is not main:
@@ -190,6 +156,6 @@ def run(
         if np.isnan(main.record.max_error) or np.isnan(exact.record.max_error):
             break
     if exact.idle_sides() and not exact.record.first_bad:
-        leaf = exact.packing.names[np.argmax(exact.packing.norms(np.subtract(*exact.now)))]
+        leaf = exact.layout.names[np.argmax(exact.layout.norms(np.subtract(*exact.now)))]
         exact.record.first_bad = min(exact.moved.values(), default=1), leaf
     return Outcome(main, exact, step, None if exact is main else floor.multiple)

@@ -18,6 +18,9 @@ LEAVES: dict[str, tuple[int, ...]] = {
     "zero": (5, 3),
     "tiny": (3, 4),
 }
+# In place of these built-in leaves. Their blocks do not follow their rows, and the gradients of
+# the second reach the least scale that a block may have.
+LARGE_LEAVES = {"tall": (80, 64), "tiny": (128, 32)}
 TINY_GRADIENT = 1e-7
 
 
@@ -70,7 +73,7 @@ def bowl(start: Arrays, rng: np.random.Generator) -> Gradients:
     return gradients
 
 
-class Packing:
+class FlatLayout:
     """Converts between named leaves and one flat vector."""
 
     def __init__(self, leaves: Mapping[str, np.ndarray]) -> None:

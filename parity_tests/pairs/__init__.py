@@ -8,7 +8,7 @@ import pkgutil
 from types import ModuleType
 
 from parity_tests._extras import require
-from parity_tests._optimizer._pair import Pair
+from parity_tests._optimizer import Pair
 
 __all__ = ["load_pairs"]
 

@@ -14,7 +14,7 @@ import torch
 
 import optax_ext
 import torch_ref
-from parity_tests._optimizer._pair import Case
+from parity_tests._optimizer import Case
 
 # Each pair runs on all the awkward leaves at least once. Its other cases save time with these.
 FEW_LEAVES: Mapping[str, Any] = {"leaves": {"tall": (6, 4), "zero": (5,), "tiny": (2, 3)}}

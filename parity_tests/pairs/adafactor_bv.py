@@ -3,7 +3,7 @@
 import math
 
 import optax_ext
-from parity_tests._optimizer._pair import Case, Pair
+from parity_tests._optimizer import Case, Pair
 from parity_tests.pairs import _common as common
 
 _EXACT = dict(learning_rate=3e-3, momentum_dtype="float64")

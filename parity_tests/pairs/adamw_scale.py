@@ -1,7 +1,7 @@
 """AdamWScale."""
 
 import optax_ext
-from parity_tests._optimizer._pair import Case, Pair
+from parity_tests._optimizer import Case, Pair
 from parity_tests.pairs import _common as common
 
 PAIRS = {

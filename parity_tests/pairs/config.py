@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import optax_ext
-from parity_tests._optimizer._pair import Case, Pair
+from parity_tests._optimizer import Case, Pair
 from parity_tests.pairs import _common as common
 from parity_tests.pairs.torch_optim import MUON_BOUND
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from optax_ext import huggingface, torch_optim
-from parity_tests._optimizer._pair import Case, Pair
+from parity_tests._optimizer import Case, Pair
 from parity_tests.pairs._common import FEW_LEAVES, FLOAT32_STATE, matrices, packed
 from parity_tests.pairs._trainer import LEAVES, missing_packages, trainer_objects
 

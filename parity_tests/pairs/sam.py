@@ -6,7 +6,7 @@ from typing import Any
 
 import optax_ext
 import torch_ref
-from parity_tests._optimizer._pair import Case, Pair
+from parity_tests._optimizer import Case, Pair
 from parity_tests.pairs import _common as common
 
 _BASES = {"adamw_scale": "AdamWScale", "lion": "Lion", "sophia_g": "SophiaG"}

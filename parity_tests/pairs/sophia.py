@@ -1,7 +1,7 @@
 """Sophia, the variant that divides by the Hessian's square root."""
 
 import optax_ext
-from parity_tests._optimizer._pair import Case, Pair
+from parity_tests._optimizer import Case, Pair
 from parity_tests.pairs import _common as common
 
 # At the default ρ nearly every coordinate is clipped, which would hide a wrong formula.

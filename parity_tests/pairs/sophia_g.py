@@ -3,8 +3,7 @@
 import numpy as np
 
 import optax_ext
-from parity_tests._optimizer._pair import Case, Pair
-from parity_tests._optimizer._problem import Arrays
+from parity_tests._optimizer import Arrays, Case, Pair
 from parity_tests.pairs import _common as common
 
 

@@ -11,7 +11,7 @@ import torch
 from torch.optim import lr_scheduler
 
 from optax_ext import torch_optim
-from parity_tests._optimizer._pair import Case, Pair
+from parity_tests._optimizer import Case, Pair
 from parity_tests.pairs._common import matrices, packed
 
 Params = Mapping[str, torch.Tensor]

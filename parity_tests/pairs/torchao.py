@@ -8,7 +8,7 @@ import torch
 
 from optax_ext import torch_optim
 from optax_ext._torchao import with_torchaos_state
-from parity_tests._optimizer._pair import Case, Pair
+from parity_tests._optimizer import Case, Pair
 from parity_tests.pairs._common import is_installed, matrices
 
 Params = Mapping[str, torch.nn.Parameter]

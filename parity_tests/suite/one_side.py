@@ -2,18 +2,16 @@
 
 import torch
 
-from parity_tests._optimizer._lanes import jax_device
-from parity_tests._optimizer._problem import Packing
-from parity_tests._optimizer._runners import TorchRunner, gradient_at
+from parity_tests._optimizer import FlatLayout, TorchRunner, gradient_at, jax_device
 
 
 def trajectory(runner_class, sides, start, gradients, steps, device="cpu"):
     """Yield the float64 parameters after each step, on gradients at those same parameters."""
-    packing = Packing(start)
+    layout = FlatLayout(start)
     place = device if runner_class is TorchRunner else jax_device(torch.device(device))
-    runner = runner_class(sides, packing, "float64", place)
-    runner.reset(packing.flatten(start))
+    runner = runner_class(sides, layout, "float64", place)
+    runner.reset(layout.flatten(start))
     for step in range(steps):
-        evaluate = gradient_at(gradients, packing, step)
+        evaluate = gradient_at(gradients, layout, step)
         runner.step(step, evaluate(runner.values()), evaluate)
-        yield packing.split(runner.values())
+        yield layout.split(runner.values())

@@ -15,9 +15,8 @@ from torch.optim.lr_scheduler import LambdaLR
 import optax_ext
 from optax_ext import torch_optim
 from parity_tests import compare
+from parity_tests._optimizer import FlatLayout, OptaxRunner, Sides, TorchRunner
 from parity_tests._optimizer._diagnose._probes import Probes
-from parity_tests._optimizer._problem import Packing
-from parity_tests._optimizer._runners import OptaxRunner, Sides, TorchRunner
 from parity_tests._report import Kind
 from parity_tests.suite.older_versions import MULTI_STEPS_TAKES_A_DTYPE
 from tests.parity_tests.faults import ADAM, CORRECT, FAULTS, Row, clip, labels, scheduled
@@ -213,8 +212,8 @@ def test_a_finding_has_a_kind_and_a_place():
 
 @pytest.mark.parametrize("probe", [{"gradient": "randon"}, {"gradient": "zero", "point": "hold"}])
 def test_a_mistyped_probe_is_an_error(probe):
-    sides, packing = Sides(sgd, ADAM), Packing({"w": np.ones(2)})
-    runners = [kind(sides, packing, "float64") for kind in (TorchRunner, OptaxRunner)]
+    sides, layout = Sides(sgd, ADAM), FlatLayout({"w": np.ones(2)})
+    runners = [kind(sides, layout, "float64") for kind in (TorchRunner, OptaxRunner)]
     for runner in runners:
         runner.reset(np.ones(2))
         runner.step(0, np.ones(2), None)

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import torch
 
-from .._runners import TorchRunner
+from .._stepping._runners import TorchRunner
 from ._trial import Trial
 
 REAL_STEPS = 6  # Taken before any is skipped.

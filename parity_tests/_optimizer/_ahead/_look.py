@@ -14,11 +14,11 @@ from optax_ext._quantization import SMALL
 from parity_tests._report import Finding, Kind
 
 from .._diagnose import find_clipping, find_storage
-from .._eight_bit import has_eight_bits
 from .._judge import epsilon
 from .._lanes import Lane
-from .._runners import resized, shrunk
-from .._torch_objects import metric_of, watches_a_metric
+from .._stepping._eight_bit import has_eight_bits
+from .._stepping._runners import resized, shrunk
+from .._stepping._torch_objects import metric_of, watches_a_metric
 from ._scan import Scan
 from ._small_steps import kept_shares, rounds_with_care
 from ._trial import GRADIENT_NORM, Trial, Visit
@@ -131,9 +131,9 @@ def _on_larger_leaves(large: Trial, shapes: Shapes) -> list[Finding]:
 
 def _large_leaves(trial: Trial, outlook: Outlook) -> None:
     largest = 0
-    for shapes in _grown(trial.packing.shapes):
+    for shapes in _grown(trial.layout.shapes):
         large = Trial(*resized(trial.torch, trial.optax, shapes), trial.tolerance)
-        largest = max(largest, large.packing.sizes.max())
+        largest = max(largest, large.layout.sizes.max())
         if (visit := _first_difference(large, 4)) and not _first_difference(trial, 4):
             leaves = large.leaves(visit)
             outlook.findings += _on_larger_leaves(large, shapes) or Kind.LEAF_SIZE.found(
@@ -170,7 +170,7 @@ def _hessian(trial: Trial, outlook: Outlook) -> None:
         torch_hook=lambda step, optimizer: optimizer.update_hessian(),
         optax_hook=lambda step, grads, state, params: refresh(grads, state),
     )
-    fed = Trial(*resized(trial.torch, trial.optax, trial.packing.shapes, sides), trial.tolerance)
+    fed = Trial(*resized(trial.torch, trial.optax, trial.layout.shapes, sides), trial.tolerance)
     if _first_difference(fed, _HUGE_STEPS, _GROWTH) and not outlook.findings:
         outlook.findings += Kind.HESSIAN.found(
             "this run never updated the Hessian, and the sides differ once it is updated. "
@@ -200,7 +200,7 @@ def unused_parts(lane: Lane, dtype: str) -> list[str]:
         unused.append(f"stochastic rounding or master weights, since the weights are {dtype}")
     if _has_unused_hessian(lane):
         unused.append("the Hessian in the run itself, since no hook updated it")
-    if has_eight_bits(lane.torch.optimizers, lane.optax.state) and lane.packing.sizes.max() < SMALL:
+    if has_eight_bits(lane.torch.optimizers, lane.optax.state) and lane.layout.sizes.max() < SMALL:
         unused.append(f"8-bit state in the run itself, since no leaf has {SMALL:,} weights")
     has_metric = metric_of(lane.torch.sides.update_args) is not None
     if any(map(watches_a_metric, lane.torch.schedulers)) and not has_metric:

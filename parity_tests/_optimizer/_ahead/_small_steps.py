@@ -12,7 +12,7 @@ import numpy as np
 from optax_ext import MasterWeightsState, StochasticRoundingState
 
 from .._judge import epsilon
-from .._runners import OptaxRunner, TorchRunner
+from .._stepping._runners import OptaxRunner, TorchRunner
 
 _STEPS = 32
 _SHARE = 1 / 8  # Of the spacing of the weights. No step of the trial is longer.
@@ -30,7 +30,7 @@ def rounds_with_care(optimizers: list[Any], optax_state: Any) -> bool:
 
 def _steps(runner: TorchRunner | OptaxRunner, weight: float, *, held: bool) -> np.ndarray:
     """Return the steps from `weight` on a constant gradient. If `held`, each is taken back."""
-    rng, size = np.random.default_rng(0), runner.packing.sizes.sum()
+    rng, size = np.random.default_rng(0), runner.layout.sizes.sum()
     gradient = rng.choice([-1, 1], size) * rng.uniform(0.5, 1, size)
     runner.reset(start := np.full(size, weight))
     steps = []
@@ -61,8 +61,8 @@ def kept_shares(torch: TorchRunner, optax: OptaxRunner, dtype: str) -> dict[str,
     else:
         return None
     narrow: dict[str, TorchRunner | OptaxRunner] = {
-        "PyTorch": TorchRunner(torch.sides, torch.packing, dtype, torch.device),
-        "Optax": OptaxRunner(optax.sides, optax.packing, dtype, optax.device),
+        "PyTorch": TorchRunner(torch.sides, torch.layout, dtype, torch.device),
+        "Optax": OptaxRunner(optax.sides, optax.layout, dtype, optax.device),
     }
     way = small.sum(axis=0)
     shares = {

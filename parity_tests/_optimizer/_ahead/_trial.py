@@ -6,7 +6,7 @@ import numpy as np
 
 from .._judge import epsilon
 from .._problem import axis_scales
-from .._runners import OptaxRunner, TorchRunner
+from .._stepping._runners import OptaxRunner, TorchRunner
 
 GRADIENT_NORM = 0.1  # Below any limit that gradients are clipped to.
 _SHORT = 0.01  # A step shorter than this share of the longest is judged against that.
@@ -36,20 +36,20 @@ class Trial:
     def __init__(
         self, torch: TorchRunner, optax: OptaxRunner, tolerance: float, *, at_zero: bool = False
     ) -> None:
-        self.torch, self.optax, self.packing = torch, optax, torch.packing
+        self.torch, self.optax, self.layout = torch, optax, torch.layout
         self.tolerance, self.at_zero = tolerance, at_zero
         rng = np.random.default_rng(0)
-        scales = {name: axis_scales(shape, rng) for name, shape in self.packing.shapes.items()}
-        self._scales = self.packing.flatten(scales)
+        scales = {name: axis_scales(shape, rng) for name, shape in self.layout.shapes.items()}
+        self._scales = self.layout.flatten(scales)
         self._scales *= GRADIENT_NORM / np.linalg.norm(self._scales)
         self._start = rng.normal(0, 0.3, len(self._scales)) * (not at_zero)
         # In low precision a sign can fall either way, so a few weights of a leaf are excused.
-        self._excused = (1 + self.packing.sizes // 64) * (tolerance > 1e-2)
+        self._excused = (1 + self.layout.sizes // 64) * (tolerance > 1e-2)
 
     def reset(self) -> None:
         """Begin again, with the same weights and gradients."""
         self._weights, self._rng = self._start, np.random.default_rng(1)
-        self._longest = np.zeros(len(self.packing.names))
+        self._longest = np.zeros(len(self.layout.names))
         self.torch.reset(self._start)
         self.optax.reset(self._start)
 
@@ -74,22 +74,22 @@ class Trial:
     def _compared(
         self, step: int, torch: np.ndarray, optax: np.ndarray, slack: np.ndarray
     ) -> Visit:
-        packing = self.packing
+        layout = self.layout
         if not np.isfinite(torch).all() and not np.isfinite(optax).all():
             raise FloatingPointError(f"neither side is finite at step {step}")
         difference = np.maximum(np.abs(torch - optax) - slack, 0)
         for leaf in np.flatnonzero(self._excused):
-            part = difference[packing.slices[leaf]]
+            part = difference[layout.slices[leaf]]
             part[np.argsort(part)[-self._excused[leaf] :]] = 0
-        own = packing.norms(torch)
-        sizes = np.maximum(own, packing.norms(optax))
+        own = layout.norms(torch)
+        sizes = np.maximum(own, layout.norms(optax))
         self._longest = np.fmax(self._longest, sizes)
-        gaps = packing.norms(difference) / (sizes + _SHORT * self._longest + 1e-300)
+        gaps = layout.norms(difference) / (sizes + _SHORT * self._longest + 1e-300)
         gaps = np.nan_to_num(gaps, nan=np.inf)
-        worst = np.argmax(gaps * np.sqrt(packing.sizes)) if gaps.any() else np.argmax(own)
-        factors = np.add.reduceat(torch * optax, packing.offsets) / own**2
-        fitted = np.where(np.repeat(own > 0, packing.sizes), np.repeat(factors, packing.sizes), 0)
-        rest = np.where(np.repeat(own > 0, packing.sizes), optax - fitted * torch, 0)
+        worst = np.argmax(gaps * np.sqrt(layout.sizes)) if gaps.any() else np.argmax(own)
+        factors = np.add.reduceat(torch * optax, layout.offsets) / own**2
+        fitted = np.where(np.repeat(own > 0, layout.sizes), np.repeat(factors, layout.sizes), 0)
+        rest = np.where(np.repeat(own > 0, layout.sizes), optax - fitted * torch, 0)
         is_parallel = np.linalg.norm(rest) < 0.3 * np.linalg.norm(optax - torch)
         is_long = own[worst] > _SHORT * self._longest[worst]
         return Visit(step, gaps, float(factors[worst]), bool(is_parallel), bool(is_long))
@@ -101,4 +101,4 @@ class Trial:
     def leaves(self, visit: Visit) -> list[str]:
         """Return the leaves that differ, or none if all do."""
         chosen = visit.gaps > self.tolerance / 10
-        return [] if chosen.all() else [self.packing.names[i] for i in np.flatnonzero(chosen)]
+        return [] if chosen.all() else [self.layout.names[i] for i in np.flatnonzero(chosen)]

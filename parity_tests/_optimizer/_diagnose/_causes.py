@@ -6,9 +6,9 @@ import numpy as np
 
 from parity_tests._report import Finding, Kind
 
-from .._eight_bit import has_eight_bits
 from .._lanes import Lane, Outcome
-from .._runners import OptaxRunner, TorchRunner
+from .._stepping._eight_bit import has_eight_bits
+from .._stepping._runners import OptaxRunner, TorchRunner
 from . import _confirm, _decay, _direction, _quantization, _rate, _size
 from ._probes import EXACT, LARGE, MAX_STEPS, SMALL, Probes
 
@@ -66,7 +66,7 @@ def _coarse_state(probes: Probes, max_error: float) -> list[Finding]:
     for both in (*(probes("random", scale) for scale in _SCALES), *others):
         moves = np.any(both, axis=(0, 2))  # The steps that only accumulate would hide the rest.
         torch, optax = (steps[moves] if moves.any() else steps for steps in both)
-        for part in probes.packing.slices:
+        for part in probes.layout.slices:
             gap, size = np.abs(torch - optax)[:, part], np.abs(torch[:, part])
             if np.quantile(gap, 0.9) > probes.tolerance * np.quantile(size, 0.9):
                 return []

@@ -152,7 +152,7 @@ def decay(probes: Probes, *, rest_agrees: bool) -> list[Finding]:
         rests = held.torch - pulls[0], held.optax - pulls[1]
         if probes.gap(*rests, held=True) > max(10 * probes.tolerance, 3 * shrink):
             return _scaled_or_decayed(probes, forms)
-        return _amount(probes, pulls, np.ones((len(probes.kept), len(probes.packing.names))))
+        return _amount(probes, pulls, np.ones((len(probes.kept), len(probes.layout.names))))
     factors = probes.multiples(*free)
     factors[probes.per_leaf(np.abs(free.torch)) == 0] = np.nan
     is_known = _is_multiple(probes, free.torch, free.optax * (free.torch != 0), 1e-3)

@@ -30,7 +30,7 @@ def layout(probes: Probes) -> list[Finding]:
                     leaves=probes.only(chosen),
                 )
 
-    has_axes = np.array([len(shape) > 1 for shape in probes.packing.shapes.values()])
+    has_axes = np.array([len(shape) > 1 for shape in probes.layout.shapes.values()])
     shuffled = changes(probes.shuffled())
     # Transposing costs a compile, so it needs a sign that positions or shapes matter.
     if np.max(shuffled) > _CLEAR or (gaps[~has_axes] <= probes.tolerance).all():
@@ -82,7 +82,7 @@ def _averages_differ(probes: Probes, signs: Both) -> bool:
 def _takes_signs(probes: Probes, steps: np.ndarray) -> bool:
     """Whether all weights of a leaf that move at all move equally far, in every step."""
     sizes = np.abs(steps)
-    longest = probes.spread(np.maximum.reduceat(sizes, probes.packing.offsets, axis=1))
+    longest = probes.spread(np.maximum.reduceat(sizes, probes.layout.offsets, axis=1))
     return probes.agree(sizes, longest * (sizes > 0))
 
 

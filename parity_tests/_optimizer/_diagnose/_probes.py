@@ -14,7 +14,7 @@ from optax_ext._wording import some
 
 from .._judge import Both, epsilon
 from .._problem import axis_scales
-from .._runners import OptaxRunner, TorchRunner, resized, rounded, shrunk
+from .._stepping._runners import OptaxRunner, TorchRunner, resized, rounded, shrunk
 
 Gradient = Literal["random", "uneven", "swelling", "steady", "signs", "fading", "weights", "zero"]
 Point = Literal["zero", "held", "moving", "path"]
@@ -44,7 +44,7 @@ class Probes:
         self, torch: TorchRunner, optax: OptaxRunner, first_bad_step: int, run_length: int
     ) -> None:
         self.runners = shrunk(torch, optax)
-        self.packing = self.runners[0].packing
+        self.layout = self.runners[0].layout
         self.stored = torch.precision, optax.precision
         # The closest that a fit can be expected to come.
         self.tolerance = max(1e-6, 2 * max(map(epsilon, self.stored)), torch.float32_error)
@@ -55,8 +55,8 @@ class Probes:
         steps = np.arange(self.count)
         self.kept = steps[(steps < EARLY_STEPS) | (steps >= self.count - 2 * EARLY_STEPS)]
         rng = np.random.default_rng(0)
-        shapes = self.packing.shapes
-        self._scales = self.packing.flatten({n: axis_scales(s, rng) for n, s in shapes.items()})
+        shapes = self.layout.shapes
+        self._scales = self.layout.flatten({n: axis_scales(s, rng) for n, s in shapes.items()})
         self.weights = self._draw(1, 0) / 2
         self.trace = functools.cache(self._trace)
 
@@ -68,7 +68,7 @@ class Probes:
 
     def _draw(self, *key: int) -> np.ndarray:
         """Return numbers of either sign whose sizes are between 0.5 and 1.5."""
-        uniform = np.random.default_rng(key).uniform(-1, 1, self.packing.sizes.sum())
+        uniform = np.random.default_rng(key).uniform(-1, 1, self.layout.sizes.sum())
         return rounded(
             uniform + np.copysign(0.5, uniform), "float32" if self._in_float32 else "float64"
         )
@@ -146,7 +146,7 @@ class Probes:
 
     def transposed(self) -> Both:
         """Return the steps of the random probe on transposed leaves, transposed back."""
-        indices = self.packing.split(np.arange(len(self.weights)))
+        indices = self.layout.split(np.arange(len(self.weights)))
         order = np.concatenate([leaf.T.ravel() for leaf in indices.values()])
         runners = resized(*self.runners, {name: leaf.T.shape for name, leaf in indices.items()})
         return self._run(runners, "random", 1.0, "zero", self.count, order).steps
@@ -154,7 +154,7 @@ class Probes:
     def shuffled(self) -> Both:
         """Return the steps of the random probe with each leaf's weights in another order."""
         rng, indices = np.random.default_rng(0), np.arange(len(self.weights))
-        order = np.concatenate([rng.permutation(indices[part]) for part in self.packing.slices])
+        order = np.concatenate([rng.permutation(indices[part]) for part in self.layout.slices])
         return self._run(self.runners, "random", 1.0, "zero", self.count, order).steps
 
     def torch_options(self) -> set[float]:
@@ -173,11 +173,11 @@ class Probes:
 
     def per_leaf(self, values: np.ndarray) -> np.ndarray:
         """Sum the last axis within each leaf."""
-        return np.add.reduceat(values, self.packing.offsets, axis=-1)
+        return np.add.reduceat(values, self.layout.offsets, axis=-1)
 
     def spread(self, values: np.ndarray) -> np.ndarray:
         """Repeat each leaf's entry of the last axis for all its weights."""
-        return np.repeat(values, self.packing.sizes, axis=-1)
+        return np.repeat(values, self.layout.sizes, axis=-1)
 
     def leaf_gaps(self, a: np.ndarray, b: np.ndarray, *, held: bool = False) -> np.ndarray:
         """Return each leaf's relative difference. `held` allows for steps read off weights."""
@@ -211,11 +211,11 @@ class Probes:
 
     def only(self, chosen: np.ndarray) -> list[str]:
         """Return the names of the chosen leaves, or none if all are chosen."""
-        return [] if chosen.all() else [self.packing.names[leaf] for leaf in np.flatnonzero(chosen)]
+        return [] if chosen.all() else [self.layout.names[leaf] for leaf in np.flatnonzero(chosen)]
 
     def names(self, chosen: np.ndarray) -> str:
         """List the chosen leaves."""
-        return some([repr(self.packing.names[leaf]) for leaf in np.flatnonzero(chosen)], most=4)
+        return some([repr(self.layout.names[leaf]) for leaf in np.flatnonzero(chosen)], most=4)
 
 
 def _closure(asked_at: list[np.ndarray], gradient: np.ndarray, point: np.ndarray) -> np.ndarray:

@@ -9,8 +9,8 @@ from optax_ext._blocks import BLOCK
 from optax_ext._wording import some
 from parity_tests._report import Finding, Kind
 
-from .._eight_bit import is_torchaos, optax_slots, torch_slots
-from .._runners import OptaxRunner, TorchRunner
+from .._stepping._eight_bit import is_torchaos, optax_slots, torch_slots
+from .._stepping._runners import OptaxRunner, TorchRunner
 
 
 def _found(leaves: Iterable[str], evidence: str) -> list[Finding]:
@@ -29,7 +29,7 @@ def storage(torch: TorchRunner, optax: OptaxRunner) -> list[Finding]:
     """Name the leaves that only one side quantises, or that the two cut into other blocks."""
     theirs, ours = torch_slots(torch.optimizers, torch.params), optax_slots(optax.state)
     in_torch, in_optax = ({name for name, _ in slots} for slots in (theirs, ours))
-    sizes = dict(zip(torch.packing.names, torch.packing.sizes, strict=True))
+    sizes = dict(zip(torch.layout.names, torch.layout.sizes, strict=True))
     blocks = {each.block_size for each in torch.optimizers if is_torchaos(each)} - {np.inf}
     states = (state for each in torch.optimizers for state in each.state.values())
     if blocks and not in_torch and any(map(_is_low_bit, jax.tree.leaves([*states]))):

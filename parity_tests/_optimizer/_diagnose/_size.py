@@ -48,7 +48,7 @@ def eps(probes: Probes, *, same_direction: bool, same_length: bool) -> list[Find
     first = int(np.argmax(np.asarray(np.any(large, axis=2).all(0))[:EARLY_STEPS]))
     scales = np.array([*4.0 ** np.arange(-30, 6), LARGE])
     # A weight of the smallest leaf, where no statistic is likely to be factored.
-    weight = probes.packing.offsets[np.argmin(probes.packing.sizes)]
+    weight = probes.layout.offsets[np.argmin(probes.layout.sizes)]
     sweep = np.array([np.array(probes.single_step(first, s))[:, weight] for s in scales])
     gradients = scales * abs(probes.gradient("steady", 0)[weight])
     torch, optax = (_knee(probes, gradients, steps) for steps in sweep.T)

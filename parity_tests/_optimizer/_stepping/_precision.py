@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ._judge import EPSILONS
+from .._judge import EPSILONS
 
 
 def coarsest(dtypes: Iterable[str]) -> str:

@@ -16,10 +16,10 @@ import torch
 from optax_ext._packing import Pack
 from optax_ext._wording import some
 
-from ._compiling import quick_options
+from .._compiling import quick_options
+from .._problem import Arrays, FlatLayout, Gradients
 from ._eight_bit import float32_error, has_eight_bits, is_torchaos, too_small_to_quantize
 from ._precision import TorchDtypes, coarsest, jaxpr_dtypes
-from ._problem import Arrays, Gradients, Packing
 from ._torch_objects import optimizers_and_schedulers, step_scheduler
 
 GradientAt = Callable[[np.ndarray], np.ndarray]
@@ -79,8 +79,8 @@ class TorchRunner:
     `precision` is the coarsest dtype of any array in the first step that it took.
     """
 
-    def __init__(self, sides: Sides, packing: Packing, dtype: str, device: str = "cpu") -> None:
-        self.sides, self.packing, self.dtype, self.device = sides, packing, dtype, device
+    def __init__(self, sides: Sides, layout: FlatLayout, dtype: str, device: str = "cpu") -> None:
+        self.sides, self.layout, self.dtype, self.device = sides, layout, dtype, device
         self.precision, self._has_stepped = dtype, False
 
     def reset(self, start: np.ndarray) -> None:
@@ -109,7 +109,7 @@ class TorchRunner:
         """Split the vector on the device, since a GPU is waited for after every transfer."""
         dtype = getattr(torch, self.dtype)
         whole = torch.tensor(rounded(vector, self.dtype), dtype=dtype, device=self.device)
-        leaves: Mapping[str, Any] = self.packing.split(whole)
+        leaves: Mapping[str, Any] = self.layout.split(whole)
         return {name: leaf.clone() for name, leaf in leaves.items()}
 
     def _set_gradient(self, gradient: np.ndarray) -> None:
@@ -184,12 +184,12 @@ class OptaxRunner:
 
     params: np.ndarray
 
-    def __init__(self, sides: Sides, packing: Packing, dtype: str, device: Any = None) -> None:
-        self.sides, self.packing, self.dtype = sides, packing, dtype
+    def __init__(self, sides: Sides, layout: FlatLayout, dtype: str, device: Any = None) -> None:
+        self.sides, self.layout, self.dtype = sides, layout, dtype
         self.device = device or jax.devices("cpu")[0]
-        is_small = self.device.platform == "cpu" and packing.sizes.sum() < 100_000
+        is_small = self.device.platform == "cpu" and layout.sizes.sum() < 100_000
         jit = functools.partial(jax.jit, compiler_options=quick_options() if is_small else None)
-        self._init = jit(lambda vector: sides.init(packing.split(vector)))
+        self._init = jit(lambda vector: sides.init(layout.split(vector)))
         self._advance = jit(self._update)
         self._wide_counters = dtype == "float64"
         self._signature: Any = None
@@ -199,7 +199,7 @@ class OptaxRunner:
         return rounded(vector, self.dtype).astype(jnp.dtype(self.dtype))
 
     def _join(self, leaves: Mapping[str, Any]) -> jax.Array:
-        return jnp.concatenate([jnp.ravel(leaves[name]) for name in self.packing.names])
+        return jnp.concatenate([jnp.ravel(leaves[name]) for name in self.layout.names])
 
     @_in_own_precision
     def reset(self, start: np.ndarray) -> None:
@@ -225,11 +225,11 @@ class OptaxRunner:
 
         raw = self._join(params).astype(dtype).view(jnp.uint8)
         result = jax.pure_callback(on_host, jax.ShapeDtypeStruct(raw.shape, raw.dtype), raw)
-        return self.packing.split(result.view(dtype))
+        return self.layout.split(result.view(dtype))
 
     def _update(self, vector: jax.Array, state: Any, grads: Any) -> tuple[jax.Array, Any]:
-        sides, params = self.sides, self.packing.split(vector)
-        grads = grads if sides.optax_hook else self.packing.split(grads)
+        sides, params = self.sides, self.layout.split(vector)
+        grads = grads if sides.optax_hook else self.layout.split(grads)
         extra = {**sides.update_args, **({"grad_fn": self._grad_fn} if sides.closure else {})}
         updates, state = sides.tx.update(grads, state, params, **extra)
         return self._join(optax.apply_updates(params, updates)), state
@@ -240,7 +240,7 @@ class OptaxRunner:
         self._gradient_at = gradient_at
         grads, state = self._array(gradient), self.state
         if hook := self.sides.optax_hook:
-            leaves = jax.device_put((self.packing.split(grads), self.packing.split(self.params)))
+            leaves = jax.device_put((self.layout.split(grads), self.layout.split(self.params)))
             result = hook(step, leaves[0], state, leaves[1])
             if type(result) is not tuple or len(result) != 2:
                 raise TypeError(f"optax_hook must return (grads, state), got {type(result)}")
@@ -295,31 +295,31 @@ def resized(
     sides: Sides | None = None,
 ) -> tuple[TorchRunner, OptaxRunner]:
     """Return float64 runners like these, for leaves of other shapes."""
-    packing = Packing({name: np.empty(shape) for name, shape in shapes.items()})
+    layout = FlatLayout({name: np.empty(shape) for name, shape in shapes.items()})
     return (
-        TorchRunner(sides or torch.sides, packing, "float64", torch.device),
-        OptaxRunner(sides or optax.sides, packing, "float64", optax.device),
+        TorchRunner(sides or torch.sides, layout, "float64", torch.device),
+        OptaxRunner(sides or optax.sides, layout, "float64", optax.device),
     )
 
 
 def shrunk(torch: TorchRunner, optax: OptaxRunner) -> tuple[TorchRunner, OptaxRunner]:
     """Return these runners if they are small, or else ones whose long axes are shorter."""
-    shapes = torch.packing.shapes
-    if torch.packing.sizes.sum() > _MAX_PROBE_WEIGHTS:
+    shapes = torch.layout.shapes
+    if torch.layout.sizes.sum() > _MAX_PROBE_WEIGHTS:
         sizes = sorted({size for shape in shapes.values() for size in shape})
         long = [size for size in sizes if size > 16]
         short = {size: 17 + long.index(size) if size > 16 else size for size in sizes}  # In order.
         shapes = {k: tuple(short[n] for n in s) for k, s in shapes.items()}
     if has_eight_bits(torch.optimizers, optax.state):
         shapes = too_small_to_quantize(shapes)
-    return (torch, optax) if shapes == torch.packing.shapes else resized(torch, optax, shapes)
+    return (torch, optax) if shapes == torch.layout.shapes else resized(torch, optax, shapes)
 
 
 def quantizes(sides: Sides, start: Arrays, dtype: str, device: str) -> bool:
     """Whether either side has 8-bit state for leaves that are large enough."""
-    packing = Packing(start)
-    runner = TorchRunner(sides, packing, dtype, device)
-    runner.reset(packing.flatten(start))
+    layout = FlatLayout(start)
+    runner = TorchRunner(sides, layout, dtype, device)
+    runner.reset(layout.flatten(start))
     with jax.enable_x64(dtype == "float64"):
         leaves = {
             name: jax.ShapeDtypeStruct(x.shape, jnp.dtype(dtype)) for name, x in start.items()
@@ -327,11 +327,11 @@ def quantizes(sides: Sides, start: Arrays, dtype: str, device: str) -> bool:
         return has_eight_bits(runner.optimizers, jax.eval_shape(sides.init, leaves))
 
 
-def gradient_at(gradients: Gradients, packing: Packing, step: int) -> GradientAt:
+def gradient_at(gradients: Gradients, layout: FlatLayout, step: int) -> GradientAt:
     """Fix the step of `gradients`, and make it take and return flat vectors."""
 
     def evaluate(point: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):  # A run that overflows is reported, not warned about.
-            return packing.flatten(gradients(packing.split(point.copy()), step))
+            return layout.flatten(gradients(layout.split(point.copy()), step))
 
     return evaluate

@@ -16,11 +16,8 @@ from optax_ext._paths import by_path
 from optax_ext._quantization import SMALL, UnsignedQuantized, is_quantized
 from optax_ext._repacking import unpacked
 
-from ._judge import epsilon
+from .._judge import epsilon
 
-# In place of these built-in leaves. Their blocks do not follow their rows, and the gradients of
-# the second reach the least scale that a block may have.
-LARGE_LEAVES = {"tall": (80, 64), "tiny": (128, 32)}
 _TIES = 1024  # At most one code in so many is taken for a tie.
 
 
