@@ -13,7 +13,7 @@ import numpy as np
 from parity_tests._extras import require
 from parity_tests._report import Report
 
-from ._judge import FLOAT64_TOLERANCE
+from ._errors import FLOAT64_TOLERANCE
 from ._problem import LARGE_LEAVES, LEAVES, Gradients, bowl, starting_point
 
 if TYPE_CHECKING:  # JAX loads late, so that the command can catch an interrupt meanwhile.
@@ -108,12 +108,11 @@ def compare(
     import optax
     import torch
 
-    from ._ahead._look import Outlook, look_ahead, unused_parts
+    from ._ahead import Outlook, look_ahead, untested_features
     from ._diagnose import find_causes
-    from ._lanes import run
-    from ._model_gradients import ModelProblem, own_rng, seed_torch
-    from ._stepping._devices import check_device
-    from ._stepping._runners import Sides, quantizes
+    from ._model_gradients import ModelProblem, forked_rng, seed_torch
+    from ._run import run
+    from ._stepping import Sides, check_device, quantizes
     from ._twin import twin_to_suggest
 
     if not callable(make_torch):
@@ -139,7 +138,7 @@ def compare(
     hooks, arguments = (torch_hook, optax_hook), (step_args or {}, update_args or {})
     sides = Sides(make_torch, tx, groups, named, closure, *hooks, *arguments)
 
-    with own_rng(device):
+    with forked_rng(device):
         seed_torch(seed, device)
         stream: Iterable[Gradients]
         if loss is not None and batches is not None:
@@ -149,27 +148,30 @@ def compare(
         else:
             rng = np.random.default_rng(seed)
             if leaves is None:
-                usual = {name: np.ones(shape) for name, shape in LEAVES.items()}
-                is_quantized = quantizes(sides, usual, dtype, str(device))
+                is_quantized = quantizes(sides, LEAVES, dtype, device)
                 leaves = LEAVES | LARGE_LEAVES if is_quantized else LEAVES
             start = starting_point(leaves, rng)
             stream = itertools.repeat(gradients or bowl(start, rng), count)
-        bounds, real = (tolerance, min_tolerance), model is not None
-        outcome = run(sides, start, stream, count, dtype, device, *bounds, share_gradients=real)
-        record = outcome.decisive.record
-        step, leaf = record.first_bad or (None, None)
-        twin = twin_to_suggest(outcome.main) if step else None
-        if step:
-            outlook = Outlook(findings=find_causes(outcome) if diagnose else [])
-        elif horizon or (horizon is None and diagnose):
-            allowed = min_tolerance if tolerance is None else tolerance
-            horizon = horizon and int(horizon)
-            outlook = look_ahead(outcome.exact, dtype, horizon, allowed, is_model=real)
-        else:
-            outlook = Outlook(not_reached=unused_parts(outcome.exact, dtype))
+        is_model = model is not None
+        outcome = run(
+            sides, start, stream, count, dtype, device, tolerance, min_tolerance, is_model
+        )
+        history = outcome.reported.history
+        step, leaf = history.first_bad or (None, None)
+        twin = twin_to_suggest(outcome.main.runners) if step else None
+        # What follows gives the optimizers extreme inputs on purpose, so overflow is no news.
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            if step:
+                outlook = Outlook(findings=find_causes(outcome) if diagnose else [])
+            elif horizon or (horizon is None and diagnose):
+                allowed = min_tolerance if tolerance is None else tolerance
+                horizon = horizon and int(horizon)
+                outlook = look_ahead(outcome.float64, dtype, horizon, allowed, is_model=is_model)
+            else:
+                outlook = Outlook(not_reached=untested_features(outcome.float64.runners, dtype))
 
     return Report(
-        max_error=record.max_error,
+        max_error=history.max_error,
         first_bad_step=step,
         first_bad_leaf=leaf,
         **vars(outlook),
@@ -178,16 +180,16 @@ def compare(
         floor_multiple=outcome.floor_multiple,
         steps=outcome.steps,
         dtype=dtype,
-        measured_in=record.dtype,
+        measured_in=outcome.reported.dtype,
         seed=seed,
-        device={"torch": str(device), "jax": str(outcome.main.optax.device)},
+        device={"torch": str(device), "jax": str(outcome.main.runners.optax.jax_device)},
         versions={
             "python": platform.python_version(),
             **{module.__name__: str(module.__version__) for module in (torch, jax, optax, np)},
         },
-        recorded_steps=record.steps[record.steps > 0].tolist(),
-        errors=record.by_leaf(record.errors),
-        tolerances=record.by_leaf(record.tolerances),
+        recorded_steps=history.steps[history.steps > 0].tolist(),
+        errors=history.by_leaf(history.errors),
+        tolerances=history.by_leaf(history.tolerances),
     )
 
 

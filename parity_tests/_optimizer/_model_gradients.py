@@ -19,8 +19,8 @@ def seed_torch(seed: int, device: torch.device) -> None:
         torch.get_device_module(device).set_rng_state(state, device)
 
 
-def own_rng(device: torch.device) -> Any:
-    """Return a context that puts those generators back as they were."""
+def forked_rng(device: torch.device) -> Any:
+    """Return a context that restores the generators of the CPU and of `device`."""
     if device.type == "cpu":
         return torch.random.fork_rng([])
     return torch.random.fork_rng([device], device_type=device.type)
@@ -65,7 +65,7 @@ class ModelProblem:
         with torch.no_grad():
             for name, p in self.params.items():
                 p.copy_(torch.from_numpy(params[name]))
-        with torch.enable_grad(), own_rng(self.device):
+        with torch.enable_grad(), forked_rng(self.device):
             seed_torch(seed + step, self.device)  # A second pass draws the same dropout mask.
             loss = self.loss(self.model, self._prepared(batch))
             if not torch.is_tensor(loss) or loss.numel() != 1 or not loss.requires_grad:

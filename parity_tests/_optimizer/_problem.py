@@ -18,10 +18,10 @@ LEAVES: dict[str, tuple[int, ...]] = {
     "zero": (5, 3),
     "tiny": (3, 4),
 }
-# In place of these built-in leaves. Their blocks do not follow their rows, and the gradients of
-# the second reach the least scale that a block may have.
+# These replace their namesakes if there is 8-bit state, so that some leaves are quantised. A block
+# of 256 entries then spans rows, and "tiny" reaches the least scale that torchao gives a block.
 LARGE_LEAVES = {"tall": (80, 64), "tiny": (128, 32)}
-TINY_GRADIENT = 1e-7
+_TINY_GRADIENT = 1e-7
 
 
 def starting_point(leaves: Mapping[str, Any], rng: np.random.Generator) -> Arrays:
@@ -45,18 +45,24 @@ def starting_point(leaves: Mapping[str, Any], rng: np.random.Generator) -> Array
 
 
 def axis_scales(shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
-    """Return sizes in (0, 1] that vary along every axis, so that a wrong axis shows."""
+    """Return sizes in (0, 1] that vary along every axis, so that a mix-up of axes shows."""
     scales = np.ones(shape)
     for index in np.indices(shape, sparse=True):
         scales *= 10 ** rng.uniform(-1.5 / len(shape), 0, index.shape)
     return scales
 
 
+def away_from_zero(rng: np.random.Generator, size: int) -> np.ndarray:
+    """Return numbers of either sign whose magnitudes are between 0.5 and 1.5."""
+    uniform = rng.uniform(-1, 1, size)
+    return uniform + np.copysign(0.5, uniform)
+
+
 def bowl(start: Arrays, rng: np.random.Generator) -> Gradients:
     """Return gradients that depend on the parameters, with a stand-in for minibatch noise."""
     terms = {
         name: (
-            axis_scales(value.shape, rng) * (TINY_GRADIENT if "tiny" in name else 1),
+            axis_scales(value.shape, rng) * (_TINY_GRADIENT if "tiny" in name else 1),
             rng.normal(0, 0.5, value.shape),
             rng.uniform(0.3, 3, value.shape),
             rng.uniform(0, 2 * np.pi, value.shape),
@@ -71,38 +77,3 @@ def bowl(start: Arrays, rng: np.random.Generator) -> Gradients:
         }
 
     return gradients
-
-
-class FlatLayout:
-    """Converts between named leaves and one flat vector."""
-
-    def __init__(self, leaves: Mapping[str, np.ndarray]) -> None:
-        self.shapes = {name: leaf.shape for name, leaf in leaves.items()}
-        self.names = list(leaves)
-        self.sizes = np.array([leaf.size for leaf in leaves.values()])
-        self.offsets = np.cumsum(self.sizes) - self.sizes
-        self.slices = [
-            slice(int(i), int(i + n)) for i, n in zip(self.offsets, self.sizes, strict=True)
-        ]
-
-    def flatten(self, leaves: Mapping[str, Any]) -> np.ndarray:
-        """Join the leaves into a float64 vector."""
-        for name, shape in self.shapes.items():
-            if name not in leaves or np.shape(leaves[name]) != shape:
-                raise ValueError(f"expected an array of shape {shape} for leaf {name!r}")
-        return np.concatenate([np.ravel(leaves[name]) for name in self.names], dtype=np.float64)
-
-    def split(self, vector: Any) -> dict[str, Any]:
-        """Cut a NumPy, JAX or PyTorch vector into leaves."""
-        return {
-            name: vector[part].reshape(shape)
-            for (name, shape), part in zip(self.shapes.items(), self.slices, strict=True)
-        }
-
-    def norms(self, vector: np.ndarray) -> np.ndarray:
-        """Return each leaf's Euclidean norm, even where the squares would under- or overflow."""
-        with np.errstate(all="ignore"):
-            norms = np.sqrt(np.add.reduceat(np.square(vector), self.offsets))
-            for leaf in np.flatnonzero((norms < 1e-140) | (norms > 1e140)):
-                norms[leaf] = np.hypot.reduce(vector[self.slices[leaf]], initial=0.0)
-        return norms

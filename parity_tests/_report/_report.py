@@ -7,7 +7,7 @@ import numpy as np
 
 from parity_tests._extras import require
 
-from ._results import Results, printable
+from ._results import Results, counted, printable
 from ._shown import Shown, tagged, wrapped
 
 _LEAVES_SHOWN = 8
@@ -29,7 +29,7 @@ class Report(Results, Shown):
         reached: What looking ahead tried, as phrases.
         not_reached: What this pair has, and could not be tried, each with the reason.
         floor_multiple: Below float64, the worst error as a multiple of PyTorch's own rounding
-            error, stray sign flips aside. None in float64.
+            error, not counting a few weights whose update has the other sign. None in float64.
         steps: The number of steps taken.
         dtype: The dtype that was asked for.
         measured_in: The dtype of the run that the errors come from. It is float64 in place of
@@ -76,7 +76,7 @@ class Report(Results, Shown):
         return rows
 
     def _setting(self) -> list[str]:
-        steps = f"{self.steps} step{'s' * (self.steps > 1)}"
+        steps = counted(self.steps, "step")
         devices = f"PyTorch on {self.device['torch']}, JAX on {self.device['jax']}"
         return [
             f"{steps}, {self.dtype}, seed {self.seed}, {devices}",

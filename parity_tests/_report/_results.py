@@ -54,7 +54,7 @@ class Kind(enum.StrEnum):
     UNKNOWN = "Unknown"
 
     def found(self, evidence: str, **place: Any) -> list["Finding"]:
-        """Return one finding of this kind, in a list, as every test of a cause does."""
+        """Return a list of one finding. A test for a cause returns that, or an empty list."""
         return [Finding(self, evidence, **place)]
 
 
@@ -135,15 +135,21 @@ class Results:
 
     def _headline(self) -> str:
         if self.ok:
-            count = len(self.findings)
-            but = f", but with {count} finding{'s' * (count > 1)} beyond them" * (count > 0)
-            return f"MATCH over {self.steps} {self.dtype} step{'s' * (self.steps > 1)}{but}"
+            match = f"MATCH over {counted(self.steps, f'{self.dtype} step')}"
+            if self.findings:
+                return f"{match}, but with {counted(len(self.findings), 'finding')} beyond them"
+            return match
         return f"MISMATCH from step {self.first_bad_step}, in leaf {self.first_bad_leaf!r}"
 
     def _worst_leaves(self) -> list[str]:
         """Return the leaves by falling error, after the first bad one."""
         worst = {leaf: np.nan_to_num(np.max(e), nan=np.inf) for leaf, e in self.errors.items()}
         return sorted(worst, key=lambda leaf: (leaf != self.first_bad_leaf, -worst[leaf]))
+
+
+def counted(count: int, noun: str) -> str:
+    """Return "1 step" or "2 steps"."""
+    return f"{count} {noun}s" if count > 1 else f"{count} {noun}"
 
 
 def printable(text: str) -> str:

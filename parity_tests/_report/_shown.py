@@ -18,7 +18,7 @@ def write_json(data: Any, path: str | os.PathLike[str]) -> None:
 
 
 def wrapped(text: str, marker: str) -> list[str]:
-    """Return the lines of a paragraph that hangs from a marker."""
+    """Return the lines of a list item that begins with `marker`."""
     return textwrap.wrap(
         printable(text), 78, initial_indent=marker, subsequent_indent=" " * len(marker),
         break_on_hyphens=False, break_long_words=False,

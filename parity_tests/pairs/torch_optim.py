@@ -213,7 +213,7 @@ _DECOUPLED: dict[str, Any] = dict(_ADAM, weight_decay=0.1, decoupled_weight_deca
 _CYCLED = (_ascent(cycle=True), _float32_state(), packed())
 _TRIANGLES: dict[str, dict[str, Any]] = {
     "defaults": {},
-    "halving, lopsided": dict(step_size_up=7, step_size_down=12, mode="triangular2"),
+    "halving, asymmetric": dict(step_size_up=7, step_size_down=12, mode="triangular2"),
     "shrinking, in half steps": dict(step_size_up=7.5, mode="exp_range", gamma=0.99),
     "a scale of one's own": dict(
         step_size_up=10, scale_fn=lambda t: 1 / (1 + t / 50), scale_mode="iterations"

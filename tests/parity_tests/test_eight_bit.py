@@ -10,7 +10,7 @@ import torch
 import optax_ext
 from optax_ext import torch_optim
 from parity_tests import compare
-from parity_tests._optimizer import _lanes
+from parity_tests._optimizer._stepping import _eight_bit
 
 torchao_optim = pytest.importorskip("torchao.optim")
 AdamW8bit = torchao_optim.AdamW8bit
@@ -46,7 +46,7 @@ def test_torchaos_stochastic_rounding_is_looked_for_on_the_other_side(both):
 def test_the_runs_would_part_if_ties_were_not_settled(monkeypatch):
     check = functools.partial(compare, AdamW8bit, adamw_8bit(), diagnose=False, steps=100)
     assert check(leaves={"wide": (256, 256)}).ok
-    monkeypatch.setattr(_lanes, "settle_ties", lambda *_: None)
+    monkeypatch.setattr(_eight_bit, "settle_ties", lambda *_: None)
     assert not check(leaves={"wide": (256, 256)}).ok
 
 

@@ -15,8 +15,9 @@ from torch.optim.lr_scheduler import LambdaLR
 import optax_ext
 from optax_ext import torch_optim
 from parity_tests import compare
-from parity_tests._optimizer import FlatLayout, OptaxRunner, Sides, TorchRunner
+from parity_tests._optimizer import Sides
 from parity_tests._optimizer._diagnose._probes import Probes
+from parity_tests._optimizer._stepping import Runners
 from parity_tests._report import Kind
 from parity_tests.suite.older_versions import MULTI_STEPS_TAKES_A_DTYPE
 from tests.parity_tests.faults import ADAM, CORRECT, FAULTS, Row, clip, labels, scheduled
@@ -199,6 +200,26 @@ def test_probe_that_raises_leaves_the_verdict():
     assert report.hints == ["Unknown: a probe could not run (OverflowError: huge)."]
 
 
+def test_a_bug_in_the_diagnosis_is_not_hidden(monkeypatch):
+    monkeypatch.setattr(Probes, "are_parallel", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        compare(sgd, optax.sgd(0.2), steps=2, leaves={"w": (2,)})
+
+
+def test_a_pair_that_rounds_and_stands_still_at_zero_weights_is_probed():
+    class Multiplicative(optim.SGD):
+        def step(self):
+            (p,) = self.param_groups[0]["params"]
+            p.data -= (0.1 * p.grad * p.data).bfloat16()
+
+    def faster_near_zero(grads, params):
+        g, p = grads["w"], params["w"]
+        return {"w": (-0.1 * g * p * (1 + (abs(p) < 0.2))).astype("bfloat16").astype(float)}
+
+    report = compare(Multiplicative, optax.stateless(faster_near_zero), steps=2, leaves={"w": (8,)})
+    assert report.hints[0].startswith("Unknown: no known cause fits the probes.")
+
+
 def test_a_finding_has_a_kind_and_a_place():
     def finding(name):
         (found,) = FAULTS[name].compare(steps=24, leaves=FEW).findings
@@ -210,12 +231,11 @@ def test_a_finding_has_a_kind_and_a_place():
     assert mask.kind == "Weight decay"
 
 
-@pytest.mark.parametrize("probe", [{"gradient": "randon"}, {"gradient": "zero", "point": "hold"}])
+@pytest.mark.parametrize("probe", [{"gradient": "randon"}, {"gradient": "zero", "at": "hold"}])
 def test_a_mistyped_probe_is_an_error(probe):
-    sides, layout = Sides(sgd, ADAM), FlatLayout({"w": np.ones(2)})
-    runners = [kind(sides, layout, "float64") for kind in (TorchRunner, OptaxRunner)]
+    runners = Runners.create(Sides(sgd, ADAM), {"w": (2,)}, "float64", "cpu")
+    runners.reset(np.ones(2))
     for runner in runners:
-        runner.reset(np.ones(2))
-        runner.step(0, np.ones(2), None)
+        runner.step(1, np.ones(2), None)
     with pytest.raises(KeyError, match=r"randon|hold"):
-        Probes(*runners, 1, 1)(**probe)
+        Probes(runners, 1, 1)(**probe)

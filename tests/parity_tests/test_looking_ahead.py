@@ -13,6 +13,7 @@ import optax_ext
 import torch_ref
 from optax_ext import torch_optim
 from parity_tests import assert_parity, compare
+from parity_tests._optimizer._stepping import Skipper
 from parity_tests.pairs import load_pairs
 from tests.parity_tests.faults import ADAM, CORRECT, scheduled, sgd
 
@@ -133,6 +134,24 @@ def test_a_trial_that_cannot_run_is_stated():
     report = short(sgd, optax.chain(tied, SGD), horizon=5)
     assert found(report) == []
     assert [part.partition(" (")[0] for part in report.not_reached] == ["larger leaves"]
+
+
+def test_a_bug_in_looking_ahead_is_not_hidden(monkeypatch):
+    monkeypatch.setattr(Skipper, "sample", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        short(sgd, SGD)
+
+
+@pytest.mark.parametrize("betas", [0.9, ()])
+def test_betas_that_are_no_pair_do_not_stop_the_search(betas):
+    make_torch = scheduled(lambda params: sgd([{"params": params, "betas": betas}]), StepLR, 30)
+    assert found(short(make_torch, SGD, horizon=50)) == [("Schedule", 31)]
+
+
+def test_a_counter_that_cannot_hold_the_horizon_is_not_skipped():
+    counter = optax.GradientTransformation(lambda _: jnp.int8(0), lambda g, n, _: (g, n + 1))
+    report = short(sgd, optax.chain(counter, SGD), horizon=200)
+    assert (found(report), report.horizon, report.not_reached) == ([], 200, [])
 
 
 @pytest.mark.slow

@@ -1,6 +1,10 @@
-"""Name the cause of a mismatch, from how each side responds to small probes."""
+"""Name the cause of a mismatch, from how each side responds to probes.
+
+`_causes` has the order in which causes are tried. A function that tests for one returns a list of
+findings, which is empty if the cause does not fit.
+"""
+# ruff: noqa: F401
 
 from ._causes import find_causes, find_clipping
-from ._quantization import storage as find_storage
-
-__all__ = ["find_causes", "find_clipping", "find_storage"]
+from ._quantization import find_eight_bit_storage
+from ._small_steps import HALF_DTYPES, find_lost_steps

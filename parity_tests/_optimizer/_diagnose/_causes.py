@@ -1,18 +1,15 @@
-"""The order in which explanations are tried, and the answer when none holds."""
-
-import warnings
+"""The order in which causes are tried, and the answer when none fits."""
 
 import numpy as np
 
 from parity_tests._report import Finding, Kind
 
-from .._lanes import Lane, Outcome
-from .._stepping._eight_bit import has_eight_bits
-from .._stepping._runners import OptaxRunner, TorchRunner
+from .._run import Outcome
+from .._stepping import SIDES, OptimizerError, Runners
 from . import _confirm, _decay, _direction, _quantization, _rate, _size
-from ._probes import EXACT, LARGE, MAX_STEPS, SMALL, Probes
+from ._probes import EXACT, HUGE, MAX_STEPS, TINY, Probes
 
-_SCALES = (SMALL, 1.0, LARGE)
+_SCALES = (TINY, 1.0, HUGE)
 
 
 def _unexplained(probes: Probes) -> list[Finding]:
@@ -25,30 +22,45 @@ def _unexplained(probes: Probes) -> list[Finding]:
     return Kind.UNKNOWN.found(
         f"the sides differ even with the weights held at zero{where}, and no known "
         "cause fits that.",
-        leaves=probes.only(differs),
+        leaves=probes.layout.confined_to(differs),
     )
 
 
-def _in_the_gradient_path(probes: Probes) -> list[Finding]:
-    """Explain a difference that shows with the weights held at zero."""
+def _at_zero_weights(probes: Probes) -> list[Finding]:
+    """Explain a difference that shows even at zero weights, by what it is on huge gradients."""
     if found := _decay.order(probes) or _size.clipping(probes):
         return found
-    large = probes("random", LARGE)
-    if not probes.are_parallel(large):
-        found = _direction.layout(probes) or _rate.leaf_factors(probes)
-        found = found or _direction.history(probes) or _unexplained(probes)
-        return found + _size.eps(probes, same_direction=False, same_length=False)
-    if probes.agree(*large):
-        return _size.eps(probes, same_direction=True, same_length=True) or _unexplained(probes)
+    huge = probes("random", HUGE)
+    if not probes.are_parallel(huge):
+        found = _direction.layout(probes) or _rate.per_leaf(probes)
+        found = found or _direction.moments(probes) or _unexplained(probes)
+        return found + _size.eps(probes, compare_sizes=False, huge_agree=False)
+    if probes.agree(*huge):
+        return _size.eps(probes, compare_sizes=True, huge_agree=True) or _unexplained(probes)
     found = _rate.common_factor(probes) or _unexplained(probes)
-    # Bias correction changes the size that eps has in effect, with no further mistake.
-    is_plain = all(each.kind in (Kind.RATE, Kind.SIGN, Kind.SCHEDULE_OFFSET) for each in found)
-    return found + _size.eps(probes, same_direction=is_plain, same_length=False)
+    # Another bias correction changes the size that eps has in effect, with no further mistake.
+    only_rate = all(each.kind in (Kind.RATE, Kind.SIGN, Kind.SCHEDULE_OFFSET) for each in found)
+    return found + _size.eps(probes, compare_sizes=only_rate, huge_agree=False)
+
+
+def _own_copy_of_weights(probes: Probes) -> list[Finding]:
+    """Test whether just one side jumps back when its weights are overwritten."""
+    back = probes.weights("random", 0) - probes.weights("random", 1)
+    torch, optax = (
+        np.linalg.norm(updates[1] - back) < 0.1 * np.linalg.norm(back)
+        for updates in probes("zero", at="random")
+    )
+    if torch == optax:
+        return []
+    return Kind.UNKNOWN.found(
+        "one side keeps its own copy of the weights, which defeats the probes. "
+        "Compare again without master weights."
+    )
 
 
 def _closure(probes: Probes) -> list[Finding]:
-    torch, optax = probes.trace("random", 1.0, "held").closure_offsets
-    if probes.agree(torch, optax, held=True):
+    torch, optax = probes.record("random", 1.0, "fixed").closure_offsets
+    if probes.agree(torch, optax, at_zero=False):
         return []
     return Kind.CLOSURE.found(
         "the sides take the second gradient at different points, "
@@ -57,52 +69,53 @@ def _closure(probes: Probes) -> list[Finding]:
     )
 
 
-def _coarse_state(probes: Probes, max_error: float) -> list[Finding]:
-    """Test whether the typical weight of every leaf differs by no more than coarse state does."""
+def _coarser_side(probes: Probes, max_error: float) -> list[Finding]:
+    """Test whether one side's coarser dtype explains 90% of every leaf, on every probe."""
+    torch_dtype, optax_dtype = probes.precisions
     # An error far beyond the rounding has a cause that the probes may not see.
-    if probes.stored[0] == probes.stored[1] or not max_error <= 1000 * probes.tolerance:
+    if torch_dtype == optax_dtype or not max_error <= 1000 * probes.tolerance:
         return []
-    others = probes("random", point="held"), probes("swelling")
+    others = probes("random", at="fixed"), probes("growing")
     for both in (*(probes("random", scale) for scale in _SCALES), *others):
-        moves = np.any(both, axis=(0, 2))  # The steps that only accumulate would hide the rest.
-        torch, optax = (steps[moves] if moves.any() else steps for steps in both)
+        moves = np.any(both, axis=(0, 2))  # Steps that only accumulate would dilute the quantile.
+        torch, optax = (updates[moves] if moves.any() else updates for updates in both)
         for part in probes.layout.slices:
-            gap, size = np.abs(torch - optax)[:, part], np.abs(torch[:, part])
-            if np.quantile(gap, 0.9) > probes.tolerance * np.quantile(size, 0.9):
+            difference, size = np.abs(torch - optax)[:, part], np.abs(torch[:, part])
+            if np.quantile(difference, 0.9) > probes.tolerance * np.quantile(size, 0.9):
                 return []
     return Kind.ROUNDING.found(
-        f"PyTorch keeps its state or its arithmetic in {probes.stored[0]} and Optax in "
-        f"{probes.stored[1]}, and on every probe they differ by no more than that explains."
+        f"PyTorch keeps its state or its arithmetic in {torch_dtype} and Optax in "
+        f"{optax_dtype}, and on every probe they differ by no more than that explains."
     )
 
 
-def _probe(probes: Probes, max_error: float) -> list[Finding]:
-    if not probes.can_hold_weights():
-        return Kind.UNKNOWN.found(
-            "one side keeps its own copy of the weights, which defeats the probes. "
-            "Compare again without master weights."
-        )
-    if found := _rate.accumulation(probes):
+def _formula_causes(probes: Probes, max_error: float) -> list[Finding]:
+    """Try every cause that probes can show. `max_error` is that of the real run."""
+    if found := _own_copy_of_weights(probes) or _rate.accumulation(probes):
         return found
-    both_round = probes.stored[0] == probes.stored[1] != "float64"
-    gap = float(np.max([probes.gap(*probes("random", scale)) for scale in _SCALES]))
-    found = _closure(probes) + _decay.decay(probes, rest_agrees=gap <= probes.tolerance)
-    if not gap <= EXACT:
-        rounding = [] if found else _coarse_state(probes, max_error)
-        found = (rounding or _in_the_gradient_path(probes)) + found
+    torch_dtype, optax_dtype = probes.precisions
+    both_round = torch_dtype == optax_dtype != "float64"
+    gap_at_zero = float(np.max([probes.gap(*probes("random", scale)) for scale in _SCALES]))
+    agree_at_zero = gap_at_zero <= probes.tolerance
+    found = _closure(probes) + _decay.decay(probes, agree_at_zero=agree_at_zero)
+    if not gap_at_zero <= EXACT:
+        rounding = [] if found else _coarser_side(probes, max_error)
+        found = (rounding or _at_zero_weights(probes)) + found
     if not found and both_round:
-        found = _rate.fine_factor(probes)
-    if not found and gap <= probes.tolerance:
+        found = _rate.factor_below_rounding(probes)
+    if not found and agree_at_zero:
         found = _direction.running_maximum(probes)
     if found:
         return sorted(found, key=lambda each: each.kind is Kind.UNKNOWN)
-    free_gap, gap = gap, max(gap, probes.gap(*probes("random", point="held"), held=True))
-    is_small = max_error <= max(EXACT, min(100 * gap, 4 * probes.tolerance))
-    if gap <= probes.tolerance and is_small and not both_round:  # The judge allowed for that.
+
+    gap = max(gap_at_zero, probes.gap(*probes("random", at="fixed"), at_zero=False))
+    explains_the_run = max_error <= max(EXACT, min(100 * gap, 4 * probes.tolerance))
+    # If both sides round, the run's tolerance has already allowed for that.
+    if gap <= probes.tolerance and explains_the_run and not both_round:
         if gap <= EXACT:
             cause = "The tolerance is tighter than float64 allows."
-        elif probes.stored != ("float64", "float64"):
-            cause = f"PyTorch rounds to {probes.stored[0]}, and Optax to {probes.stored[1]}."
+        elif torch_dtype != optax_dtype:
+            cause = f"PyTorch rounds to {torch_dtype}, and Optax to {optax_dtype}."
         else:
             cause = (
                 "One side probably holds a scalar in float32: JAX arrays made before x64 is on "
@@ -111,64 +124,65 @@ def _probe(probes: Probes, max_error: float) -> list[Finding]:
         return Kind.ROUNDING.found(
             f"the sides agree to {max(gap, 1e-16):.0e} on every probe. {cause}"
         )
+    seen = ""
     if gap <= probes.tolerance:
         seen = (
             " The sides agree while the weights are held still, so look at what follows their "
             "path, or at how a small difference grows."
         )
-    elif free_gap <= probes.tolerance:
+    elif agree_at_zero:
         seen = " The sides agree while the weights are zero, so look at how the weights are used."
-    else:
-        seen = ""
     return Kind.UNKNOWN.found(f"no known cause fits the probes.{seen}")
 
 
-def _with_eight_bits(lane: Lane, probes: Probes) -> list[Finding]:
-    """The probes are too small to be quantised, so they show the formulas alone."""
-    stored = _quantization.storage(lane.torch, lane.optax)
-    formulas_agree = all(probes.agree(*probes("random", scale)) for scale in _SCALES)
-    formulas_agree &= probes.agree(*probes("random", point="held"), held=True)
-    if formulas_agree and (found := stored or _quantization.codes(lane.torch, lane.optax)):
-        return found
-    return stored + _confirm.confirmed(probes, _probe(probes, lane.record.max_error))
+def _float64_causes(outcome: Outcome, first_bad_step: int) -> list[Finding]:
+    runners, found = outcome.float64.runners, []
+    probes = Probes(runners, first_bad_step, outcome.steps)
+    if runners.has_eight_bits():
+        # The probes' leaves are too small to be quantised, so they show the formulas alone.
+        found = _quantization.find_eight_bit_storage(runners)
+        formulas_agree = all(probes.agree(*probes("random", scale)) for scale in _SCALES)
+        formulas_agree &= probes.agree(*probes("random", at="fixed"), at_zero=False)
+        if formulas_agree and (found := found or _quantization.other_codes(runners)):
+            return found
+    max_error = outcome.float64.history.max_error
+    return found + _confirm.confirmed(probes, _formula_causes(probes, max_error))
 
 
-def find_clipping(torch: TorchRunner, optax: OptaxRunner) -> Finding | None:
-    """Return clipping as the cause of a difference on huge gradients, if it is."""
-    return next(iter(_size.clipping(Probes(torch, optax, 1, 1))), None)
+def _precision_causes(outcome: Outcome) -> list[Finding]:
+    """Explain a mismatch that the float64 run does not have."""
+    evidence = (
+        f"in float64 the sides agree to {outcome.float64.history.max_error:.0e}, so the formulas "
+        f"match and the difference comes from the precision or range of {outcome.main.dtype}."
+    )
+    torch, optax = outcome.main.runners.state_dtypes()
+    if torch != optax:
+        evidence += f" PyTorch stores its state in {torch} and Optax in {optax}."
+    return Kind.ROUNDING.found(evidence)
+
+
+def find_clipping(runners: Runners) -> list[Finding]:
+    """Test whether clipping explains a difference on huge gradients."""
+    return _size.clipping(Probes(runners, first_bad_step=1, run_length=1))
 
 
 def find_causes(outcome: Outcome) -> list[Finding]:
     """Return one finding for each cause that the evidence supports, or else one that says so."""
-    lane, exact, found = outcome.decisive, outcome.exact, []
-    if broken := lane.broken_sides():
+    weights, found = zip(SIDES, outcome.reported.weights, strict=True), []
+    if broken := [side for side, values in weights if not np.isfinite(values).all()]:
         evidence = f"step {outcome.steps} left NaN or infinity in {' and '.join(broken)}."
         found = Kind.NOT_FINITE.found(evidence, step=outcome.steps)
-    if exact.record.first_bad is None:
-        agreement = f"in float64 the sides agree to {exact.record.max_error:.0e}"
-        stored = lane.torch.state_dtype(), lane.optax.state_dtype()
-        return found + Kind.ROUNDING.found(
-            f"{agreement}, so the formulas match and the difference comes from the "
-            f"precision or range of {lane.record.dtype}."
-            + f" PyTorch stores its state in {stored[0]} and Optax in {stored[1]}."
-            * (stored[0] != stored[1])
-        )
-    step = exact.record.first_bad[0]
+    if outcome.float64.history.first_bad is None:
+        return found + _precision_causes(outcome)
+    step, _ = outcome.float64.history.first_bad
     if broken and step == outcome.steps:
         return found
-    if idle := exact.idle_sides():
+    if idle := outcome.float64.idle_sides():
         who = "neither side changed any" if len(idle) == 2 else f"{idle[0]} changed no"
         return found + Kind.NO_MOVEMENT.found(f"{who} weight in {outcome.steps} steps.")
     if step > MAX_STEPS:
         return found + Kind.UNKNOWN.found(f"the probes do not go beyond step {MAX_STEPS}.")
-    # Probes are extreme on purpose. Whatever they do to an optimizer, the verdict stands.
-    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-        try:
-            probes = Probes(exact.torch, exact.optax, step, outcome.steps)
-            if has_eight_bits(exact.torch.optimizers, exact.optax.state):
-                return found + _with_eight_bits(exact, probes)
-            return found + _confirm.confirmed(probes, _probe(probes, exact.record.max_error))
-        except Exception as error:
-            return found + Kind.UNKNOWN.found(
-                f"a probe could not run ({type(error).__name__}: {error})."
-            )
+    try:
+        return found + _float64_causes(outcome, step)
+    except OptimizerError as error:
+        return found + Kind.UNKNOWN.found(f"a probe could not run ({error}).")

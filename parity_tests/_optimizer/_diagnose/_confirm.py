@@ -1,35 +1,32 @@
-"""Withdraw a cause that fits the probes, and would not account for a real run.
+"""Withdraw a cause that fits the probes, but would not account for a real run.
 
-The probes hold the weights still and stop early. There a longer warm-up, or another start of a
-step size that adapts, looks like another rate, and a slow decay looks like rounding.
+Probes fix the weights and stop early. To them a longer warm-up, or another start of an adaptive
+step size, looks like another learning rate, and a slow decay of the rate looks like rounding.
 """
 
 import numpy as np
 
 from parity_tests._report import Finding, Kind
 
-from .._ahead._scan import Scan
-from .._ahead._trial import Trial
-from ._probes import LARGE, Probes
+from .._flat import Both
+from .._stepping import Skipper, StepCheck
+from ._probes import HUGE, Probes
 
 
-def _follows_the_weights(probes: Probes) -> list[Finding]:
-    """Test whether the factor between the steps is another where the weights are not zero."""
+def _depends_on_weights(probes: Probes) -> list[Finding]:
+    """Test whether the factor changes when the weights are not zero."""
 
-    def factors(torch: np.ndarray, optax: np.ndarray) -> np.ndarray:
-        return probes.per_leaf((torch * optax).sum(0)) / probes.per_leaf((torch * torch).sum(0))
+    def changes(at_zero: Both, elsewhere: Both) -> bool:
+        before, after = probes.leaf_factors(*at_zero), probes.leaf_factors(*elsewhere)
+        excess = np.abs(before - 1)
+        return bool((np.abs(after - before) > 0.3 * excess)[excess > 1e-6].any())
 
-    def changes(still: np.ndarray, other: np.ndarray) -> bool:
-        differs = np.abs(still - 1) > 1e-6
-        return bool((np.abs(other - still) > 0.3 * np.abs(still - 1))[differs].any())
-
-    if changes(factors(*probes("random", LARGE)), factors(*probes.odd_and_even(LARGE)[0])):
+    if changes(probes("random", HUGE), probes.odd_and_even(HUGE)[0]):  # The odd part has no decay.
         return Kind.WEIGHT_SIZE.found(
             "the steps differ by one factor when the weights are zero, and by another when they "
             "are not. Look for a trust ratio or a norm of the weights, and its lower bound."
         )
-    still, moving = (probes("steady", LARGE, point) for point in ("zero", "path"))
-    if changes(factors(*still), factors(*moving)):
+    if changes(probes("constant", HUGE), probes("constant", HUGE, "trajectory")):
         return Kind.UNKNOWN.found(
             "the steps differ by a factor that does not last once the weights move. Look at a "
             "step size that adapts to their path, and at where it starts, such as Prodigy's d0."
@@ -38,20 +35,18 @@ def _follows_the_weights(probes: Probes) -> list[Finding]:
 
 
 def _changes_later(probes: Probes) -> list[Finding]:
-    """Test whether the factor between the steps is another at some step after the run."""
-    scan = Scan(Trial(*probes.runners, probes.tolerance, at_zero=True), None)
-    if not scan.can_skip:
+    """Test whether the factor changes at some step after the end of the run."""
+    skipper = Skipper(StepCheck(probes.runners, probes.tolerance, at_zero=True), horizon=None)
+    if not skipper.can_skip:
         return []
-    end = scan.cosine_end() or scan.end
-    visits = scan.visit([step for step in scan.spread(50) if step <= end], lambda _: LARGE)
-    if not (later := [visit for visit in visits if visit.is_long]):
+    end = skipper.cosine_end() or skipper.end
+    results = skipper.take([step for step in skipper.sample(50) if step <= end], lambda _: HUGE)
+    if not (later := [result for result in results if result.is_long]):
         return []
     first = later.pop(0)
-    least = max(1e-3, 2 * probes.tolerance)
-    changed = [
-        visit for visit in later if abs(visit.factor - first.factor) > least * abs(first.factor)
-    ]
-    # A change within the run, where the probes saw none, comes from the skipping itself.
+    least = max(1e-3, 2 * probes.tolerance) * abs(first.factor)
+    changed = [result for result in later if abs(result.factor - first.factor) > least]
+    # A change at a step where the probes saw none comes from the skipping itself.
     if not changed or changed[0].step <= probes.count or not changed[0].is_parallel:
         return []
     shown = changed[min(3, len(changed) - 1)]
@@ -61,9 +56,9 @@ def _changes_later(probes: Probes) -> list[Finding]:
     )
 
 
-def _is_biased(probes: Probes) -> list[Finding]:
-    """Test whether the first step, which no stored value has rounded, differs in length."""
-    torch, optax = probes("random", LARGE)
+def _first_update_differs(probes: Probes) -> list[Finding]:
+    """Test whether the first update differs in length. No rounded state has gone into it yet."""
+    torch, optax = probes("random", HUGE)
     first = np.argmax(torch.any(1))
     factor = torch[first] @ optax[first] / (torch[first] @ torch[first])
     if not abs(factor - 1) > probes.tolerance / 10 > 1e-6:
@@ -75,13 +70,13 @@ def _is_biased(probes: Probes) -> list[Finding]:
 
 
 def confirmed(probes: Probes, found: list[Finding]) -> list[Finding]:
-    """Return the findings, with what accounts for the difference in place of any that does not."""
-    kinds = {finding.kind for finding in found if not finding.leaves}
-    better = _follows_the_weights(probes) if Kind.RATE in {each.kind for each in found} else []
-    if not better and Kind.ROUNDING in kinds:
-        better = _is_biased(probes)
-    is_plain = not kinds & {Kind.BIAS_CORRECTION, Kind.EPS}
-    if not better and kinds & {Kind.RATE, Kind.ROUNDING} and is_plain:
+    """Return the findings, with a better one in place of "Learning rate" or "Rounding" if any."""
+    in_all_leaves = {finding.kind for finding in found if not finding.leaves}
+    better = _depends_on_weights(probes) if Kind.RATE in {each.kind for each in found} else []
+    if not better and Kind.ROUNDING in in_all_leaves:
+        better = _first_update_differs(probes)
+    changes_anyway = in_all_leaves & {Kind.BIAS_CORRECTION, Kind.EPS}
+    if not better and in_all_leaves & {Kind.RATE, Kind.ROUNDING} and not changes_anyway:
         better = _changes_later(probes)
     if not better:
         return found

@@ -1,4 +1,4 @@
-"""Causes that show only when the weights are not zero."""
+"""Causes that lie in the weight decay, or in another use of the weights."""
 
 import enum
 
@@ -6,50 +6,49 @@ import numpy as np
 
 from parity_tests._report import Finding, Kind
 
-from ._probes import EXACT, LARGE, Probes
+from .._stepping import SIDES
+from ._probes import EXACT, HUGE, Probes
 
-_SIDES = ("PyTorch", "Optax")
 _Form = enum.Enum("_Form", "NONE COUPLED DECOUPLED")
 
 
-def _is_multiple(probes: Probes, base: np.ndarray, steps: np.ndarray, within: float) -> bool:
-    nearest = probes.spread(probes.multiples(base, steps)) * base
-    return probes.gap(nearest, steps, held=True) <= within
+def _is_multiple(probes: Probes, base: np.ndarray, updates: np.ndarray, within: float) -> bool:
+    nearest = probes.layout.broadcast(probes.factors(base, updates)) * base
+    return probes.gap(nearest, updates, at_zero=False) <= within
 
 
-def _pull(probes: Probes, side: int) -> np.ndarray:
-    """Return the part of a side's steps that comes from the weights alone."""
-    pull = probes("zero", point="held")[side]
-    # An update that is a difference of weights, as in schedule-free methods, leaves their rounding.
-    pull = pull * (np.abs(pull).max() > 1e-15)
-    if not pull.any():  # Some optimizers skip a step whose gradient is zero.
-        extra = probes("random", point="held")[side] - probes("random")[side]
-        if np.abs(extra).max() > 1e-15 and _is_multiple(probes, probes.weights, extra, 1e-3):
+def _decay_term(probes: Probes, side: int) -> np.ndarray:
+    """Return the part of a side's updates that comes from the weights alone."""
+    term = probes("zero", at="fixed")[side]
+    if np.abs(term).max() <= 1e-15:  # Schedule-free methods recompute the weights, which rounds.
+        term = np.zeros_like(term)
+    if not term.any():  # Some optimizers skip a step whose gradient is zero.
+        extra = probes("random", at="fixed")[side] - probes("random")[side]
+        if np.abs(extra).max() > 1e-15 and _is_multiple(probes, probes.fixed_weights, extra, 1e-3):
             return extra
-    return pull
+    return term
 
 
-def _form(probes: Probes, side: int, pull: np.ndarray) -> _Form | None:
-    """Return None if the pull has none of the known forms."""
-    if not pull.any():
+def _form(probes: Probes, side: int, term: np.ndarray) -> _Form | None:
+    """Decoupled decay is a multiple of the weights, and coupled decay acts as a gradient would."""
+    if not term.any():
         return _Form.NONE
-    points = np.array([probes.point("moving", step) for step in probes.kept])
-    if _is_multiple(probes, probes.weights, pull, 1e-3) and _is_multiple(
-        probes, points, probes("zero", point="moving")[side], 1e-3
+    weights = np.array([probes.weights("random", step) for step in probes.kept])
+    if _is_multiple(probes, probes.fixed_weights, term, 1e-3) and _is_multiple(
+        probes, weights, probes("zero", at="random")[side], 1e-3
     ):
         return _Form.DECOUPLED
-    return (
-        _Form.COUPLED if _is_multiple(probes, probes("weights", 0.01)[side], pull, 0.05) else None
-    )
+    as_gradient = probes("weights", 0.01)[side]
+    return _Form.COUPLED if _is_multiple(probes, as_gradient, term, 0.05) else None
 
 
 def order(probes: Probes) -> list[Finding]:
-    """Test whether one side's decay also shrinks the step that it has just taken."""
-    pulls, free = [_pull(probes, side) for side in (0, 1)], probes("random")
-    if not probes.agree(*pulls, held=True):
+    """Test whether one side's decay also shrinks the update that it has just made."""
+    decays, undecayed = [_decay_term(probes, side) for side in (0, 1)], probes("random")
+    if not probes.agree(*decays, at_zero=False):
         return []
-    shrink = probes.spread(probes.multiples(probes.weights, pulls[0]))
-    for side, own, other in zip(_SIDES, free, free[::-1], strict=True):
+    shrink = probes.layout.broadcast(probes.factors(probes.fixed_weights, decays[0]))
+    for side, own, other in zip(SIDES, undecayed, undecayed[::-1], strict=True):
         if np.abs(shrink).max() > 1e-14 and probes.gap(shrink * other, own - other) < 1e-3:
             return Kind.DECAY_ORDER.found(
                 f"{side} applies the weight decay after the step, to the new weights, "
@@ -58,14 +57,14 @@ def order(probes: Probes) -> list[Finding]:
     return []
 
 
-def _amount(probes: Probes, pulls: list[np.ndarray], factors: np.ndarray | None) -> list[Finding]:
-    """Compare two decoupled decays. `factors` are Optax's steps over PyTorch's, per leaf."""
-    torch, optax = (-probes.multiples(probes.weights, pull) for pull in pulls)
-    differs = probes.leaf_gaps(*pulls, held=True) > probes.tolerance
-    if factors is not None:  # A different rate takes the decay along.
+def _amount(probes: Probes, decays: list[np.ndarray], factors: np.ndarray | None) -> list[Finding]:
+    """Compare two decoupled decays. `factors` are those of the rest of the update, if known."""
+    torch, optax = (-probes.factors(probes.fixed_weights, term) for term in decays)
+    differs = probes.leaf_gaps(*decays, at_zero=False) > probes.tolerance
+    if factors is not None:  # Another learning rate scales the decay too, with no further fault.
         known = np.isfinite(factors)
-        scaled = probes.spread(np.where(known, factors, 0)) * pulls[0]
-        gaps = probes.leaf_gaps(scaled, pulls[1] * probes.spread(known), held=True)
+        scaled = probes.layout.broadcast(np.where(known, factors, 0)) * decays[0]
+        gaps = probes.leaf_gaps(scaled, decays[1] * probes.layout.broadcast(known), at_zero=False)
         differs &= gaps > 10 * probes.tolerance
     else:
         differs &= ~_may_be_the_rate(probes, torch, optax)
@@ -73,10 +72,10 @@ def _amount(probes: Probes, pulls: list[np.ndarray], factors: np.ndarray | None)
         return []
     leaf = np.argmax(differs)
     step = np.argmax(np.abs(torch[:, leaf]) + np.abs(optax[:, leaf]))
-    ours, theirs = torch[step, leaf] + 0.0, optax[step, leaf] + 0.0
-    slack = probes.weight_rounding * max(abs(ours), abs(theirs))
-    is_steady = np.allclose(torch[:, leaf] * theirs, optax[:, leaf] * ours, 1e-3, slack)
-    if not is_steady:
+    in_torch, in_optax = torch[step, leaf] + 0.0, optax[step, leaf] + 0.0  # No "-0".
+    slack = probes.weight_rounding * max(abs(in_torch), abs(in_optax))
+    is_proportional = np.allclose(torch[:, leaf] * in_optax, optax[:, leaf] * in_torch, 1e-3, slack)
+    if not is_proportional:
         if factors is None:
             return []
         return Kind.WEIGHT_DECAY.found(
@@ -85,20 +84,20 @@ def _amount(probes: Probes, pulls: list[np.ndarray], factors: np.ndarray | None)
         )
     hint = (
         f"with zero gradients, step {probes.kept[step] + 1} shrinks a weight by "
-        f"{ours:.4g} of itself in PyTorch and by {theirs:.4g} in Optax."
+        f"{in_torch:.4g} of itself in PyTorch and by {in_optax:.4g} in Optax."
     )
-    rate = probes.trace("zero", 1.0, "held").rates[probes.kept[step]]
-    # Where the optimizer scales its own rate, this quotient is no number that the user knows.
-    if np.isclose(ours / rate, [0, *probes.torch_options()], 1e-3, 0).any():
-        hint += f" At PyTorch's rate, that is a decay of {ours / rate:.4g} against"
-        hint += f" {theirs / rate:.4g}."
+    rate = probes.record("zero", 1.0, "fixed").rates[probes.kept[step]]
+    # Give weight_decay itself, unless the optimizer rescales its rate and this is not that option.
+    if np.isclose(in_torch / rate, [0, *probes.torch_options()], 1e-3, 0).any():
+        hint += f" At PyTorch's rate, that is a decay of {in_torch / rate:.4g} against"
+        hint += f" {in_optax / rate:.4g}."
     if not differs.all():
         hint += f" This is only in {probes.names(differs)}: compare the groups and the mask."
-    return Kind.WEIGHT_DECAY.found(hint, leaves=probes.only(differs))
+    return Kind.WEIGHT_DECAY.found(hint, leaves=probes.layout.confined_to(differs))
 
 
 def _scaled_or_decayed(probes: Probes, forms: list[_Form | None]) -> list[Finding]:
-    """Tell a step that is scaled by the weights from a decay inside it, as in LAMB."""
+    """Tell an update that is scaled by the weights, as in LAMB, from a decay inside it."""
     odd, even = (np.linalg.norm(np.subtract(*part)) for part in probes.odd_and_even(1.0))
     if odd > even:
         return Kind.WEIGHT_SIZE.found(
@@ -107,31 +106,31 @@ def _scaled_or_decayed(probes: Probes, forms: list[_Form | None]) -> list[Findin
         )
     if forms.count(_Form.NONE) != 1:
         return []
-    side = _SIDES[forms.index(_Form.DECOUPLED)]
+    side = SIDES[forms.index(_Form.DECOUPLED)]
     return Kind.WEIGHT_DECAY.found(f"only {side} decays the weights.")
 
 
 def _may_be_the_rate(probes: Probes, torch: np.ndarray, optax: np.ndarray) -> np.ndarray:
-    """Return the leaves whose shrinking another rate could explain, in steps that differ too."""
+    """Return the leaves in which another learning rate could explain the other decay."""
     both = np.asarray(torch.any(0) & optax.any(0))
-    steady = probes("steady", LARGE)
-    if not probes.are_parallel(steady):
+    constant = probes("constant", HUGE)
+    if not probes.are_parallel(constant):
         return both
-    factors = probes.multiples(*steady)
+    factors = probes.factors(*constant)
     return both & (np.isclose(factors * torch, optax, 1e-2, 0) & (optax != 0)).any(0)
 
 
-def decay(probes: Probes, *, rest_agrees: bool) -> list[Finding]:
-    """Compare what the weights add to a step. `rest_agrees` if all is equal at zero weights."""
-    held, free = probes("random", point="held"), probes("random")
-    if probes.gap(*held, held=True) <= EXACT:
+def decay(probes: Probes, *, agree_at_zero: bool) -> list[Finding]:
+    """Compare what the weights add to an update, given whether the sides agree without them."""
+    fixed, undecayed = probes("random", at="fixed"), probes("random")
+    if probes.gap(*fixed, at_zero=False) <= EXACT:
         return []
-    pulls = [_pull(probes, side) for side in (0, 1)]
-    forms = [_form(probes, side, pull) for side, pull in enumerate(pulls)]
+    decays = [_decay_term(probes, side) for side in (0, 1)]
+    forms = [_form(probes, side, term) for side, term in enumerate(decays)]
     if None in forms:
         return []
     if set(forms) == {_Form.COUPLED, _Form.DECOUPLED}:
-        coupled, decoupled = _SIDES if forms[0] == _Form.COUPLED else _SIDES[::-1]
+        coupled, decoupled = SIDES if forms[0] == _Form.COUPLED else SIDES[::-1]
         return Kind.COUPLED_DECAY.found(
             f"{coupled} adds the weight decay to the gradient (coupled, an L2 "
             f"penalty), while {decoupled} shrinks the weights directly (decoupled, as in AdamW)."
@@ -139,21 +138,23 @@ def decay(probes: Probes, *, rest_agrees: bool) -> list[Finding]:
     if _Form.COUPLED in forms:
         if _Form.NONE in forms:
             return Kind.WEIGHT_DECAY.found(
-                f"only {_SIDES[forms.index(_Form.COUPLED)]} decays the weights."
+                f"only {SIDES[forms.index(_Form.COUPLED)]} decays the weights."
             )
-        if rest_agrees and probes.gap(*pulls, held=True) > EXACT and not probes.agree(*held):
+        decays_differ = probes.gap(*decays, at_zero=False) > EXACT
+        if agree_at_zero and decays_differ and not probes.agree(*fixed):
             return Kind.WEIGHT_DECAY.found(
                 "both sides add it to the gradient, but by different amounts or in "
                 "different leaves."
             )
         return []
-    if rest_agrees:
-        shrink = max(np.abs(probes.multiples(probes.weights, pull)).max() for pull in pulls)
-        rests = held.torch - pulls[0], held.optax - pulls[1]
-        if probes.gap(*rests, held=True) > max(10 * probes.tolerance, 3 * shrink):
+    if agree_at_zero:
+        shrink = max(np.abs(probes.factors(probes.fixed_weights, term)).max() for term in decays)
+        rests = fixed.torch - decays[0], fixed.optax - decays[1]
+        if probes.gap(*rests, at_zero=False) > max(10 * probes.tolerance, 3 * shrink):
             return _scaled_or_decayed(probes, forms)
-        return _amount(probes, pulls, np.ones((len(probes.kept), len(probes.layout.names))))
-    factors = probes.multiples(*free)
-    factors[probes.per_leaf(np.abs(free.torch)) == 0] = np.nan
-    is_known = _is_multiple(probes, free.torch, free.optax * (free.torch != 0), 1e-3)
-    return _amount(probes, pulls, factors if is_known else None)
+        return _amount(probes, decays, np.ones((len(probes.kept), len(probes.layout.names))))
+    factors = probes.factors(*undecayed)
+    factors[probes.layout.sums(np.abs(undecayed.torch)) == 0] = np.nan
+    where_torch_moves = undecayed.optax * (undecayed.torch != 0)
+    is_known = _is_multiple(probes, undecayed.torch, where_torch_moves, 1e-3)
+    return _amount(probes, decays, factors if is_known else None)

@@ -1,29 +1,29 @@
-"""Causes that leave the direction of a step alone and change its length."""
+"""Causes that leave the direction of an update alone and change its length."""
 
 import itertools
 from collections.abc import Iterator
 
 import numpy as np
 
-from parity_tests._report import Finding, Kind
+from parity_tests._report import Finding, Kind, counted
 
-from .._judge import SCALAR_ROUNDING
-from ._probes import LARGE, SMALL, Probes
+from .._tolerances import SCALAR_ROUNDING
+from ._probes import HUGE, TINY, Probes
 
 
 class _Factors:
-    """Optax's step over PyTorch's on huge gradients, wherever PyTorch moves in the whole run."""
+    """The factor on huge gradients, at each step of the whole run at which PyTorch moves."""
 
     def __init__(self, probes: Probes) -> None:
-        self.trace = probes.trace("random", LARGE, "zero", full=True)
-        self.steps = np.flatnonzero(np.isfinite(self.trace.factors))
-        self.values, sizes = self.trace.factors[self.steps], self.trace.sizes[self.steps]
-        self.longest = np.argmax(sizes)
-        # Short steps, as at the end of a cosine, are known less exactly.
-        self.slack = probes.tolerance * np.abs(self.values * sizes).max() / sizes
+        record = probes.record("random", HUGE, "zero", full=True)
+        self.rates, self.steps = record.rates, np.flatnonzero(np.isfinite(record.factors))
+        self.values, norms = record.factors[self.steps], record.norms.torch[self.steps]
+        self.of_longest_update = float(self.values[np.argmax(norms)])
+        # The factor of a short update, as at the end of a cosine, is less accurate.
+        self.slack = probes.tolerance * np.abs(self.values * norms).max() / norms
 
     def fit(self, expected: np.ndarray | float) -> np.ndarray:
-        """Return where the factors are as expected. NaN expects nothing."""
+        """Return where the factors are as expected. Where that is NaN, any factor fits."""
         return ~(np.abs(self.values - expected) > self.slack)
 
 
@@ -50,10 +50,10 @@ def _shift(probes: Probes, factors: _Factors) -> list[Finding]:
     """Test whether Optax takes PyTorch's rate from a neighbouring step."""
 
     def curves() -> Iterator[np.ndarray]:
-        yield factors.trace.rates
-        # A schedule inside the optimizer shows in its decay, or in steps on a steady gradient.
-        yield probes.trace("zero", 1.0, "held").sizes
-        yield probes.trace("steady", LARGE, "zero").sizes
+        yield factors.rates
+        # A schedule inside the optimizer shows in its decay, or on a constant gradient.
+        yield probes.record("zero", 1.0, "fixed").norms.torch
+        yield probes.record("constant", HUGE, "zero").norms.torch
 
     for curve, shift in ((c, s) for c in curves() for s in (1, -1, 2, -2, 3, -3)):
         padded = np.concatenate([curve, np.full(probes.full_count + 3, np.nan)])
@@ -73,7 +73,7 @@ def _bias_correction(probes: Probes, factors: _Factors) -> list[Finding]:
     """Fit the factors as a product of powers of 1 - βᵗ, for the β that PyTorch was given."""
     given = {value for value in probes.torch_options() if 0.1 < value < 1}
     t = factors.steps + 1
-    terms = [("", np.ones(len(t)), False)]  # Its text, its values, and whether it counts late.
+    terms = [("", np.ones(len(t)), False)]  # Its text, its values, and whether t is off by one.
     for beta in sorted(given | {0.9, 0.99, 0.999}):
         plain, plain_text = 1 - beta**t, f"(1 - {beta:g}^t)"
         late, late_text = plain / (1 - beta ** (t + 1)), f"({plain_text} / (1 - {beta:g}^(t+1)))"
@@ -98,7 +98,7 @@ def _bias_correction(probes: Probes, factors: _Factors) -> list[Finding]:
     return []
 
 
-def _is_ragged(values: np.ndarray) -> bool:
+def _is_jittery(values: np.ndarray) -> bool:
     """Whether the values go up and down, as rounding does and a schedule does not."""
     turns = np.diff(np.sign(np.diff(values))) != 0
     return bool(turns.sum() > max(2, len(turns) / 5))
@@ -106,36 +106,38 @@ def _is_ragged(values: np.ndarray) -> bool:
 
 def accumulation(probes: Probes) -> list[Finding]:
     """Test whether a side moves only at every k-th step."""
-    torch, optax = (steps.any(1) for steps in probes("random"))
+    torch, optax = (updates.any(1) for updates in probes("random"))
     if (torch == optax).all():
         return []
-    trace = probes.trace("random", 1.0, "zero", full=True)
-    moves = [np.flatnonzero(sizes) + 1 for sizes in (trace.sizes, trace.optax_sizes)]
+    record = probes.record("random", 1.0, "zero", full=True)
+    moves = [np.flatnonzero(norms) + 1 for norms in record.norms]
     periods = [int(np.gcd.reduce(steps)) for steps in moves]
     if min(map(len, moves)) < 2 or periods[0] == periods[1]:
         return []
     return Kind.ACCUMULATION.found(
-        f"PyTorch moves the weights once in {periods[0]} step{'s' * (periods[0] > 1)}, and Optax "
+        f"PyTorch moves the weights once in {counted(periods[0], 'step')}, and Optax "
         f"once in {periods[1]}. Compare how gradients are accumulated, as by optax.MultiSteps."
     )
 
 
-def fine_factor(probes: Probes) -> list[Finding]:
-    """Find a constant factor that is finer than the rounding that both sides share."""
-    responses = (probes("random", scale) for scale in (1, LARGE))
+def factor_below_rounding(probes: Probes) -> list[Finding]:
+    """Find a constant factor too near 1 for the tolerance, from the weights that round alike."""
+    responses = (probes("random", scale) for scale in (1, HUGE))
     ratios = np.concatenate([(optax / torch)[torch != 0] for torch, optax in responses])
-    factor = float(np.median(ratios)) if ratios.size else 1.0
+    if not ratios.size:
+        return []
+    factor = float(np.median(ratios))
     return _constant(factor) if np.quantile(np.abs(ratios / factor - 1), 0.75) < 1e-6 else []
 
 
 def common_factor(probes: Probes) -> list[Finding]:
-    """Explain steps on huge gradients that point the same way, and differ in length."""
+    """Explain updates on huge gradients that point the same way, and differ in length."""
     factors = _Factors(probes)
     if found := _shift(probes, factors):
         return found
-    constant = float(factors.values[factors.longest])
+    constant = factors.of_longest_update
     if factors.fit(constant).all():
-        if probes.agree(*probes("random", SMALL)):
+        if probes.agree(*probes("random", TINY)):
             return Kind.THRESHOLD.found(
                 "the sides agree on tiny gradients, but on huge ones Optax's step is "
                 f"PyTorch's times {_number(constant)}. Look at what bounds a step: a clip, or an "
@@ -144,16 +146,17 @@ def common_factor(probes: Probes) -> list[Finding]:
         return _constant(constant)
     if found := _bias_correction(probes, factors):
         return found
-    steady = np.full(probes.full_count, np.nan)
-    steady[: probes.count] = probes.trace("steady", LARGE, "zero").factors
+    # A factor that depends on the step count alone is the same on a constant gradient.
+    on_constant = np.full(probes.full_count, np.nan)
+    on_constant[: probes.count] = probes.record("constant", HUGE, "zero").factors
     differing = np.flatnonzero(~factors.fit(1.0))
-    if not factors.fit(steady[factors.steps]).all() or not differing.size:
+    if not factors.fit(on_constant[factors.steps]).all() or not differing.size:
         return []
     shown = sorted({differing[0], differing[len(differing) // 2], len(factors.steps) - 1})
     listing = ", ".join(
         f"{_number(factors.values[i])} at step {factors.steps[i] + 1}" for i in shown
     )
-    if np.abs(factors.values - 1).max() < SCALAR_ROUNDING and _is_ragged(factors.values):
+    if np.abs(factors.values - 1).max() < SCALAR_ROUNDING and _is_jittery(factors.values):
         return Kind.ROUNDING.found(
             f"Optax steps the same way as PyTorch, times {listing}. That is the rounding of a "
             "scalar in float32, such as the bias correction with capturable=True."
@@ -165,20 +168,19 @@ def common_factor(probes: Probes) -> list[Finding]:
     return Kind.STEP_SIZE.found(f"Optax steps the same way as PyTorch, times {listing}. {cause}")
 
 
-def leaf_factors(probes: Probes) -> list[Finding]:
+def per_leaf(probes: Probes) -> list[Finding]:
     """Test whether some leaves differ by a constant factor, as from parameter groups."""
-    torch, optax = probes("random", LARGE)
-    factors = probes.per_leaf((torch * optax).sum(0)) / probes.per_leaf((torch * torch).sum(0))
+    factors = probes.leaf_factors(*probes("random", HUGE))
     frozen = ~np.isfinite(factors)
-    weights = probes.spread(np.where(frozen, 0, factors))
-    for torch, optax in (probes("random", LARGE), probes("random", SMALL)):
-        if not probes.agree(weights * torch, np.where(probes.spread(frozen), 0, optax)):
+    multiples = probes.layout.broadcast(np.where(frozen, 0, factors))
+    for torch, optax in (probes("random", HUGE), probes("random", TINY)):
+        if not probes.agree(multiples * torch, np.where(probes.layout.broadcast(frozen), 0, optax)):
             return []
-    frozen &= probes.per_leaf(np.abs(optax).sum(0)) > 0
+    frozen &= probes.layout.sums(np.abs(optax).sum(0)) > 0
     if frozen.any():
         return Kind.RATE.found(
             f"only Optax moves {probes.names(frozen)}. Compare the groups.",
-            leaves=probes.only(frozen),
+            leaves=probes.layout.confined_to(frozen),
         )
     differs = np.abs(factors - 1) > probes.tolerance
     if not differs.any():
@@ -188,5 +190,5 @@ def leaf_factors(probes: Probes) -> list[Finding]:
         f"in {probes.names(differs)}, every Optax step is PyTorch's times a "
         f"constant factor of {low if low == high else f'{low} to {high}'}. Compare the groups, "
         "and any scaling by shape.",
-        leaves=probes.only(differs),
+        leaves=probes.layout.confined_to(differs),
     )

@@ -1,15 +1,17 @@
-"""Step a PyTorch optimizer and an Optax transformation."""
+"""Step the two sides. The run, the diagnosis and the look-ahead all do so through this folder.
 
-from ._devices import jax_device
-from ._runners import OptaxRunner, Sides, TorchRunner, gradient_at
-from ._torch_objects import optimizers_and_schedulers, step_scheduler
+A `Runner` drives one side, and `Runners` holds one of each. `StepCheck` compares their updates one
+step at a time, and `Skipper` makes it jump to late steps.
+"""
+# ruff: noqa: F401
 
-__all__ = [
-    "OptaxRunner",
-    "Sides",
-    "TorchRunner",
-    "gradient_at",
-    "jax_device",
-    "optimizers_and_schedulers",
-    "step_scheduler",
-]
+from ._devices import check_device, jax_device
+from ._eight_bit import optax_codes, torch_codes, torchao_block_sizes
+from ._optax_runner import OptaxRunner
+from ._precision import EPS, coarsest, rounded
+from ._runner import GradientAt, OptimizerError, Runner, Sides, gradient_at
+from ._runners import SIDES, Runners, quantizes
+from ._skipping import FIRST_STEPS, Skipper, growing_scale
+from ._step_check import GRADIENT_NORM, StepCheck, StepResult
+from ._torch_objects import metric_of, optimizers_and_schedulers, step_scheduler, watches_a_metric
+from ._torch_runner import TorchRunner

@@ -22,12 +22,12 @@ def _start_jax() -> None:
 
     By default it takes three quarters at once, which PyTorch's model would then lack.
     """
-    is_users = _PREALLOCATE in os.environ
+    was_set = _PREALLOCATE in os.environ
     os.environ.setdefault(_PREALLOCATE, "false")
     try:
         jax.devices()
     finally:
-        if not is_users:
+        if not was_set:
             del os.environ[_PREALLOCATE]
 
 

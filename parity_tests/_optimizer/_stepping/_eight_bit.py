@@ -1,12 +1,12 @@
-"""What each side keeps in 8 bits, and keeping their codes together where rounding may part them.
+"""Read each side's 8-bit state, and keep its codes equal where only rounding separates them.
 
-A value on the boundary between two codes may get either. The two runs would then differ by a
-whole code in that weight, later in the scale of its block, and in the end by as much as 8 bits do
-from 32. So after each step such a tie is settled, and every step begins from equal codes.
+A value on the boundary between two codes may get either. That is a tie. The sides would then differ
+by a whole code in that weight, later in the scale of its block, and in the end by as much as 8 bits
+differ from 32. So ties are settled after each step, and every step begins from equal codes.
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,74 +16,61 @@ from optax_ext._paths import by_path
 from optax_ext._quantization import SMALL, UnsignedQuantized, is_quantized
 from optax_ext._repacking import unpacked
 
-from .._judge import epsilon
+_CODES_PER_TIE = 1024  # If more than one code in so many differs, it is no accident.
 
-_TIES = 1024  # At most one code in so many is taken for a tie.
-
-
-class Coded(NamedTuple):
-    """One quantised slot of one leaf."""
-
-    codes: Any
-    scales: Any
+# By the leaf's name, and whether they are signed: Adam's first moment is, and its second is not.
+Codes = dict[tuple[str, bool], Any]
 
 
-Slots = dict[tuple[str, bool], Coded]  # By the leaf's name, and whether the codes are signed.
-
-
-def is_torchaos(optimizer: Any) -> bool:
+def is_torchao(optimizer: Any) -> bool:
     """Whether it is one of torchao's Adams, which compile their step and compute in float32."""
     return any(cls.__module__ == "torchao.optim.adam" for cls in type(optimizer).__mro__)
 
 
-def float32_error(optimizers: list[Any]) -> float:
-    """The share of a step that torchao's float32 may get wrong, most of it in 1 − βⁿ."""
-    groups = [group for each in optimizers if is_torchaos(each) for group in each.param_groups]
-    return max((epsilon("float32") * (16 + 1 / (1 - max(g["betas"]))) for g in groups), default=0.0)
+def torchao_block_sizes(optimizers: list[Any]) -> set[int]:
+    """Return the block sizes of those that quantise. torchao's others have an infinite one."""
+    return {x.block_size for x in optimizers if is_torchao(x) and np.isfinite(x.block_size)}
 
 
 def has_eight_bits(optimizers: list[Any], optax_state: Any) -> bool:
     """Whether either side would quantise a leaf that is large enough."""
-    in_torch = any(is_torchaos(each) and np.isfinite(each.block_size) for each in optimizers)
-    return in_torch or any(map(is_quantized, jax.tree.leaves(optax_state, is_quantized)))
+    nodes = jax.tree.leaves(optax_state, is_quantized)
+    return bool(torchao_block_sizes(optimizers)) or any(map(is_quantized, nodes))
 
 
-def torch_slots(optimizers: list[Any], params: Mapping[str, torch.Tensor]) -> Slots:
-    """torchao's 8-bit slots."""
+def torch_codes(optimizers: list[Any], params: Mapping[str, torch.Tensor]) -> Codes:
+    """Return the codes in torchao's state."""
     return {
-        (name, slot.signed): Coded(slot.codes, slot.scale)
-        for optimizer in filter(is_torchaos, optimizers)
+        (name, moment.signed): moment.codes
+        for optimizer in filter(is_torchao, optimizers)
         for name, param in params.items()
-        for slot in optimizer.state.get(param, {}).values()
-        if type(slot).__name__ == "OptimState8bit"
+        for moment in optimizer.state.get(param, {}).values()
+        if type(moment).__name__ == "OptimState8bit"
     }
 
 
-def optax_slots(state: Any) -> Slots:
-    """The first signed and the first unsigned 8-bit slot of each leaf."""
-    slots: Slots = {}
+def optax_codes(state: Any) -> Codes:
+    """Return each leaf's first signed and first unsigned codes."""
+    codes: Codes = {}
     for node in filter(is_quantized, jax.tree.leaves(state, is_quantized)):
-        codes, scales = (by_path(unpacked(tree)) for tree in node)
-        signed = not isinstance(node, UnsignedQuantized)
-        for name in (name for name, leaf in codes.items() if leaf.dtype == np.uint8):
-            slots.setdefault((name, signed), Coded(codes[name], scales[name]))
-    return slots
+        for name, leaf in by_path(unpacked(node.codes)).items():
+            if leaf.dtype == np.uint8:
+                codes.setdefault((name, not isinstance(node, UnsignedQuantized)), leaf)
+    return codes
 
 
-def settle_ties(theirs: Slots, ours: Slots) -> None:
-    """Give PyTorch Optax's codes, in each slot where a very few differ and by only one."""
-    for key in theirs.keys() & ours.keys():
-        codes, wanted = theirs[key].codes, np.array(ours[key].codes)
+def settle_ties(in_torch: Codes, in_optax: Codes) -> None:
+    """Give PyTorch the codes of Optax, in each array where a very few differ and by only one."""
+    for key in in_torch.keys() & in_optax.keys():
+        codes, wanted = in_torch[key].cpu().numpy().astype(int), np.array(in_optax[key])
         if codes.shape == wanted.shape:
-            gaps = np.abs(codes.cpu().numpy().astype(int) - wanted)
-            if gaps.max() == 1 and gaps.sum() <= gaps.size // _TIES:
-                codes.copy_(torch.from_numpy(wanted))
+            apart = np.abs(codes - wanted)
+            if apart.max() == 1 and apart.sum() <= apart.size // _CODES_PER_TIE:
+                in_torch[key].copy_(torch.from_numpy(wanted))
 
 
-def too_small_to_quantize(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, tuple[int, ...]]:
-    """The same leaves, with the large ones cut down until only the formulas are left to differ."""
-
-    def cut(shape: tuple[int, ...]) -> tuple[int, ...]:
-        return shape if np.prod(shape) < SMALL else cut(tuple(-(-size // 3) for size in shape))
-
-    return {name: cut(shape) for name, shape in shapes.items()}
+def too_small_to_quantize(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Return the shape, with its axes divided by 3 as often as that takes."""
+    while np.prod(shape) >= SMALL:
+        shape = tuple(-(-size // 3) for size in shape)
+    return shape

@@ -1,17 +1,28 @@
-"""The coarsest dtype that a step computes in, whatever the dtype of the weights."""
+"""Float dtypes, and which of them a step computes in, whatever the dtype of the weights."""
 
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from .._judge import EPSILONS
+# The spacing of each dtype's numbers at 1.
+EPS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+
+
+@np.errstate(over="ignore")
+def rounded(vector: np.ndarray, dtype: str) -> np.ndarray:
+    """Round to `dtype` by way of float32, so that both frameworks get the very same numbers."""
+    if dtype == "float64":
+        return vector
+    return vector.astype(np.float32).astype(jnp.dtype(dtype)).astype(np.float64)
 
 
 def coarsest(dtypes: Iterable[str]) -> str:
     """Return the float dtype with the fewest digits."""
-    return max({"float64", *dtypes} & EPSILONS.keys(), key=EPSILONS.__getitem__)
+    return max({"float64", *dtypes} & EPS.keys(), key=EPS.__getitem__)
 
 
 class TorchDtypes(TorchFunctionMode):
@@ -29,18 +40,18 @@ class TorchDtypes(TorchFunctionMode):
         return result
 
 
-def jaxpr_dtypes(jaxpr: Any, apart_from: Container[tuple[int, ...]]) -> Iterator[str]:
+def jaxpr_dtypes(jaxpr: Any, ignored_shapes: Container[tuple[int, ...]]) -> Iterator[str]:
     """Yield the dtype of every array in a JAX program, and each one that it rounds to.
 
-    Scalars are left out, and so are arrays of the given shapes.
+    Arrays of one entry are left out, and so are those of `ignored_shapes`.
     """
     for equation in jaxpr.eqns:
         arrays = [v.aval for v in equation.outvars if getattr(v.aval, "size", 0) > 1]
-        arrays = [array for array in arrays if array.shape not in apart_from]
+        arrays = [array for array in arrays if array.shape not in ignored_shapes]
         yield from (str(array.dtype) for array in arrays)
-        if arrays and (bits := equation.params.get("mantissa_bits")):
-            yield from (name for name, epsilon in EPSILONS.items() if epsilon == 2.0**-bits)
+        if arrays and (bits := equation.params.get("mantissa_bits")):  # lax.reduce_precision
+            yield from (name for name, epsilon in EPS.items() if epsilon == 2.0**-bits)
         for value in equation.params.values():
             for inner in value if isinstance(value, tuple) else [value]:
                 if hasattr(inner, "eqns"):
-                    yield from jaxpr_dtypes(inner, apart_from)
+                    yield from jaxpr_dtypes(inner, ignored_shapes)

@@ -25,7 +25,7 @@ def optimizers_and_schedulers(made: Any) -> tuple[list[Any], list[Any]]:
             f"got {made!r}"
         )
     for optimizer in optimizers:
-        if hasattr(optimizer, "train") and hasattr(optimizer, "eval"):  # As if schedule-free.
+        if hasattr(optimizer, "train") and hasattr(optimizer, "eval"):  # Schedule-free ones.
             optimizer.train()
     return optimizers, schedulers
 
@@ -44,7 +44,7 @@ def metric_of(update_args: Mapping[str, Any]) -> float | None:
 
 def step_scheduler(scheduler: Any, done: int, update_args: Mapping[str, Any]) -> None:
     """Step a scheduler after `done` steps of its optimizer."""
-    if hasattr(scheduler, "step_update"):  # timm's heed one of these calls, and ignore the other.
+    if hasattr(scheduler, "step_update"):  # timm's count by one of these calls, and skip the other.
         scheduler.step(done, metric_of(update_args))
         scheduler.step_update(done)
     elif not isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
