@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import numpy as np
 import optax
 import pytest
 import torch
@@ -92,6 +93,27 @@ def test_state_that_is_stored_otherwise_is_the_one_cause(make_torch, tx, leaves,
 def test_another_cause_is_not_blamed_on_the_state(options, kind):
     report = compare(AdamW8bit, adamw_8bit(**options), steps=20, leaves=LEAVES)
     assert [finding.kind for finding in report.findings] == [kind]
+
+
+def one_outlier_and_one_rare_entry(params, step):
+    grads = np.ones(4096)
+    grads[0], grads[1] = 100, 1e-3
+    return {"w": grads}
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        pytest.param({}, marks=slow),
+        # A single code differs, and by one, which must not be taken for a tie.
+        {"leaves": {"w": (4096,)}, "gradients": one_outlier_and_one_rare_entry},
+    ],
+)
+def test_the_default_rounding_is_told_to_follow_torchaos(problem):
+    report = compare(AdamW8bit, adamw_8bit(like_torchao=False), steps=5, **problem)
+    assert (report.ok, [finding.kind for finding in report.findings]) == (False, ["8-bit state"])
+    assert "like_torchao=True" in report.hints[0]
+    assert compare(AdamW8bit, adamw_8bit(like_torchao=True), steps=5, horizon=0, **problem).ok
 
 
 @slow

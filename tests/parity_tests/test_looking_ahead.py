@@ -121,6 +121,22 @@ def test_small_steps_that_only_optax_keeps(pair, wrap, findings):
     assert "steps too small for bfloat16 weights" in report.reached
 
 
+def test_our_default_rounding_is_named_and_the_remedy_works():
+    check = partial(short, tx=optax.lion(1e-4, weight_decay=0), dtype="bfloat16", horizon=5)
+    report = check(partial(torch_ref.Lion, lr=1e-4, weight_decay=0))
+    assert found(report) == [("Rounding", None)]
+    assert report.hints[0].startswith("Rounding: PyTorch keeps")
+    assert "rounding='nearest'" in report.hints[0]
+    assert found(check(partial(torch_ref.Lion, lr=1e-4, weight_decay=0, rounding="nearest"))) == []
+
+
+def test_rounding_on_one_side_is_named_after_a_mismatch_too():
+    options = {"dtype": "bfloat16", "tolerance": 0.1, "leaves": {"w": (256,)}}
+    report = short(torch_ref.Lion, optax_ext.lion(rounding="nearest"), **options)
+    assert (report.ok, [finding.kind for finding in report.findings]) == (False, ["Rounding"])
+    assert "rounding='nearest'" in report.hints[0]
+
+
 def test_small_steps_are_said_to_be_out_of_reach():
     (part,) = short(ADAMW[0], at_random(ADAMW[1]), horizon=0).not_reached
     assert part == "stochastic rounding or master weights, since the weights are float64"

@@ -1,5 +1,7 @@
 """The order in which causes are tried, and the answer when none fits."""
 
+import contextlib
+
 import numpy as np
 
 from parity_tests._report import Finding, Kind
@@ -8,6 +10,7 @@ from .._run import Outcome
 from .._stepping import SIDES, OptimizerError, Runners
 from . import _confirm, _decay, _direction, _quantization, _rate, _size
 from ._probes import EXACT, HUGE, MAX_STEPS, TINY, Probes
+from ._small_steps import HALF_DTYPES, find_lost_steps
 
 _SCALES = (TINY, 1.0, HUGE)
 
@@ -151,13 +154,18 @@ def _float64_causes(outcome: Outcome, first_bad_step: int) -> list[Finding]:
 
 def _precision_causes(outcome: Outcome) -> list[Finding]:
     """Explain a mismatch that the float64 run does not have."""
+    dtype = outcome.main.dtype
     evidence = (
         f"in float64 the sides agree to {outcome.float64.history.max_error:.0e}, so the formulas "
-        f"match and the difference comes from the precision or range of {outcome.main.dtype}."
+        f"match and the difference comes from the precision or range of {dtype}."
     )
     torch, optax = outcome.main.runners.state_dtypes()
     if torch != optax:
         evidence += f" PyTorch stores its state in {torch} and Optax in {optax}."
+    if dtype in HALF_DTYPES:
+        with contextlib.suppress(OptimizerError):  # What is known already still holds.
+            for finding in find_lost_steps(outcome.float64.runners.for_probing(), dtype) or []:
+                evidence += f" {finding.evidence}"
     return Kind.ROUNDING.found(evidence)
 
 

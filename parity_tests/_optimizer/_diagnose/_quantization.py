@@ -30,7 +30,8 @@ def find_eight_bit_storage(runners: Runners) -> list[Finding]:
     if blocks and not in_torch and any(module.startswith("torchao.") for module in modules):
         return Kind.QUANTIZATION.found(
             "PyTorch keeps its state in a format that Optax lacks. Of torchao's low-bit "
-            "optimizers, AdamW8bit and Adam8bit have twins, with state_dtype='8bit'."
+            "optimizers, AdamW8bit and Adam8bit have twins, with state_dtype='8bit' and "
+            "like_torchao=True."
         )
     if in_optax and (others := blocks - {BLOCK}):
         return Kind.QUANTIZATION.found(
@@ -51,7 +52,7 @@ def find_eight_bit_storage(runners: Runners) -> list[Finding]:
         *_found(
             in_torch - in_optax,
             "PyTorch keeps the state of {} in 8 bits, and Optax in floats. Use adamw or adam from "
-            "optax_ext.torch_optim, with state_dtype='8bit'.",
+            "optax_ext.torch_optim, with state_dtype='8bit' and like_torchao=True.",
         ),
     ]
 
@@ -60,6 +61,7 @@ def other_codes(runners: Runners) -> list[Finding]:
     """Blame the rounding to codes, given that the formulas and the quantised leaves agree."""
     return _found(
         {name for name, _ in torch_codes(runners.torch.optimizers, runners.torch.params)},
-        "the sides agree on leaves that are too small to quantise, but not on {}. Compare the "
-        "table of codes, the size of a block, and the order of the entries that make one.",
+        "the sides agree on leaves that are too small to quantise, but not on {}. adamw and adam "
+        "from optax_ext.torch_optim round as torchao does only with like_torchao=True. Otherwise, "
+        "compare the table of codes, the size of a block, and the order of its entries.",
     )

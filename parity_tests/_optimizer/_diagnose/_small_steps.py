@@ -56,5 +56,7 @@ def find_lost_steps(runners: Runners, dtype: str) -> list[Finding] | None:
         return []
     return Kind.ROUNDING.found(
         f"{SIDES[keeps]} keeps steps too small for {dtype} weights, and {SIDES[loses]} loses them "
-        "all. Use stochastic rounding or master weights on both sides, or on neither."
+        "all. Use stochastic rounding or master weights on both sides, or on neither. Our own "
+        "optimizers, in optax_ext and torch_ref, round stochastically unless they are given "
+        "rounding='nearest'."
     )

@@ -62,8 +62,11 @@ def optax_codes(state: Any) -> Codes:
 def settle_ties(in_torch: Codes, in_optax: Codes) -> None:
     """Give PyTorch the codes of Optax, in each array where a very few differ and by only one."""
     for key in in_torch.keys() & in_optax.keys():
+        _, is_signed = key
         codes, wanted = in_torch[key].cpu().numpy().astype(int), np.array(in_optax[key])
-        if codes.shape == wanted.shape:
+        # Without like_torchao, Optax never rounds a second moment to zero. That is not a tie.
+        only_torch_has_zeros = not is_signed and wanted.all() and not codes.all()
+        if codes.shape == wanted.shape and not only_torch_has_zeros:
             apart = np.abs(codes - wanted)
             if apart.max() == 1 and apart.sum() <= apart.size // _CODES_PER_TIE:
                 in_torch[key].copy_(torch.from_numpy(wanted))
