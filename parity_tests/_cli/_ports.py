@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from parity_tests._model._compare import compare_models
+from parity_tests._model import compare_models
 from parity_tests._report import ModelReport
 
 from ._folders import Folder

@@ -1,21 +1,35 @@
-"""`compare_models`: a PyTorch model and its JAX port, on the same weights and batches.
+"""`compare_models`: whether a JAX port computes what a PyTorch model does, and if not, where.
 
-The verdict rests on what training can see: the loss, each gradient and each running statistic, in
-float64. A *trial* (`_trials`) measures those for one batch and one set of weights. Its tolerance
-comes from running PyTorch again with every result rounded.
+As an example, take `linear1 -> gelu -> linear2`, whose port uses the tanh approximation of GELU.
 
-Everything else only explains a mismatch. Modules do not line up between ports, but values do:
+1. **Run both** (`_record`), in float64, with PyTorch's weights copied into the JAX model. A *trial*
+   is one batch with one set of weights, such as "perturbed weights, batch 1".
+2. **Give the verdict.** The port is right if the loss and every parameter's gradient agree in every
+   trial. PyTorch is run again with each result rounded as in float32, and what that changes is the
+   *rounding error*. The tolerance is that error times a *margin*, which is 16 for the verdict.
+3. **Match the activations** (`_locate`), if the verdict is a mismatch. Names and modules play no
+   part in this. Each side keeps a *fingerprint* of every operation's result: quantiles and means,
+   which no transpose or reshape changes. A PyTorch activation has a *match* if any JAX activation
+   has its fingerprint, within the tolerance. Here `linear1` has one; `gelu` and `linear2` do not.
+4. **Place the fault** at the first *suspect*: an activation with no match, from which nothing with
+   a match is computed either. Here that is `gelu`. PyTorch's `q @ k` has no match in a port that
+   scales `q` first, but it is no suspect, because the softmax that is computed from it has one:
+   that match *clears* it. A value that uses no parameter, such as a mask, is never a suspect.
+5. **Find the cause.** An *edit* changes one of PyTorch's operations during a run, and a *variant*
+   is a guess at what the port does, in the form of edits: here, `gelu(approximate="tanh")`. PyTorch
+   is run with each variant, and the one that brings the matches back is reported as the cause.
+6. **Repeat** from step 2 with those edits in place, to find the next fault. If no variant fits, the
+   suspect is reported with no cause, and is *patched*: overwritten with JAX's activation, so that
+   the rest of the forward pass can still be searched. The JAX model is never edited.
 
-- `_torch_tape` records PyTorch's operations, and `_jaxpr` JAX's. Neither keeps an activation.
-- A PyTorch value has a *twin* (`_twins`) if some JAX value holds the same numbers in any order.
-- A value with no twin is *harmless* if something computed from it has one, since the port then
-  only took another route. `_blame` finds the first value that is not harmless.
-- A *variant* (`_causes`) is PyTorch's operation done as a port might have done it. If the twins
-  come back, that is the cause (`_confirm`). `_forward`, `_eps` and `_backward` try them.
-- `_search` leaves the variant in place, and looks for the next fault. Where none fits, `_graft`
-  hands PyTorch the value that JAX has, so as to go on.
+If there is no suspect but a gradient differs, steps 3 to 6 run on the gradients of the activations,
+from the loss backwards. A wrong eps can hide within the tolerance, so it has a search of its own,
+which runs even after a match (`_locate/_eps.py`).
 
-`_last_position` lines up language models that drop a position at different points.
-`_torch_side` and `_jax_side` hold the copies of the models. `_statistics` and `_update` are the
-last two stages, and `_notes` lists what is worth knowing but is no fault.
+Those are the stages `forward` and `backward`. `_stages` runs them, then `_buffers` for BatchNorm's
+running statistics and `_update` for the optimizers, and adds `_notes` on what is no fault.
 """
+
+from ._compare import assert_models_match, compare_models
+
+__all__ = ["assert_models_match", "compare_models"]

@@ -87,12 +87,9 @@ def compare_models(
     require("torch")
     import torch
 
-    from ._batches import first_batches
-    from ._jax_side import JaxSide
     from ._loop import Loop
+    from ._record import ModelPair, first_batches
     from ._stages import run_stages
-    from ._torch_side import TorchSide
-    from ._trials import Bench
     from ._update import UpdateStage
 
     for name, loss in (("torch_loss", torch_loss), ("jax_loss", jax_loss)):
@@ -119,16 +116,15 @@ def compare_models(
     if steps < accumulate:
         raise ValueError(f"with accumulate={accumulate}, steps must be at least that, got {steps}")
 
-    with torch.inference_mode(False), torch.random.fork_rng([]):  # A loader draws a seed.
-        ours, chosen = TorchSide(torch_model, torch_loss), first_batches(batches, steps)
+    with torch.inference_mode(False), torch.random.fork_rng([]):  # A DataLoader draws a seed.
+        chosen, update = first_batches(batches, steps), None
         naming = {"rename": rename, "layouts": layouts, "stack": stack, "ignore": ignore}
-        theirs = JaxSide(jax_model, jax_loss, ours.model, **naming)
-        bench, update = Bench(ours, theirs, progress or (lambda _: None)), None
+        models = ModelPair(torch_model, torch_loss, jax_model, jax_loss, **naming)
         if make_torch is not None:
             loop = Loop(make_torch, named, accumulate, max_grad_norm)
-            update = UpdateStage(bench, loop, tx, chosen, steps, horizon)
-        with ours.settings():
-            return run_stages(bench, chosen, update)
+            update = UpdateStage(models, loop, tx, chosen, steps, horizon)
+        with models.torch.settings():
+            return run_stages(models, chosen, update, progress or (lambda _: None))
 
 
 def assert_models_match(

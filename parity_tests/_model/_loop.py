@@ -11,22 +11,21 @@ from parity_tests._optimizer import optimizers_and_schedulers, step_scheduler
 
 @dataclasses.dataclass(frozen=True)
 class Loop:
-    """PyTorch's training loop. The fields after `max_grad_norm` are ways for a port to differ."""
+    """Wraps `make_torch`. The fields after `max_grad_norm` are ways for a port to differ."""
 
     make_torch: Callable[[Any], Any]
     named: bool
     accumulate: int
     max_grad_norm: float | None
-    clips_each: bool = False
-    sums: bool = False
-    clip_eps: float = 1e-6
+    clips_each: bool = False  # Clip each batch's gradient, and not their mean.
+    sums: bool = False  # Sum the batches' gradients.
+    clip_eps: float = 1e-6  # What `clip_grad_norm_` adds to the norm.
 
     def __call__(self, params: Mapping[str, Any]) -> Any:
         made = self.make_torch(dict(params) if self.named else list(params.values()))
         optimizers, schedulers = optimizers_and_schedulers(made)
-        own = set(map(id, params.values()))
         groups = (group for each in optimizers for group in each.param_groups)
-        if any(id(p) not in own for group in groups for p in group["params"]):
+        if not {p for group in groups for p in group["params"]} <= set(params.values()):
             raise ValueError(
                 "make_torch must use the parameters that it is given, which are a copy's, and not "
                 "those of your model"
@@ -51,12 +50,8 @@ class _Accumulator:
     """Stands for optimizers and schedulers that step once for several batches."""
 
     def __init__(self, loop: Loop, params: list[Any], optimizers: Any, schedulers: Any) -> None:
-        self.loop, self.params, self.optimizers, self.schedulers = (
-            loop,
-            params,
-            optimizers,
-            schedulers,
-        )
+        self.loop, self.params = loop, params
+        self.optimizers, self.schedulers = optimizers, schedulers
         self.param_groups = [group for each in optimizers for group in each.param_groups]
         self.state, self.defaults = optimizers[0].state, optimizers[0].defaults
         self.totals, self.count = [torch.zeros_like(p) for p in params], 0

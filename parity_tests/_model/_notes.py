@@ -9,32 +9,33 @@ import torch
 
 from optax_ext._wording import some
 
-from ._torch_tape import Tape
-from ._trials import Bench
+from ._record import ModelPair, ModelTrial
 
 _SAMPLE = 20_000
 
 
-def _spread(leaves: Sequence[Any]) -> float:
+def _rms(leaves: Sequence[Any]) -> float:
     """Return the root mean square of some arrays, from a sample."""
     flat = [np.ravel(leaf) for leaf in leaves]
     sample = np.concatenate([x[:: len(x) // _SAMPLE + 1] for x in flat]).astype(np.float64)
     return float(np.sqrt(np.mean(sample**2)))
 
 
-def initialisation(bench: Bench) -> Iterator[str]:
+def _initialisation(models: ModelPair) -> Iterator[str]:
     """Say where the two models' own weights differ in size. The given weights must be loaded."""
-    given = bench.jax.model.params
+    given = models.jax.model.params
     if not all(isinstance(x, jax.Array | np.ndarray) for x in jax.tree.leaves(given)):
-        return
-    leaves, found = bench.jax.leaves(jax.tree.map(np.asarray, given)), []
-    for link in bench.trained:
-        ours, theirs = _spread([link.values()]), _spread([leaves[path] for path in link.leaves])
-        ratio = max(ours, theirs) / max(min(ours, theirs), 1e-30)
+        return  # An abstract model has no weights of its own.
+    leaves, found = models.jax.leaves(jax.tree.map(np.asarray, given)), []
+    for link in models.trained:
+        in_torch, in_jax = _rms([link.values()]), _rms([leaves[path] for path in link.leaves])
+        ratio = max(in_torch, in_jax) / max(min(in_torch, in_jax), 1e-30)
         if ratio > 1.25 + 4 / np.sqrt(link.size or 1):
-            is_bias = not min(ours, theirs) and len(link.shape) < 2  # The least telling.
+            is_bias = (
+                not min(in_torch, in_jax) and len(link.shape) < 2
+            )  # A zero bias is listed last.
             found.append(
-                (is_bias, -ratio, f"{link.name} ({ours:.3g} in PyTorch, {theirs:.3g} in JAX)")
+                (is_bias, -ratio, f"{link.name} ({in_torch:.3g} in PyTorch, {in_jax:.3g} in JAX)")
             )
     if found:
         yield (
@@ -43,46 +44,31 @@ def initialisation(bench: Bench) -> Iterator[str]:
         )
 
 
-def dropout(bench: Bench, tape: Tape) -> Iterator[str]:
-    """Say what was switched off."""
-    ours, theirs = (
-        ", ".join(f"{p:g}" for p in sorted(x)) for x in (tape.dropout, bench.jax.model.dropout)
-    )
-    if ours or theirs or bench.torch.stochastic:
+def _dropout(trial: ModelTrial) -> Iterator[str]:
+    rates = trial.torch_run.recorder.dropout, trial.models.jax.model.dropout
+    in_torch, in_jax = (", ".join(f"{p:g}" for p in sorted(x)) or "none" for x in rates)
+    if any(rates) or trial.models.torch.drop_path:
+        advice = "Since they differ, so will training."
+        if in_torch == in_jax:
+            advice = "Check that each layer is applied, and in the same place."
         yield (
-            f"Dropout was switched off, and is not checked. Its rates were {ours or 'none'} "
-            f"in PyTorch, and {theirs or 'none'} in JAX. "
-            + (
-                "Check that each layer is applied, and in the same place."
-                if ours == theirs
-                else "Since they differ, so will training."
-            )
+            f"Dropout was switched off, and is not checked. Its rates were {in_torch} in PyTorch, "
+            f"and {in_jax} in JAX. {advice}"
         )
 
 
-def left_out(bench: Bench, updated: list[Any], *, has_statistics: bool) -> Iterator[str]:
-    """Name the tensors that were not compared. `updated` are the buffers that a step changes."""
-    model, links = bench.torch.model, [*bench.links, *bench.buffers * has_statistics]
-    compared = {id(x) for link in links for x in (link.tensor, link.second)}
-    changed = set(map(id, updated)) - compared
-    if names := [name for name, x in model.named_buffers() if id(x) in changed]:
+def _not_compared(models: ModelPair, changed: set[Any], *, has_statistics: bool) -> Iterator[str]:
+    links = models.params + models.buffers if has_statistics else models.params
+    missed = changed - {link.tensor for link in links}
+    if names := [name for name, x in models.torch.model.named_buffers() if x in missed]:
         yield (
             f"Not checked: PyTorch updates {some(names)}. For BatchNorm in Linen or Equinox, "
             "have jax_loss return (loss, new state)."
         )
-    if names := [name for name, p in model.named_parameters() if id(p) not in compared]:
+    if names := models.jax.mapping.left_out():
         yield f"Not copied or checked: {some(names)}."
-    if names := list(bench.jax.tables):
+    if names := list(models.jax.constants):
         yield f"{some(names)}: a constant in PyTorch is a leaf in JAX. Keep the optimizer off it."
-
-
-def biased_variance(modules: Sequence[str]) -> Iterator[str]:
-    """Say where the running variance differs as Flax's always does."""
-    if modules:
-        yield (
-            f"Running variance: JAX averages the biased variance in {some(modules)}, as Flax "
-            "always does, and PyTorch the unbiased one. That shows only in evaluation."
-        )
 
 
 def matmul_precision(torch_device: torch.device, jax_platform: str) -> Iterator[str]:
@@ -101,3 +87,16 @@ def matmul_precision(torch_device: torch.device, jax_platform: str) -> Iterator[
             "Matmul precision: this check ran in float64, but training in float32 on an "
             f"accelerator may keep only 3 digits in products. {'; '.join(sides)}."
         )
+
+
+def notes_on(trial: ModelTrial) -> list[str]:
+    """Return the notes, from a trial on the given weights that PyTorch has only just run."""
+    changed = trial.models.torch.changed_buffers()  # Before JAX's run resets them.
+    has_statistics = trial.jax_run.statistics is not None
+    return [
+        *_initialisation(trial.models),
+        *_dropout(trial),
+        *_not_compared(trial.models, changed, has_statistics=has_statistics),
+        *trial.models.jax.model.notes,
+        *matmul_precision(trial.models.torch.device, jax.default_backend()),
+    ]

@@ -1,6 +1,8 @@
 """Running the stages in order, and gathering their results into a report."""
 
 import platform
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,115 +12,128 @@ import torch
 
 from parity_tests._report import ModelReport, Point
 
-from . import _notes
-from ._blame import Blame
-from ._fault import merged
-from ._jaxpr import host_platform
-from ._last_position import aligned_trial
-from ._search import Search
-from ._statistics import check_statistics
-from ._trials import COARSE, HUGE, LARGE, PERTURBED, SMALL, Bench, Comparison, TorchRun, Trial
-from ._twins import gap, norm
-from ._update import Update, UpdateStage
+from ._buffers import check_buffers
+from ._locate import Matching, Search, merged_findings
+from ._notes import notes_on
+from ._record import (
+    HUGE,
+    LARGE,
+    LOOSE,
+    PERTURBED,
+    SMALL,
+    Comparison,
+    ModelPair,
+    ModelTrial,
+    aligned_trial,
+    host_platform,
+    norm,
+    relative_error,
+)
+from ._update import UpdateResult, UpdateStage
 
 _CAPS = ("relu6", "hardtanh", "clamp", "clamp_max", "clamp_min", "clip")
 
 
-def _forward_points(comparison: Comparison | None) -> list[Point]:
-    """Return the error of each value, but for those that JAX reaches by another route."""
-    if comparison is None:
-        return []
-    blame = Blame(comparison, COARSE)
+def _refuse_random_loss(trial: ModelTrial) -> None:
+    loss, place = trial.torch_run.loss, trial.torch_run.recorder.first_random
+    if place and abs(trial.run_torch({}, None, backward=False, seed=1).loss - loss) > 1e-12 * abs(
+        loss
+    ):
+        raise ValueError(
+            f"torch_loss depends on random numbers, from {place}, which JAX cannot draw "
+            "alike. Switch that off, as with eval() on its module, or put the noise in the batch"
+        )
+
+
+def _all_trials(given: list[ModelTrial]) -> list[ModelTrial]:
+    """Add the trials on other weights, in front, since those show faults more clearly."""
+    first, *others = (replace(trial, weights=PERTURBED) for trial in given)
+    small, large, huge = (replace(given[0], weights=x) for x in (SMALL, LARGE, HUGE))
+    if (
+        given[0].jax_run.loss == first.jax_run.loss == small.jax_run.loss
+        and given[0].jax_run.is_finite
+    ):
+        raise ValueError(
+            "jax_loss does not depend on the model that it is given: use its first argument"
+        )
+    trials = [first, small, *others, large]
+    if any(operation.name in _CAPS for operation in given[0].torch_run.operations):
+        trials.append(huge)
+    return trials + given
+
+
+def _forward_errors(comparison: Comparison) -> list[Point]:
+    """Return each activation's error, but for those that JAX skips on its way to a match."""
+    matching = Matching(comparison, LOOSE)
     return [
-        Point(value.operation.position, value.operation.module, value.operation.name, match.error)
-        for value, match in blame.matches.items()
-        if value.operation and value.depends and (match.is_twin or not blame.is_harmless(value))
+        Point(operation.position, operation.module, operation.name, nearest.error)
+        for value, nearest in matching.nearest.items()
+        if (operation := value.operation) and value.uses_params
+        if nearest.is_match or matching.is_suspect(value)
     ]
 
 
 def _gradient_errors(comparison: Comparison) -> dict[str, float]:
     """Return each gradient's error. One that is all but zero is measured against the others."""
-    ours, theirs = comparison.run.gradients, comparison.trial.jax.gradients
-    least = 1e-4 * max(map(norm, ours.values()))
+    in_torch, in_jax = comparison.run.gradients, comparison.trial.jax_run.gradients
+    least = 1e-4 * max(map(norm, in_torch.values()))
     return {
-        name: gap(x, theirs[name])
-        if max(norm(x), norm(theirs[name])) >= least
-        else norm(x - theirs[name]) / least
-        for name, x in ours.items()
+        name: relative_error(x, in_jax[name])
+        if max(norm(x), norm(in_jax[name])) >= least
+        else norm(x - in_jax[name]) / least
+        for name, x in in_torch.items()
     }
 
 
-def _first_look(trial: Trial, run: TorchRun) -> list[str]:
-    """Refuse a PyTorch loss that is random, and return the notes that the last run gives."""
-    bench = trial.bench
-    if run.tape.random and abs(
-        trial.torch({}, None, backward=False, seed=1).loss - run.loss
-    ) > 1e-12 * abs(run.loss):
-        raise ValueError(
-            f"torch_loss depends on random numbers, from {run.tape.random}, which JAX cannot draw "
-            "alike. Switch that off, as with eval() on its module, or put the noise in the batch"
-        )
-    changed = bench.torch.changed_buffers()
-    has_statistics = trial.jax.statistics is not None
-    return [
-        *_notes.initialisation(bench),
-        *_notes.dropout(bench, run.tape),
-        *_notes.left_out(bench, changed, has_statistics=has_statistics),
-        *bench.jax.model.remarks,
-        *_notes.matmul_precision(bench.torch.device, jax.default_backend()),
-    ]
+def run_stages(
+    models: ModelPair,
+    batches: list[Any],
+    update: UpdateStage | None,
+    progress: Callable[[str], None],
+) -> ModelReport:
+    """Run `forward`, `backward`, `buffers` and `update`, as far as each can be checked."""
+    progress("tracing the models")
+    given = [aligned_trial(models, batch, index) for index, batch in enumerate(batches)]
+    _refuse_random_loss(given[0])
+    notes = notes_on(given[0])
 
-
-def _has_cap(run: TorchRun) -> bool:
-    """Whether PyTorch bounds some value, which usual weights may never bring to the bound."""
-    return any(each.name.rstrip("_") in _CAPS for each in run.tape.operations)
-
-
-def run_stages(bench: Bench, batches: list[Any], update: UpdateStage | None) -> ModelReport:
-    """Compare the two sides of a bench."""
-    bench.progress("tracing the models")
-    given = [aligned_trial(bench, batch, number) for number, batch in enumerate(batches)]
-    perturbed = [Trial(bench, PERTURBED, x.batch, i, x.lengths) for i, x in enumerate(given)]
-    small, large = (Trial(bench, x, batches[0], 0, given[0].lengths) for x in (SMALL, LARGE))
-    first_run = given[0].torch({}, None, backward=False)
-    notes = _first_look(given[0], first_run)
-    if given[0].jax.loss == perturbed[0].jax.loss == small.jax.loss and given[0].jax.is_finite:
-        raise ValueError(
-            "jax_loss does not depend on the model that it is given: use its first argument"
-        )
-    huge = [Trial(bench, HUGE, batches[0], 0, given[0].lengths)] * _has_cap(first_run)
-    search = Search([perturbed[0], small, *perturbed[1:], large, *huge, *given]).run()
-    assert search.first
-    stages, findings = ["forward"], merged(search.faults)
+    search = Search(_all_trials(given), progress)
+    search.run()
+    stages, findings = ["forward"], merged_findings(search.faults)
     if search.is_complete or findings[-1].stage == "backward":
         stages.append("backward")
     if search.stopped_by:
         notes.append(f"The search for faults ended early, on {search.stopped_by}")
-    if statistics := check_statistics(search):
+    elif models.buffers and search.trials[0].jax_run.statistics is not None:
+        progress("comparing the running statistics")
         stages.append("buffers")
-        findings += merged(statistics.faults)
-        notes += _notes.biased_variance(statistics.biased)
-    result = Update([], [], [])
+        faults, more_notes = check_buffers(search)
+        findings += merged_findings(faults)
+        notes += more_notes
+    updated = UpdateResult([], [], [])
     if update:
         stages.append("update")
-        result = update.run(gradients_agree=not findings)
-    # Other weights may be ill-conditioned, and their errors would say little of the user's.
-    judged = [search.first] if search.faults else [x for x in search.passed if x.trial in given]
-    errors = list(map(_gradient_errors, judged))
-    losses = [gap(np.array(x.run.loss), np.array(x.trial.jax.loss)) for x in judged]
+        updated = update.run(progress, gradients_agree=not findings)
+
+    if failure := search.first_failure:
+        shown = [failure]
+        explained = [x for x in search.passed if search.is_complete and x.trial is failure.trial]
+    else:  # Other weights may be ill-conditioned, and their errors would say little of the user's.
+        shown, explained = [x for x in search.passed if x.trial in given], []
+    errors = list(map(_gradient_errors, shown))
     return ModelReport(
-        findings=findings + result.findings,
-        notes=notes + result.notes,
+        findings=findings + updated.findings,
+        notes=notes + updated.notes,
         stages=stages,
         is_complete=search.is_complete,
-        loss_error=max(losses),
+        loss_error=max(relative_error(x.run.loss, x.trial.jax_run.loss) for x in shown),
         gradient_errors={x: max(each[x] for each in errors) for x in errors[0]},
-        forward_errors=_forward_points(judged[0]),
-        explained_errors=_forward_points(search.last) if search.faults else [],
-        update_errors=result.errors,
-        trial=judged[0].trial.name,
+        forward_errors=_forward_errors(shown[0]),
+        explained_errors=_forward_errors(explained[0]) if explained else [],
+        update_errors=updated.errors,
+        trial=shown[0].trial.name,
         batches=len(batches),
-        device={"torch": str(bench.torch.device), "jax": host_platform()},
+        device={"torch": str(models.torch.device), "jax": host_platform()},
         versions={
             "python": platform.python_version(),
             **{module.__name__: str(module.__version__) for module in (torch, jax, optax, np)},

@@ -1,8 +1,12 @@
-"""The update stage: the optimizers on shared gradients, and then each side on its own."""
+"""The update stage, in two parts.
+
+First the optimizer checker, `compare`, gives both optimizers PyTorch's gradients, so that a fault
+in them gets its diagnosis. If nothing has differed, each side then trains on its own gradients.
+"""
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -15,21 +19,16 @@ from optax_ext.interop._mapping import Link
 from parity_tests._optimizer import compare, optimizers_and_schedulers, step_scheduler
 from parity_tests._report import Finding, Kind, Report
 
-from ._jax_side import JaxSide, joined
-from ._jaxpr import host
 from ._loop import Loop
-from ._rounding import FLOAT32_BITS
-from ._torch_tape import Tape
-from ._trials import COARSE, GIVEN, Bench
-from ._twins import norm, sketch
+from ._record import FLOAT32_BITS, GIVEN, LOOSE, JaxSide, ModelPair, host, joined, norm, sketch
 
 # Optax accumulates gradients, and works out schedules and Adam's corrections, in float32.
 _SHARED_TOLERANCE, _OWN_TOLERANCE = 1e-6, 1e-4
-_NEAR = 1e-3
+_CLIP_EPS_EFFECT = 1e-3  # The most that the 1e-6 in PyTorch's clipping could account for.
 
 
 def _split(link: Link, x: Any) -> Iterator[Any]:
-    """Split as the link does. The probes of `compare` may have shortened the axes."""
+    """Split a tensor into the link's leaves. `compare` also tries tensors with shorter axes."""
     if x.shape == link.shape:
         return link.split(x)
     x = x.transpose(link.layout.axes) if x.ndim == len(link.layout.axes) else x
@@ -37,6 +36,7 @@ def _split(link: Link, x: Any) -> Iterator[Any]:
 
 
 def _join(link: Link, leaves: Mapping[str, Any], shape: tuple[int, ...]) -> Any:
+    """The inverse of `_split`."""
     if shape == link.shape:
         return joined(link, leaves, jnp)
     x = jnp.concatenate([leaves[path] for path in link.leaves], -1)
@@ -64,7 +64,7 @@ def _by_torch_name(side: JaxSide, tx: Any) -> optax.GradientTransformation:
     return optax.GradientTransformation(lambda params: tx.init(tree(params)), update)
 
 
-class Update(NamedTuple):
+class UpdateResult(NamedTuple):
     """The findings, the notes, and the worst error of a weight after each step."""
 
     findings: list[Finding]
@@ -73,32 +73,40 @@ class Update(NamedTuple):
 
 
 class UpdateStage:
-    """Both optimizers, on some batches."""
+    """The two optimizers, and the batch for each step."""
 
     def __init__(
-        self, bench: Bench, loop: Loop, tx: Any, batches: list[Any], steps: int, horizon: int | None
+        self,
+        models: ModelPair,
+        loop: Loop,
+        tx: Any,
+        batches: list[Any],
+        steps: int,
+        horizon: int | None,
     ) -> None:
-        self.bench, self.loop, self.tx, self.horizon = bench, loop, tx, horizon
+        self.models, self.loop, self.tx, self.horizon = models, loop, tx, horizon
         self.batches = list(itertools.islice(itertools.cycle(batches), steps))
-        self._rounding: dict[str, float] = {}  # What an optimizer in low precision is allowed.
-        self._moved_tables: list[str] = []
+        # Above `_OWN_TOLERANCE` for an optimizer that computes in low precision, such as Muon.
+        self._tolerances: dict[str, float] = {}
+        self._moved: list[str] = []  # The JAX constants that `tx` has changed.
 
     def _compare(self, loop: Loop, **options: Any) -> Report:
-        side, mapped = self.bench.torch, {link.name for link in self.bench.trained}
+        side, mapped = self.models.torch, {link.name for link in self.models.trained}
 
         def loss(model: Any, index: int) -> Any:
-            return side.loss(Tape(model, {}, None), self.batches[index])
+            return side.plain_loss(model, self.batches[index])
 
-        self.bench.load(GIVEN)
+        self.models.load(GIVEN)
         for name, p in side.model.named_parameters():  # What the user ignores is not compared.
             p.requires_grad_(name in mapped)
-        tx, indices = _by_torch_name(self.bench.jax, self.tx), range(len(self.batches))
+        tx, indices = _by_torch_name(self.models.jax, self.tx), range(len(self.batches))
         return compare(
             loop, tx, model=side.model, loss=loss, batches=indices, steps=len(indices),
             named=True, device=side.device, min_tolerance=_SHARED_TOLERANCE, **options,
         )  # fmt: skip
 
     def _loop_variants(self) -> Iterator[tuple[Kind, str, Loop]]:
+        """Yield the other ways of clipping and accumulating that `tx` might follow."""
         loop = self.loop
         if loop.accumulate > 1 and loop.max_grad_norm:
             text = (
@@ -119,15 +127,15 @@ class UpdateStage:
                 text = f"PyTorch clips to a norm of {loop.max_grad_norm:g}, and JAX to {limit:g}."
                 yield Kind.CLIPPING, text, dataclasses.replace(loop, max_grad_norm=limit)
 
-    def _matches(self, loop: Loop) -> bool:
-        """Whether JAX follows a loop, with or without the 1e-6 in PyTorch's clipping."""
+    def _tx_follows(self, loop: Loop) -> bool:
+        """Whether `tx` does what this loop does, with or without the 1e-6 in PyTorch's clipping."""
         report = self._compare(dataclasses.replace(loop, clip_eps=0.0), diagnose=False)
-        is_near = loop.max_grad_norm and report.max_error < _NEAR
+        is_near = loop.max_grad_norm and report.max_error < _CLIP_EPS_EFFECT
         return report.ok or bool(
             is_near and self._compare(dataclasses.replace(loop, clip_eps=1e-6), diagnose=False)
         )
 
-    def _on_shared_gradients(self) -> Update:
+    def _on_shared_gradients(self) -> UpdateResult:
         loop, notes = self.loop, []
         if loop.max_grad_norm:
             exact = dataclasses.replace(loop, clip_eps=0.0)
@@ -139,14 +147,14 @@ class UpdateStage:
                     "does not. That was allowed for."
                 )
         report = self._compare(loop, horizon=self.horizon)
-        self._rounding = {name: 4 * max(each) for name, each in report.tolerances.items()}
+        self._tolerances = {name: 4 * max(each) for name, each in report.tolerances.items()}
         if report.ok:
-            return self._ahead(report.findings, notes)
+            return self._beyond_these_steps(report.findings, notes)
         variants = (
-            Finding(kind, text) for kind, text, x in self._loop_variants() if self._matches(x)
+            Finding(kind, text) for kind, text, x in self._loop_variants() if self._tx_follows(x)
         )
         causes = list(itertools.islice(variants, 1)) or report.findings
-        if causes[0].kind is Kind.ROUNDING:  # That is allowed for, so the probes missed the cause.
+        if causes[0].kind is Kind.ROUNDING:  # The tolerance covers that, so it is not the cause.
             causes = Kind.UNKNOWN.found("the optimizers part, and no known cause fits.")
         if loop.accumulate > 1:
             notes.append(
@@ -155,28 +163,31 @@ class UpdateStage:
         if report.twin:
             notes.append(f"{report.twin} is the exact twin of this PyTorch optimizer.")
         leaf, step = str(report.first_bad_leaf), report.first_bad_step
-        return Update([_placed(x, leaf, step, report.max_error) for x in causes], notes, [])
+        return UpdateResult([_placed(x, leaf, step, report.max_error) for x in causes], notes, [])
 
-    def _ahead(self, found: list[Finding], notes: list[str]) -> Update:
-        """Judge what `compare` saw beyond these steps. Rates may part after the run has ended."""
-        findings, first = [], self.bench.trained[0].name
+    def _beyond_these_steps(self, found: list[Finding], notes: list[str]) -> UpdateResult:
+        """Sort what `compare` saw beyond these steps into findings and notes."""
+        findings, first = [], self.models.trained[0].name
         for each in found:
             is_late = each.kind in (Kind.SCHEDULE, Kind.LATE_STEPS)
             if each.kind is Kind.CLIPPING or (is_late and self.horizon):
                 findings.append(_placed(each, first, None, None))
-            elif not is_late or self.loop.accumulate == 1:  # Skipping cannot reach its schedulers.
-                remedy = " If the run gets there it is a fault: give its length as horizon."
-                notes.append(f"Beyond these steps. {each}{remedy * is_late}")
-        return Update(findings, notes, [])
+            elif not is_late:
+                notes.append(f"Beyond these steps. {each}")
+            elif self.loop.accumulate == 1:  # Or `compare` could not advance the schedulers.
+                remedy = "If the run gets there it is a fault: give its length as horizon."
+                notes.append(f"Beyond these steps. {each} {remedy}")
+        return UpdateResult(findings, notes, [])
 
-    def _torch_path(self, bits: int) -> Iterator[dict[str, np.ndarray]]:
-        bench = self.bench
-        bench.load(GIVEN)
-        bench.loaded = None
-        params = {name: p for name, p in bench.torch.model.named_parameters() if p.requires_grad}
+    def _train_torch(self, round_to: int = 0) -> Iterator[dict[str, np.ndarray]]:
+        """Yield a sketch of each weight after each step."""
+        models = self.models
+        models.load(GIVEN)
+        models.loaded = None  # Training changes them, so they must be loaded again.
+        params = {name: p for name, p in models.torch.model.named_parameters() if p.requires_grad}
         optimizers, schedulers = optimizers_and_schedulers(self.loop(params))
         for step, batch in enumerate(self.batches, 1):
-            loss = bench.torch.loss(Tape(bench.torch.model, {}, None, bits=bits), batch)
+            loss = models.torch.plain_loss(models.torch.model, batch, round_to)
             gradients = torch.autograd.grad(loss, list(params.values()), materialize_grads=True)
             for p, gradient in zip(params.values(), gradients, strict=True):
                 p.grad = gradient.clone()
@@ -184,11 +195,12 @@ class UpdateStage:
                 optimizer.step()
             for scheduler in schedulers:
                 step_scheduler(scheduler, step, {})
-            yield {link.name: sketch(link.values()) for link in bench.links}
+            yield {link.name: sketch(link.values()) for link in models.params}
 
-    def _jax_path(self) -> Iterator[dict[str, np.ndarray]]:
-        side, tx = self.bench.jax, self.tx
-        self.bench.load(GIVEN)
+    def _train_jax(self) -> Iterator[dict[str, np.ndarray]]:
+        """Likewise, in PyTorch's layouts."""
+        side, tx = self.models.jax, self.tx
+        self.models.load(GIVEN)
         params, statistics = jax.tree.map(np.array, side.weights())
 
         @jax.jit
@@ -204,44 +216,43 @@ class UpdateStage:
             with jax.enable_x64(True), host():
                 params, state = step(params, state, gradients)
             leaves = side.leaves(jax.tree.map(np.asarray, params))
-            self._moved_tables = [x for x, old in side.tables.items() if (leaves[x] != old).any()]
-            yield {link.name: sketch(joined(link, leaves)) for link in self.bench.links}
+            self._moved = [x for x, old in side.constants.items() if (leaves[x] != old).any()]
+            yield {link.name: sketch(joined(link, leaves)) for link in self.models.params}
 
     def _on_own_gradients(self) -> tuple[list[Finding], list[float]]:
-        self.bench.load(GIVEN)
-        start = {link.name: sketch(link.values()) for link in self.bench.links}
-        paths = [list(self._jax_path()), *(list(self._torch_path(x)) for x in (0, FLOAT32_BITS))]
-        floors, farthest = dict.fromkeys(start, 0.0), dict.fromkeys(start, 0.0)
+        self.models.load(GIVEN)
+        start = {link.name: sketch(link.values()) for link in self.models.params}
+        runs = self._train_jax(), self._train_torch(), self._train_torch(round_to=FLOAT32_BITS)
+        rounding_error, travelled = dict.fromkeys(start, 0.0), dict.fromkeys(start, 0.0)
         findings: list[Finding] = []
         errors = []
-        for step, (theirs, ours, rounded) in enumerate(zip(*paths, strict=True), 1):
+        # The runs share the PyTorch model, so each must end before the next begins.
+        for step, (in_jax, in_torch, rounded) in enumerate(zip(*map(list, runs), strict=True), 1):
             shares, bad = {}, []
-            for name in start:
-                floors[name] = max(floors[name], norm(rounded[name] - ours[name]))
-                farthest[name] = max(farthest[name], norm(ours[name] - start[name]))
-                distance = norm(theirs[name] - ours[name])
-                allowed = max(_OWN_TOLERANCE, self._rounding.get(name, 0)) * farthest[
-                    name
-                ] + 1e-12 * norm(start[name])
-                if distance > max(allowed, COARSE * floors[name]) or distance == np.inf:
+            for name, weight in in_torch.items():
+                rounding_error[name] = max(rounding_error[name], norm(rounded[name] - weight))
+                travelled[name] = max(travelled[name], norm(weight - start[name]))
+                distance, noise = norm(in_jax[name] - weight), LOOSE * rounding_error[name]
+                tolerance = max(_OWN_TOLERANCE, self._tolerances.get(name, 0))
+                allowed = tolerance * travelled[name] + 1e-12 * norm(start[name])
+                if distance > max(allowed, noise) or distance == np.inf:
                     bad.append(name)
-                if name in bad or COARSE * floors[name] < farthest[name]:  # Else it only jitters.
-                    shares[name] = (
-                        distance / (farthest[name] or distance) if distance < np.inf else 1
-                    )
+                if name in bad or noise < travelled[name]:  # Or only rounding has moved it.
+                    share = distance / (travelled[name] or distance)
+                    shares[name] = share if distance < np.inf else 1
             errors.append(max(shares.values(), default=0.0))
             if bad and not findings:
-                findings.append(_placed(self._drift(bad), bad[0], step, shares[bad[0]]))
+                findings.append(_placed(self._explain_drift(bad), bad[0], step, shares[bad[0]]))
         return findings, errors
 
-    def _drift(self, names: list[str]) -> Finding:
-        links = {link.name: link for link in self.bench.links}
+    def _explain_drift(self, names: list[str]) -> Finding:
+        links = {link.name: link for link in self.models.params}
         if frozen := [name for name in names if not links[name].tensor.requires_grad]:
             text = f"{frozen[0]} is frozen in PyTorch, and tx moves it."
             return Finding(Kind.FROZEN, text, leaves=frozen)
-        if tables := self._moved_tables:
-            text = f"{tables[0]} is a constant in PyTorch, and tx moves it."
-            return Finding(Kind.FROZEN, text, leaves=tables)
+        if self._moved:
+            text = f"{self._moved[0]} is a constant in PyTorch, and tx moves it."
+            return Finding(Kind.FROZEN, text, leaves=self._moved)
         if summed := [name for name in names if links[name].second is not None]:
             text = (
                 f"{summed[0]} parts: PyTorch trains two biases, and JAX their sum as one. To have "
@@ -251,19 +262,23 @@ class UpdateStage:
         text = f"with each side on its own gradients, {names[0]} parts, and no known cause fits."
         return Finding(Kind.UNKNOWN, text, leaves=names)
 
-    def run(self, *, gradients_agree: bool) -> Update:
+    def run(self, progress: Callable[[str], None], *, gradients_agree: bool) -> UpdateResult:
         """Compare the optimizers, and then whole steps if nothing differs so far."""
-        self.bench.progress("comparing the optimizers")
-        is_one_to_one = not any(link.second is not None or link.start for link in self.bench.links)
-        result = self._on_shared_gradients() if is_one_to_one else Update([], [], [])
+        progress("comparing the optimizers")
+        # `compare` cannot pair a recurrent cell's two biases with the single one of its port.
+        is_one_to_one = not any(
+            link.second is not None or link.start for link in self.models.params
+        )
+        result = self._on_shared_gradients() if is_one_to_one else UpdateResult([], [], [])
         if result.findings or not gradients_agree:
             return result
-        self.bench.progress("training both sides")
+        progress("training both sides")
         findings, errors = self._on_own_gradients()
-        return Update(findings, result.notes, errors)
+        return UpdateResult(findings, result.notes, errors)
 
 
 def _placed(finding: Finding, leaf: str, step: int | None, size: float | None) -> Finding:
+    """Give a finding its stage and its modules: those of its leaves, or else that of `leaf`."""
     modules = list(dict.fromkeys(name.rpartition(".")[0] for name in finding.leaves or [leaf]))
     return dataclasses.replace(
         finding, stage="update", module=modules[0], modules=modules, operation="optimizer.step",

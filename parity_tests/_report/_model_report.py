@@ -19,12 +19,12 @@ def _title(finding: Finding) -> str:
 
 
 def _details(finding: Finding) -> list[str]:
-    others = finding.modules[1:]
-    more = f" and {len(others) - 3} more" * (len(others) > 3)
+    from optax_ext._wording import some  # It loads JAX, which the command must start without.
+
     rows = {
         "PyTorch": finding.torch_source,
         "JAX": finding.jax_source,
-        "also in": ", ".join(others[:3]) + more,
+        "also in": some(finding.modules[1:]),
     }
     return [f"{name + ':':8} {text}" for name, text in rows.items() if text]
 
@@ -76,7 +76,7 @@ class ModelReport(ModelResults, Shown):
         return f"{text} More faults may show once these are mended."
 
     def _setting(self) -> list[str]:
-        batches = f"{self.batches} batch{'es' * (self.batches > 1)}"
+        batches = f"{self.batches} batch{'es' if self.batches > 1 else ''}"
         return [
             f"{batches}, float64, PyTorch on {self.device['torch']}, JAX on {self.device['jax']}",
             ", ".join(f"{name} {version}" for name, version in self.versions.items()),

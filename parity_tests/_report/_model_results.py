@@ -48,4 +48,4 @@ class ModelResults:
             *first, last = self.stages
             return f"MATCH in {', '.join(first)} and {last}"
         count = len(self.findings)
-        return f"MISMATCH: {count} finding{'s' * (count > 1)}"
+        return f"MISMATCH: {count} finding{'s' if count > 1 else ''}"

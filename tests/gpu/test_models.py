@@ -11,7 +11,7 @@ from tests.optax_ext.interop import scanned, small, trainers
 from tests.optax_ext.interop.network import error
 from tests.optax_ext.interop.test_stacks import muon_and_adamw
 from tests.optimizer_table import TABLE
-from tests.parity_tests.ports import cnn, llama, recurrent, transformer
+from tests.parity_tests.model.ports import cnn, llama, recurrent, transformer
 
 PORTS = {
     "cnn": (cnn.nnx_port, "padding", "conv1"),

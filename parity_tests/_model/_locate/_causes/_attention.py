@@ -1,0 +1,148 @@
+"""Variants of attention: its scale, its masks and its heads."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parity_tests._report import Kind
+
+from ..._record import Edit, Operation
+from ._variant import Region, Variant, changed, constants, first_shape, on_argument
+
+_FUSED, _MODULE = "scaled_dot_product_attention", "multi_head_attention_forward"
+
+
+def _scaled_queries(factor: float, name: str, options: dict[str, Any]) -> Tensor | None:
+    if (packed := options[name]) is None:
+        return None
+    queries, rest = packed.tensor_split([len(packed) // 3])
+    return torch.cat([factor * queries, rest])
+
+
+def _scale(region: Region) -> Iterator[Variant]:
+    for operation in region.find(_FUSED, _MODULE):
+        shape, options = first_shape(operation), operation.options
+        if not shape:
+            continue
+        width = shape[-1] // options.get("num_heads", 1)
+        in_torch = options.get("scale") or width**-0.5
+        inverses = [1 / x for x in region.jax_scalars if x > 1]
+        for scale in (1.0, *region.alternatives(in_torch, 1e-3, 0.999, *inverses)):
+            edits = changed(operation, scale=scale)
+            if operation.name == _MODULE:
+                names = "in_proj_weight", "in_proj_bias"
+                scaled = {x: functools.partial(_scaled_queries, scale / in_torch, x) for x in names}
+                edits = changed(operation, **scaled)
+            text = f"PyTorch scales the attention scores by {in_torch:.4g}, and JAX by {scale:.4g}."
+            yield Variant(Kind.SCALE, text, edits)
+
+
+def _visible(mask: Tensor) -> Tensor:
+    """Return the entry that means "attend", which is the usual one on the diagonal."""
+    return mask.diagonal(0, -2, -1).flatten().mode().values
+
+
+def _wider_window(mask: Tensor) -> Tensor:
+    seen = _visible(mask)
+    return torch.where((mask.roll(-1, -1) == seen).tril(-1), seen, mask)
+
+
+def _other_masks(mask: Tensor) -> Iterator[tuple[str, Callable[[Tensor], Tensor]]]:
+    """Yield changes to a mask, whichever of its two values means hidden."""
+    if mask.numel() < 2 or mask.is_complex() or len(levels := mask.unique()) > 3:
+        return
+    if mask.is_floating_point() and levels[0] > -1e3 and levels.tolist() != [0, 1]:
+        return  # It is neither additive nor a factor of 0 or 1.
+    for level in {levels[0].item(), levels[-1].item()}:
+        yield "JAX does not apply this mask", functools.partial(torch.full_like, fill_value=level)
+    yield "JAX's mask is inverted", lambda x: torch.where(x == levels[-1], levels[0], levels[-1])
+    if mask.ndim > 1 and mask.shape[-1] == mask.shape[-2]:
+
+        def causal(x: Tensor, diagonal: int = 0) -> Tensor:
+            seen = _visible(x)
+            hidden = levels[0] if seen == levels[-1] else levels[-1]
+            return torch.where(torch.ones_like(x, dtype=torch.bool).tril(diagonal), seen, hidden)
+
+        yield "JAX's mask is causal, but hides nothing else, such as padding", causal
+        yield "JAX's mask lets each position see the next", functools.partial(causal, diagonal=1)
+        yield "JAX's window reaches one position further back", _wider_window
+        yield "JAX's mask is transposed", lambda x: x.mT
+        yield "JAX's mask is not causal", lambda x: x[..., -1:, :].expand_as(x)
+
+
+def _masks(region: Region) -> Iterator[Variant]:
+    for operation in region.find(_FUSED, _MODULE, "masked_fill", "where", "add", "iadd", "mul"):
+        is_fused = operation.name in (_FUSED, _MODULE)
+        for place, mask in constants(operation):
+            for text, function in _other_masks(mask):
+                edit = on_argument(place, function)
+                if operation.name == _MODULE:  # Given is_causal, it would ignore the mask.
+                    edit = functools.partial(_without_is_causal, edit)
+                yield Variant(Kind.MASK, f"{text}.", {operation: edit}, layers=int(not is_fused))
+        if operation.name == _FUSED and operation.options.get("attn_mask") is None:
+            is_causal = bool(operation.options.get("is_causal"))
+            causal, other = ("PyTorch's", "JAX's") if is_causal else ("JAX's", "PyTorch's")
+            text = f"{causal} attention has a causal mask, and {other} has none."
+            yield Variant(Kind.MASK, text, changed(operation, is_causal=not is_causal))
+
+
+def _without_is_causal(edit: Any, call: Any, *args: Any, **kwargs: Any) -> Any:
+    return edit(call, *args, **kwargs | {"is_causal": False})
+
+
+def _tiled(name: str, options: dict[str, Any]) -> Tensor:
+    return torch.cat([options[name]] * (options["query"].shape[-3] // options[name].shape[-3]), -3)
+
+
+def _tile(_: Any, x: Tensor, repeats: int, dim: int) -> Tensor:
+    return torch.cat([x] * repeats, dim)
+
+
+def _with_heads(heads: int, call: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def split(x: Tensor, count: int) -> Tensor:
+        return x.transpose(1, 2).flatten(2).unflatten(2, (count, -1)).transpose(1, 2)
+
+    result = call(*(split(x, heads) for x in args[:3]), *args[3:], **kwargs)
+    return split(result, args[0].shape[1])
+
+
+def _heads(region: Region) -> Iterator[Variant]:
+    text = (
+        "JAX tiles the heads of the keys and values (0, 1, 0, 1), and PyTorch repeats each "
+        "(0, 0, 1, 1). Use jnp.repeat."
+    )
+    if repeats := list(region.find("repeat_interleave", upstream=True)):
+        yield Variant(Kind.HEADS, text, dict.fromkeys(repeats, _tile))
+    # transformers repeats heads with an `expand` to five axes, and then a reshape.
+    merges = [
+        operation
+        for operation in region.find("reshape", "view", "flatten", upstream=True)
+        if len(first_shape(operation)) == 5
+        and any(
+            x.uses_params and x.operation and x.operation.name == "expand" for x in operation.inputs
+        )
+    ]
+    for axis in (1, 2) if merges else ():
+        swap = on_argument(0, lambda x, i=axis: x.transpose(i, i + 1).reshape(x.shape))  # type: ignore[misc]
+        yield Variant(Kind.HEADS, text, dict.fromkeys(merges, swap))
+    for operation in region.find(_FUSED, _MODULE):
+        shape, options = first_shape(operation), operation.options
+        if not shape:
+            continue
+        if options.get("enable_gqa"):
+            tiled = {name: functools.partial(_tiled, name) for name in ("key", "value")}
+            yield Variant(Kind.HEADS, text, changed(operation, **tiled))
+        in_torch = options.get("num_heads") or shape[1]
+        for heads in {1, 2, 4, 8, 12, 16, shape[-1]} - {in_torch}:
+            edits: dict[Operation, Edit] = {operation: functools.partial(_with_heads, heads)}
+            yield Variant(
+                Kind.HEADS,
+                f"PyTorch has {in_torch} heads, and JAX {heads}.",
+                changed(operation, num_heads=heads) if operation.name == _MODULE else edits,
+            )
+
+
+CAUSES = (_scale, _masks, _heads)

@@ -1,0 +1,80 @@
+"""Variants that leave every value as it is, and change a gradient."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parity_tests._report import Kind
+
+from ..._record import Operand
+from ._variant import Region, Variant, arguments, changed, on_argument, on_input
+
+_KINKED = (
+    "relu",
+    "leaky_relu",
+    "prelu",
+    "abs",
+    "clamp",
+    "clip",
+    "hard",
+    "maximum",
+    "minimum",
+    "l1_loss",
+    "threshold",
+)
+
+
+def _mixed_slopes(right: float, call: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Keep the value. At a kink, mix the slopes of both sides, with a weight for the `right`."""
+    step = 1e-15 * x.detach().abs() + 1e-200
+    mixed = right * call(x + step, *args, **kwargs) + (1 - right) * call(x - step, *args, **kwargs)
+    return call(x.detach().clone(), *args, **kwargs).detach() + (mixed - mixed.detach())
+
+
+def _kinks(region: Region) -> Iterator[Variant]:
+    slopes = {
+        0.5: "the mean of the slopes on both sides, as jnp.maximum and jnp.clip do",
+        1.0: "the slope on the right",
+        0.0: "the slope on the left",
+    }
+    for operation in region.find(*_KINKED):
+        for right, slope in slopes.items():
+            text = (
+                f"some inputs lie exactly at the kink of {operation.name}. There JAX takes {slope}."
+            )
+            if operation.name == "relu":
+                text += " jax.nn.relu has PyTorch's gradient of 0."
+            yield Variant(Kind.GRADIENT, text, {operation: functools.partial(_mixed_slopes, right)})
+
+
+def _shared_maximum(call: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    result = call(x, *args, **kwargs)
+    return type(result)((torch.amax(x, *args, **kwargs), result[1]))
+
+
+def _special_cases(region: Region) -> Iterator[Variant]:
+    for operation in region.find("embedding"):
+        if (row := operation.options.get("padding_idx")) is not None:
+            text = f"PyTorch gives row {row}, its padding_idx, no gradient. JAX trains that row."
+            yield Variant(Kind.GRADIENT, text, changed(operation, padding_idx=None))
+    for operation in region.find("max"):
+        text = "where the maximum is tied, JAX shares the gradient, and PyTorch gives it to one."
+        yield Variant(Kind.GRADIENT, text, {operation: _shared_maximum})
+
+
+def _stop_gradients(region: Region) -> Iterator[Variant]:
+    for operation in region.suspects:
+        for place, x in arguments(operation):
+            if isinstance(x, Operand) and x.value and x.value.uses_params:
+                which = place + 1 if isinstance(place, int) else place
+                text = f"JAX stops the gradient to argument {which}, and PyTorch does not."
+                yield Variant(Kind.GRADIENT, text, {operation: on_argument(place, Tensor.detach)})
+    for operation in region.upstream:
+        text = "PyTorch detaches this value, and JAX has no stop_gradient for it."
+        yield Variant(Kind.GRADIENT, text, {operation: on_input(Tensor.clone)})
+
+
+CAUSES = (_kinks, _special_cases, _stop_gradients)

@@ -1,0 +1,165 @@
+"""Variants that fit any operation: another constant, order or axis, or a step left out or added."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parity_tests._report import Kind
+
+from ..._record import RESHAPES, Edit, Operand, Operation
+from ._layers import ACTIVATIONS
+from ._variant import Region, Variant, arguments, first_shape, on_argument, on_input, on_result
+
+_SUMS = ("add", "radd", "iadd", "sub", "rsub")
+_PRODUCTS = ("mul", "rmul", "imul", "div", "truediv", "itruediv", "rtruediv")
+
+
+def _number(argument: Any) -> float | None:
+    argument = argument.unwrapped() if isinstance(argument, Operand) else argument
+    return float(argument) if type(argument) in (int, float) else None
+
+
+def other_constants(region: Region) -> Iterator[Variant]:
+    for operation in region.find(*_SUMS, *_PRODUCTS, "clamp", "clip", "pow", "hardtanh"):
+        for place, argument in arguments(operation):
+            if (in_torch := _number(argument)) is None:
+                continue
+            if operation.name in _PRODUCTS:
+                inverses = [1 / x for x in region.jax_scalars if x]
+                kind, others = (
+                    Kind.SCALE,
+                    [1.0, *region.alternatives(in_torch, 1e-6, 1e6, *inverses)],
+                )
+                wording = "divides by" if "div" in operation.name else "scales by"
+            elif 0 < in_torch <= 1e-3:
+                kind, wording, others = (
+                    Kind.EPS,
+                    "has eps",
+                    region.alternatives(in_torch, 1e-30, 0.02),
+                )
+            else:
+                kind, wording, others = (
+                    Kind.CONSTANT,
+                    "has",
+                    region.alternatives(in_torch, -1e6, 1e6),
+                )
+            for other in dict.fromkeys(others):
+                edit = on_argument(place, lambda x, new=other: x * 0 + new)  # type: ignore[misc]
+                text = f"PyTorch {wording} {in_torch:.4g}, and JAX {wording} {other:.4g}."
+                yield Variant(kind, text, {operation: edit}, layers=int(kind is not Kind.EPS))
+
+
+def _permuted(order: tuple[int, ...], x: Tensor) -> Tensor:
+    return x.permute(order).reshape(x.shape).contiguous()
+
+
+def _split_backwards(x: Tensor) -> Tensor:
+    """Redo a split into two last axes, such as (heads, width), with the two exchanged."""
+    return x.reshape(*x.shape[:-2], x.shape[-1], x.shape[-2]).mT.contiguous()
+
+
+def _axes(region: Region) -> Iterator[Variant]:
+    alike: dict[tuple[Any, ...], list[Operation]] = {}  # Such as the reshapes of q, k and v.
+    for operation in region.upstream:
+        if operation.name in RESHAPES and operation.outputs[0].uses_params:
+            shapes = first_shape(operation), operation.outputs[0].shape
+            alike.setdefault(shapes, []).append(operation)
+    for (before, after), operations in alike.items():
+        place = f"at {operations[0].line}"
+        if len(after) > len(before):
+            text = f"PyTorch splits an axis into {after[-2:]} {place}, and JAX the other way round."
+            yield Variant(Kind.AXES, text, dict.fromkeys(operations, on_result(_split_backwards)))
+        elif len(after) < len(before) <= 6:
+            # A batch axis stays in front, and no more than five axes are permuted.
+            kept = max(int(before[:1] == after[:1]), len(before) - 5)
+            for rest in list(itertools.permutations(range(kept, len(before))))[1:]:
+                order = (*range(kept), *rest)
+                is_image = order == (0, 2, 3, 1) and len(after) == 2
+                hint = ", that is (H, W, C) for PyTorch's (C, H, W)" if is_image else ""
+                text = (
+                    f"PyTorch flattens a tensor of shape {before} {place}. JAX flattens the same "
+                    f"numbers with the axes in the order {order}{hint}. Transpose first, or state "
+                    "the next weight's order in layouts=."
+                )
+                edit = on_argument(0, functools.partial(_permuted, order))
+                yield Variant(Kind.AXES, text, dict.fromkeys(operations, edit))
+    for operation in region.find("linear"):
+        shape: Any = getattr(operation.options.get("weight"), "shape", ())
+        if len(shape) == 2 and shape[0] == shape[1]:
+            text = "JAX uses this square weight transposed. Check the product, or layouts."
+            yield Variant(Kind.LAYOUT, text, {operation: on_argument(1, Tensor.t)})
+
+
+def _picked(order: tuple[int, ...], parts: Any) -> tuple[Any, ...]:
+    return tuple(parts[i] for i in order)
+
+
+def _order(region: Region) -> Iterator[Variant]:
+    for operation in region.find("chunk", "split", "unbind", "cat", "concat", upstream=True):
+        joins = "cat" in operation.name
+        count = len(operation.inputs if joins else operation.outputs)
+        if count <= 4 and operation.outputs[0].uses_params:
+            for order in list(itertools.permutations(range(count)))[1:]:
+                pick = functools.partial(_picked, order)
+                edit = on_argument(0, pick) if joins else on_result(pick)
+                text = f"JAX has the order {order} for the {operation.name} at {operation.line}."
+                yield Variant(Kind.ORDER, text, {operation: edit}, layers=1)
+    for operation in region.find("softmax", "log_softmax"):
+        rank, in_torch = len(first_shape(operation)), operation.options.get("dim") or 0
+        for axis in (x for x in range(rank) if x != in_torch % rank):
+            edit = on_input(functools.partial(getattr(torch, operation.name), dim=axis))
+            text = (
+                f"PyTorch's {operation.name} is over axis {in_torch % rank}, and JAX's over {axis}."
+            )
+            yield Variant(Kind.AXES, text, {operation: edit})
+
+
+def _other_function(function: Any, _: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _missing_steps(region: Region) -> Iterator[Variant]:
+    """JAX leaves out an operation or a term of a sum, or has another reduction."""
+
+    def guess(text: str, operation: Operation, edit: Any) -> Variant:
+        return Variant(Kind.OPERATION, text, {operation: edit}, layers=2)
+
+    for operation in region.suspects:
+        name, shape = operation.name, operation.outputs[0].shape
+        if name in _SUMS[:3] and all(isinstance(x, Operand) for x in operation.args[:2]):
+            for kept in (0, 1):
+                text = f"JAX leaves out the {('second', 'first')[kept]} term of this sum."
+                yield guess(text, operation, lambda _, *x, i=kept, **k: x[i].clone())
+        elif first_shape(operation) == shape:
+            yield guess(f"JAX leaves out this {name}.", operation, on_input(Tensor.clone))
+        if name in ("mean", "sum"):
+            for other in {"mean", "sum", "amax"} - {name}:
+                edit: Edit = functools.partial(_other_function, getattr(torch, other))
+                text = f"JAX takes the {other.lstrip('a')} where PyTorch takes the {name}."
+                yield guess(text, operation, edit)
+
+
+def _added_steps(region: Region) -> Iterator[Variant]:
+    """JAX first applies an activation function or a factor to an input of the first suspect."""
+    first = region.suspects[0]
+    for place, argument in arguments(first):
+        value = argument.value if isinstance(argument, Operand) else None
+        if value and value.uses_params and not value.is_weight:
+            which = f"argument {place + 1 if isinstance(place, int) else place}"
+            for name, function in ACTIVATIONS.items():
+                text = f"JAX first applies {name} to {which}."
+                yield Variant(Kind.OPERATION, text, {first: on_argument(place, function)}, layers=2)
+            inverses = [1 / x for x in region.jax_scalars if x]
+            root_of_width = math.sqrt(max(argument.shape[-1:], default=1))
+            for factor in region.alternatives(1, 1e-3, 1e3, *inverses, root_of_width):
+                edit = on_argument(place, functools.partial(torch.mul, other=factor))
+                text = f"JAX first scales {which} by {factor:.4g}."
+                yield Variant(Kind.SCALE, text, {first: edit}, layers=1)
+
+
+CAUSES = (other_constants, _axes, _order, _missing_steps, _added_steps)

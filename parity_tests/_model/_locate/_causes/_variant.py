@@ -1,0 +1,108 @@
+"""What the functions in `CAUSES` take and yield, and helpers that make edits."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from parity_tests._report import Kind
+
+from ..._record import Edit, Operand, Operation, by_name, replaced, tensors_in
+
+
+class Region(NamedTuple):
+    """The part of PyTorch's run in which a difference begins.
+
+    Attributes:
+        suspects: The operations that give the first few suspects.
+        upstream: What those are computed from, back to the last layers. A wrong reshape or table
+            lies here, since it is no suspect itself. For gradients, the nearest `detach`es.
+        jax_scalars: The scalars that JAX uses near that place.
+        operations: The whole run.
+    """
+
+    suspects: list[Operation]
+    upstream: list[Operation]
+    jax_scalars: list[float]
+    operations: list[Operation]
+
+    def find(self, *prefixes: str, upstream: bool = False) -> Iterator[Operation]:
+        """Yield the suspects, and if asked what is upstream, whose names begin with a prefix."""
+        operations = self.suspects + self.upstream if upstream else self.suspects
+        return (operation for operation in operations if operation.name.startswith(prefixes))
+
+    def alternatives(self, value: float, low: float, high: float, *usual: float) -> list[float]:
+        """Return JAX's scalars and the `usual` ones that lie in a range, but not `value`."""
+        numbers = {f"{x:.7g}": x for x in (*self.jax_scalars, *usual) if low <= x <= high}
+        return [x for x in numbers.values() if not math.isclose(x, value, rel_tol=1e-5)]
+
+
+class Variant(NamedTuple):
+    """A guess at what the port does, with the sentence to report if it is confirmed.
+
+    Attributes:
+        layers: The number of later layers that must match to confirm it. With 0, its own result is
+            enough. A vaguer guess needs more, since it could match an intermediate result: "JAX
+            adds no bias" matches the product that a right port computes before it adds one.
+    """
+
+    kind: Kind
+    text: str
+    edits: dict[Operation, Edit]
+    layers: int = 0
+
+
+def changed(operation: Operation, **changes: Any) -> dict[Operation, Edit]:
+    """Return the edit that changes some arguments. A callable gets all the old ones, by name."""
+
+    def edit(call: Any, *args: Any, **kwargs: Any) -> Any:
+        options = by_name(operation.function, args, kwargs)
+        new = {key: x(options) if callable(x) else x for key, x in changes.items()}
+        args, kwargs = replaced(operation.function, args, kwargs, **new)
+        return call(*args, **kwargs)
+
+    return {operation: edit}
+
+
+def instead(operation: Operation, function: Callable[..., Any]) -> dict[Operation, Edit]:
+    """Return the edit that calls a function on the operation's arguments, by name."""
+    return {operation: lambda _, *a, **k: function(**by_name(operation.function, a, k))}
+
+
+def on_argument(place: int | str, function: Callable[[Any], Any]) -> Edit:
+    """Return the edit that applies a function to one argument, by its index or keyword."""
+
+    def edit(call: Any, *args: Any, **kwargs: Any) -> Any:
+        args = tuple(function(x) if i == place else x for i, x in enumerate(args))
+        return call(*args, **{key: function(x) if key == place else x for key, x in kwargs.items()})
+
+    return edit
+
+
+def on_input(function: Callable[[Tensor], Tensor]) -> Edit:
+    """Return the edit that replaces an operation with a function of its first argument."""
+    return lambda _, x, *args, **kwargs: function(x)
+
+
+def on_result(function: Callable[[Any], Any]) -> Edit:
+    """Return the edit that applies a function to an operation's result."""
+    return lambda call, *args, **kwargs: function(call(*args, **kwargs))
+
+
+def arguments(operation: Operation) -> Iterable[tuple[int | str, Any]]:
+    """Return each argument with its index or keyword."""
+    return [*enumerate(operation.args), *operation.kwargs.items()]
+
+
+def constants(operation: Operation) -> Iterator[tuple[int | str, Tensor]]:
+    """Yield the tensor arguments that depend on no parameter, each with its index or keyword."""
+    for place, x in arguments(operation):
+        if isinstance(x, Operand) and x.constant is not None and x.constant.numel():
+            yield place, x.constant
+
+
+def first_shape(operation: Operation) -> tuple[int, ...]:
+    """Return the shape of the first tensor argument. It is () for a nested tensor."""
+    operands = tensors_in((operation.args, operation.kwargs), Operand)
+    return operands[0].shape if operands else ()

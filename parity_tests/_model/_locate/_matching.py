@@ -1,0 +1,242 @@
+"""Matching each PyTorch activation to a JAX one, and finding the suspects."""
+
+import functools
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Set
+from typing import NamedTuple
+
+from .._record import (
+    LOOSE,
+    UNIT_ROUNDOFF,
+    Comparison,
+    Edit,
+    EditedRunError,
+    Operation,
+    TorchRun,
+    Value,
+    is_nontrivial,
+    norm,
+    relative_error,
+    with_edits,
+)
+
+_MAX_ROUNDING_ERROR = 1e-5  # A larger one means that rounding changed which entries are zero.
+_SLICING = (
+    "getitem",
+    "chunk",
+    "split",
+    "unbind",
+    "narrow",
+    "cat",
+    "stack",
+    "view_as_real",
+    "neg",
+    "setitem",
+)
+
+
+class Nearest(NamedTuple):
+    """The JAX activation whose fingerprint is nearest to that of a PyTorch one."""
+
+    jax_position: int
+    error: float
+    is_match: bool  # Whether the error is within the tolerance.
+
+
+def first_arithmetic(operations: list[Operation]) -> Operation:
+    """Skip operations that only slice and join, since a right port often does that otherwise."""
+    return next((each for each in operations if each.name not in _SLICING), operations[0])
+
+
+class Matching:
+    """The matches between one PyTorch run and the JAX run of a trial.
+
+    Args:
+        comparison: It gives the JAX run and the rounding errors.
+        margin: The tolerance, as a multiple of the rounding error.
+        run: The PyTorch run, if it is not the comparison's own.
+        claimed: The JAX positions that activations before the run's window have matched.
+    """
+
+    def __init__(
+        self,
+        comparison: Comparison,
+        margin: float,
+        run: TorchRun | None = None,
+        claimed: Set[int] = frozenset(),
+    ) -> None:
+        self.comparison, self.margin, self._claimed = comparison, margin, claimed
+        self.run, self.jax_run = run or comparison.run, comparison.trial.jax_run
+        self.operations, self.activations = self.run.operations, self.run.activations
+
+    def for_run(self, run: TorchRun) -> "Matching":
+        """Match another PyTorch run of the same trial, with the same tolerances."""
+        start = run.recorder.window.start if run.recorder.window else 0
+        claimed = {x.jax_position for value, x in self.matches.items() if value.position < start}
+        return Matching(self.comparison, self.margin, run, claimed)
+
+    def rerun(
+        self, edits: Mapping[Operation, Edit], window: range, *, backward: bool = False
+    ) -> "Matching | None":
+        """Run PyTorch with more edits, and match that. Return None if they make the model raise."""
+        trial, all_edits = self.comparison.trial, with_edits(self.comparison.edits, edits)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                run = trial.run_torch(all_edits, window, backward=backward)
+        except EditedRunError:
+            return None
+        return self.for_run(run)
+
+    def _find_nearest(self, field: str) -> dict[Value, Nearest]:
+        """Look up one of the two fingerprints of each activation that has it."""
+        index = self.jax_run.forward if field == "fingerprint" else self.jax_run.backward
+        found = {}
+        for value in self.activations.values():
+            if (fingerprint := getattr(value, field)) is None:
+                continue
+            tolerance = self.margin * UNIT_ROUNDOFF
+            position, error = index.nearest(fingerprint, tolerance)
+            if tolerance < error <= self.margin * _MAX_ROUNDING_ERROR:  # Only now measure it.
+                runs = self.comparison.run, self.comparison.rounded_run()
+                exact, rounded = (getattr(x.activations.get(value.key), field, None) for x in runs)
+                if exact is not None and rounded is not None:
+                    tolerance = max(tolerance, self.margin * relative_error(exact, rounded))
+            found[value] = Nearest(position, error, error <= tolerance)
+        return found
+
+    @functools.cached_property
+    def nearest(self) -> dict[Value, Nearest]:
+        """The nearest JAX activation to each of PyTorch's that has a fingerprint."""
+        return self._find_nearest("fingerprint")
+
+    @functools.cached_property
+    def matches(self) -> dict[Value, Nearest]:
+        """Those of `nearest` that are within the tolerance."""
+        return {value: nearest for value, nearest in self.nearest.items() if nearest.is_match}
+
+    def error(self, value: Value) -> float:
+        """Return an activation's error, or NaN if it has none. It may come from another run."""
+        nearest = self.nearest.get(self.activations.get(value.key, value))
+        return nearest.error if nearest else math.nan
+
+    @functools.cached_property
+    def loss_agrees(self) -> bool:
+        """Whether the run reached its loss, and that is JAX's."""
+        return not math.isnan(self.run.loss) and self.comparison.loss_agrees(self.margin, self.run)
+
+    def _ancestors(
+        self, values: Set[Value | None], *, stop_at_layers: bool = False
+    ) -> set[Value | None]:
+        """Return these values and all that they are computed from."""
+        found = set(values)
+        for operation in reversed(self.operations):
+            if found.intersection(operation.outputs):
+                if stop_at_layers and operation.applies_weights:
+                    found.difference_update(operation.outputs)
+                else:
+                    found.update(operation.inputs)
+        return found
+
+    @functools.cached_property
+    def cleared(self) -> set[Value | None]:
+        """The activations that are shown to be right: convincing matches, and their ancestors.
+
+        A match convinces if it is non-trivial, and no earlier activation has claimed the same JAX
+        one. Otherwise `x + 0 * y` would clear any y, by matching JAX's x.
+        """
+        convincing: set[Value | None] = set()
+        claimed = set(self._claimed)
+        for value, match in self.matches.items():
+            is_new = match.jax_position not in claimed
+            if is_new and value.uses_params and is_nontrivial(value.fingerprint):
+                convincing.add(value)
+            claimed.add(match.jax_position)
+        cleared = self._ancestors(convincing - {self.run.loss_value})
+        if self.loss_agrees:
+            # A fault can fade to within the loose margin on its way to the loss. So at that margin
+            # the loss clears only what comes after the last layers.
+            cleared |= self._ancestors({self.run.loss_value}, stop_at_layers=self.margin == LOOSE)
+        return cleared
+
+    @functools.cached_property
+    def _feeds_loss(self) -> set[Value | None]:
+        return self._ancestors({self.run.loss_value})
+
+    def is_suspect(self, value: Value) -> bool:
+        """Whether an activation that bears on the loss has no match, and no later one clears it."""
+        if loss := self.run.loss_value:
+            if value is loss.origin:
+                return not self.loss_agrees
+            if value not in self._feeds_loss:
+                return False
+        is_unmatched = value in self.nearest and value not in self.matches
+        return is_unmatched and value.uses_params and value not in self.cleared
+
+    def suspects(self) -> Iterator[Value]:
+        """Yield the suspects in the order of the forward pass."""
+        return filter(self.is_suspect, self.activations.values())
+
+    @functools.cached_property
+    def first_suspect(self) -> Value | None:
+        return next(self.suspects(), None)
+
+    @functools.cached_property
+    def matched_gradients(self) -> set[object]:
+        """The keys of the activations and parameters whose gradient is JAX's."""
+        run, nearest = self.run, self._find_nearest("gradient_fingerprint")
+        params = {x for x in run.gradients if self.comparison.gradient_agrees(x, self.margin, run)}
+        return params | {value.key for value, each in nearest.items() if each.is_match}
+
+    @functools.cached_property
+    def gradient_suspects(self) -> list[Value]:
+        """The values whose gradient is suspect, in the order of the backward pass.
+
+        Gradients flow from an operation's outputs to its inputs. So here a convincing match at an
+        input clears the outputs, where in the forward pass one at an output clears the inputs.
+        """
+        matched, gradients = self.matched_gradients, self.run.gradients
+        largest = max(map(norm, gradients.values()))
+        cleared: set[Value] = set()
+        suspects: dict[Value, None] = {}
+        for operation in self.operations:
+            for param in operation.inputs:
+                if param.operation is None and param.key in gradients:
+                    if param.key not in matched:
+                        suspects[param] = None
+                    elif norm(gradients[param.key]) > 1e-5 * largest:
+                        cleared.add(param)
+            for value in operation.outputs:
+                convinces = value.key in matched and is_nontrivial(value.gradient_fingerprint)
+                if convinces or cleared.intersection(operation.inputs):
+                    cleared.add(value)
+                elif value.gradient_fingerprint is not None and value.key not in matched:
+                    suspects[value] = None
+        return list(reversed(suspects))
+
+    def last_match_before(self, operation: Operation) -> int:
+        """Return the JAX position of the latest match that an operation is computed from."""
+        pending, seen, positions = list(operation.inputs), set(), [0]
+        while pending:
+            if (value := pending.pop()) in seen or not value.uses_params or value.is_weight:
+                continue
+            seen.add(value)
+            if value in self.matches and is_nontrivial(value.fingerprint):
+                positions.append(self.matches[value].jax_position)
+            elif value.operation:
+                pending += value.operation.inputs
+        return max(positions)
+
+    def jax_scalars(self, operation: Operation) -> list[float]:
+        """Return the scalars that JAX uses near an operation, as guesses for an eps or a scale."""
+        values, start = self.jax_run.activations, self.last_match_before(operation)
+        near = [*values[start : start + 70], *reversed(values[max(start - 30, 0) : start])]
+        usual = dict.fromkeys(x for value in near for x in value.scalars if math.isfinite(x))
+        # A rotary base is used far from the layer that it spoils, so large ones may lie anywhere.
+        large = dict.fromkeys(x for value in values for x in value.scalars if 1e3 <= x < 1e8)
+        return [*list(usual)[:24], *list(large)[:4]]
+
+    def jax_line(self, position: int) -> str | None:
+        """Return the user's line for a position in JAX's forward pass."""
+        values = self.jax_run.activations
+        return values[position].site.line if 0 <= position < len(values) else None

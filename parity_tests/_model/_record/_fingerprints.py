@@ -1,0 +1,97 @@
+"""Two summaries of an array: a fingerprint ignores the order of entries, a sketch does not."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+_QUANTILES = 64
+_MASKED = 1e8  # An entry this large stands for a mask's infinity.
+_NEIGHBOURS = 32
+
+
+def fingerprint(values: np.ndarray) -> np.ndarray | None:
+    """Return 64 quantiles of the entries, their minimum, maximum, mean and mean absolute value.
+
+    Zeros and masked entries are left out, so the result stays the same if the array is reordered,
+    repeated, padded with zeros, or masked with another huge number. It is None if no entry is left.
+    """
+    values = np.sort(values, axis=None)
+    if values.size and np.isnan(values[-1]):
+        return np.full(_QUANTILES + 4, np.nan)
+    values = values[slice(*values.searchsorted([-_MASKED, _MASKED]))]
+    if not values.size or not (largest := max(-values[0], values[-1])):
+        return None
+    # The entries from `low` to `high` are the zeros, which the ranks skip.
+    low, high = values.searchsorted([-1e-12 * largest, 1e-12 * largest])
+    below, above, count = values[:low].sum(), values[high:].sum(), len(values) - (high - low)
+    ranks = np.append((2 * np.arange(_QUANTILES) + 1) * count // (2 * _QUANTILES), [0, count - 1])
+    chosen = values[np.where(ranks < low, ranks, ranks + high - low)]
+    return np.concatenate([chosen, [(above + below) / count, (above - below) / count]])
+
+
+def without_last(shape: Sequence[int], length: int) -> tuple[slice, ...]:
+    """Return the index that drops the last entry of each axis that has this length."""
+    return tuple(slice(-1 if size == length else None) for size in shape)
+
+
+def is_nontrivial(fingerprint: np.ndarray | None) -> bool:
+    """Whether it has four different quantiles. With fewer, like a mask, it may match by chance."""
+    return fingerprint is not None and len(set(fingerprint[:_QUANTILES])) >= 4
+
+
+@functools.lru_cache(64)
+def _random_factors(rows: int) -> np.ndarray:
+    rng = np.random.default_rng(0)
+    return rng.choice([-1, 1], rows) * np.sqrt(rng.uniform(0.5, 1.5, rows))
+
+
+def sketch(values: np.ndarray, length: int = 4099) -> np.ndarray:
+    """Return a random projection. Two sketches are about as far apart as their arrays."""
+    flat = np.ravel(values)
+    rows = len(flat) // length
+    if not rows:
+        return flat.copy()
+    with np.errstate(all="ignore"):
+        result = _random_factors(rows) @ flat[: rows * length].reshape(rows, length)
+        result[: len(flat) % length] += flat[rows * length :]
+    return result
+
+
+def norm(values: Any) -> float:
+    """Return the Euclidean norm, or infinity if an entry is not finite."""
+    with np.errstate(all="ignore"):
+        size = float(np.linalg.norm(values))
+    return size if np.isfinite(size) else np.inf
+
+
+def relative_error(reference: Any, other: Any) -> float:
+    """Return the distance between two arrays or numbers, as a share of the larger norm."""
+    with np.errstate(all="ignore"):
+        distance = norm(reference - other)
+    return distance / max(norm(reference), norm(other)) if 0 < distance < np.inf else distance
+
+
+class FingerprintIndex:
+    """Nearest-neighbour search among the fingerprints of a run, given in the run's order."""
+
+    def __init__(self, fingerprints: Sequence[np.ndarray]) -> None:
+        table = np.reshape(fingerprints, (-1, _QUANTILES + 4))
+        # Sorted by the last column, the mean absolute value, so that a query can bisect.
+        table, firsts = np.unique(table[:, ::-1], axis=0, return_index=True)
+        finite = np.isfinite(table[:, 0])
+        self._table, self._positions = table[finite, ::-1], firsts[finite]
+
+    def nearest(self, query: np.ndarray, tolerance: float) -> tuple[int, float]:
+        """Return a position and the least relative error.
+
+        The position is that of the earliest within the tolerance, or else that of the nearest.
+        """
+        middle = int(self._table[:, -1].searchsorted(query[-1]))
+        near = slice(max(middle - _NEIGHBOURS, 0), middle + _NEIGHBOURS)
+        if not len(self._table) or not 0 < (size := norm(query)) < np.inf:
+            return -1, np.inf
+        errors = np.linalg.norm(self._table[near] - query, axis=1) / size
+        best = float(errors.min())
+        return int(self._positions[near][errors <= max(best, tolerance)].min()), best

@@ -1,0 +1,120 @@
+"""The JAX model with PyTorch's weights in it, and its loss and gradients as one program."""
+
+from collections.abc import Mapping, Sequence
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from torch import Tensor, nn
+
+from optax_ext._paths import by_path, from_paths
+from optax_ext.interop._mapping import Link, map_model
+from optax_ext.interop._problems import Problems
+
+from ._batches import is_numeric, map_batch
+from ._jax_models import Loss, taken_apart
+from ._jaxpr import JaxProgram, Watcher
+
+
+def _constant_names(model: nn.Module) -> set[str]:
+    """Return the names of the model's tensors that are no parameters."""
+    names = {name for name, _ in model.named_buffers(remove_duplicate=False)}
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        held = (name for name, x in vars(module).items() if isinstance(x, Tensor))
+        names |= {f"{prefix}.{name}".lstrip(".") for name in held}
+    return names - {name for name, _ in model.named_parameters(remove_duplicate=False)}
+
+
+class JaxSide:
+    """The user's JAX model, linked to a PyTorch model by interop's mapping.
+
+    Attributes:
+        constants: The leaves that are named like a PyTorch buffer, such as a table of positions.
+            They keep their values, since copying PyTorch's would hide a fault.
+    """
+
+    def __init__(self, model: Any, loss: Loss, source: nn.Module, **naming: Any) -> None:
+        self.model, self._loss = taken_apart(model), loss
+        leaves, names = by_path(self.model.params), _constant_names(source)
+        self.constants = {path: leaf for path, leaf in leaves.items() if path in names}
+        weights = self.model.params
+        if self.constants:
+            weights = from_paths(leaves | dict.fromkeys(self.constants), weights)
+        problems = Problems()
+        self.mapping = map_model(
+            source, weights, self.model.statistics, problems=problems, may_guess=True, **naming
+        )
+        problems.refuse("PyTorch's weights cannot be copied into the JAX model")
+        self._programs: dict[str, JaxProgram] = {}
+
+    def tree(self, leaves: Mapping[str, Any], like: Any, xp: ModuleType = np) -> Any:
+        """Return a tree like `like`, from arrays by the paths that the mapping's links use."""
+        constants = {path: xp.asarray(leaf, float) for path, leaf in self.constants.items()}
+        return from_paths(constants | self.mapping.stacks.stacked(leaves, xp), like)
+
+    def leaves(self, tree: Any) -> dict[str, Any]:
+        """The inverse of `tree`."""
+        return self.mapping.stacks.layers(by_path(tree))
+
+    def weights(self) -> tuple[Any, Any]:
+        """Return PyTorch's parameters and statistics as JAX's trees. They may share its memory."""
+
+        def copied(links: Sequence[Link], like: Any) -> Any:
+            parts = (zip(x.leaves, x.split(x.values()), strict=True) for x in links)
+            return self.tree({path: leaf for part in parts for path, leaf in part}, like)
+
+        return (
+            copied(self.mapping.params, self.model.params),
+            copied(self.mapping.buffers, self.model.statistics),
+        )
+
+    def _program(self, params: Any, statistics: Any, batch: Any) -> tuple[JaxProgram, list[Any]]:
+        """Return the loss and its gradient, traced for this batch's shapes, and its arrays."""
+        arrays: list[Any] = []
+        outline = map_batch(lambda x: arrays.append(x) if is_numeric(x) else x, batch)
+
+        def loss(params: Any, statistics: Any, arrays: list[Any]) -> tuple[Any, Any]:
+            given = iter(arrays)
+            traced = map_batch(lambda x: next(given) if is_numeric(x) else x, batch)
+            value, new = self.model.call(self._loss, params, statistics, traced)
+            if not isinstance(value, jax.Array) or value.size != 1:
+                found = f"shape {value.shape}" if hasattr(value, "shape") else type(value).__name__
+                raise ValueError(f"jax_loss must return a scalar array, got {found}")
+            return jnp.reshape(value, ()), new
+
+        signature = repr((outline, [(x.shape, x.dtype) for x in arrays]))
+        if signature not in self._programs:
+            program = JaxProgram(jax.value_and_grad(loss, has_aux=True), params, statistics, arrays)
+            if half := program.half_precision():
+                raise ValueError(
+                    f"the JAX model fixes its dtype: it computes in {half[0]} at {half[1].line}. "
+                    "Build it with dtype=jnp.float32, or with no dtype, for this check"
+                )
+            self._refuse_randomness(program, params, statistics, arrays)
+            self._programs[signature] = program
+        return self._programs[signature], arrays
+
+    def _refuse_randomness(self, program: JaxProgram, *arguments: Any) -> None:
+        if site := program.random_site():
+            one, other = (program(*arguments, flip_random_bits=x)[0][0] for x in (False, True))
+            if abs(one - other) > 0:
+                raise ValueError(
+                    f"jax_loss depends on random numbers, drawn at {site.line}, which PyTorch "
+                    "cannot draw alike. Switch that off, as with deterministic=True or a rate of "
+                    "0, or put the noise in the batch"
+                )
+
+    def run(
+        self, params: Any, statistics: Any, batch: Any, watcher: Watcher | None = None
+    ) -> tuple[float, Any, Any]:
+        """Return the loss, the gradients, and the new statistics or None."""
+        program, arrays = self._program(params, statistics, batch)
+        (loss, new), gradients = program(params, statistics, arrays, watcher=watcher)
+        return float(loss), gradients, new
+
+
+def joined(link: Link, leaves: Mapping[str, Any], xp: ModuleType = np) -> Any:
+    """Return the leaves of a link, arranged as its tensor is."""
+    return link.join([leaves[path] for path in link.leaves], xp)

@@ -1,0 +1,158 @@
+"""The graph of a PyTorch run: its operations, and the values that pass between them."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+# A module, a function, and how often the module has called it before. Unlike a position, this
+# names the same operation in another run that has more or fewer operations elsewhere.
+Key = tuple[str, str, int]
+
+RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+RESHAPES = {"view", "reshape", "flatten", "unflatten", "view_as", "reshape_as"}
+REARRANGING = RESHAPES | {
+    *("transpose", "permute", "swapaxes", "movedim", "t", "T", "mT", "squeeze", "unsqueeze"),
+    *("expand", "expand_as", "repeat", "repeat_interleave", "tile", "contiguous", "clone"),
+    *("to", "type", "type_as", "float", "double", "cpu", "cuda", "detach", "data", "dropout"),
+}
+# Built-in functions have no signature to inspect.
+_SIGNATURES = {
+    **dict.fromkeys(
+        ("conv1d", "conv2d", "conv3d"), "input weight bias stride padding dilation groups"
+    ),
+    **dict.fromkeys(
+        ("avg_pool1d", "avg_pool2d", "avg_pool3d"),
+        "input kernel_size stride padding ceil_mode count_include_pad divisor_override",
+    ),
+    **dict.fromkeys(("max_pool1d", "max_pool2d", "max_pool3d"), "input kernel_size stride padding"),
+    **dict.fromkeys(("softmax", "log_softmax"), "input dim"),
+    **dict.fromkeys(("dropout", "alpha_dropout", "feature_dropout"), "input p"),
+    "linear": "input weight bias",
+    "rms_norm": "input normalized_shape weight eps",
+    "scaled_dot_product_attention": "query key value attn_mask dropout_p is_causal",
+}
+
+
+class Operand(NamedTuple):
+    """Stands for a tensor among an operation's recorded arguments."""
+
+    shape: tuple[int, ...]
+    value: "Value | None"  # None for a tensor from outside the run, such as a buffer.
+    constant: Tensor | None  # The tensor itself, if it is dense and depends on no parameter.
+
+    def unwrapped(self) -> Any:
+        """Return the number in a constant scalar, and any other operand as it is."""
+        return self if self.constant is None or self.shape else self.constant.item()
+
+
+@dataclasses.dataclass(eq=False)
+class Operation:
+    """One call of a PyTorch function. `position` counts the operations before it."""
+
+    key: Key
+    position: int
+    line: str | None
+    function: Any
+    args: Any
+    kwargs: Any
+    inputs: list["Value"]
+    outputs: list["Value"] = dataclasses.field(default_factory=list)
+
+    @property
+    def module(self) -> str:
+        return self.key[0]
+
+    @property
+    def name(self) -> str:
+        return self.key[1]
+
+    @property
+    def rearranges(self) -> bool:
+        """Whether it only moves, repeats or copies numbers, and so leaves a fingerprint alone."""
+        return self.name in REARRANGING or "dropout" in self.name
+
+    @property
+    def applies_weights(self) -> bool:
+        """Whether it combines parameters with data, as `linear` does. Such a call is a layer."""
+        return any(value.is_weight for value in self.inputs) and not self.outputs[0].is_weight
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The recorded arguments by name, with a constant scalar tensor as its number."""
+        args, kwargs = map_tensors(Operand.unwrapped, (self.args, self.kwargs), Operand)
+        return by_name(self.function, args, kwargs)
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    """An activation, which is one result of an operation, or else a parameter or an input."""
+
+    key: Any  # The parameter's name, or the operation's key and the result's index.
+    shape: tuple[int, ...]
+    operation: Operation | None = None
+    uses_params: bool = True  # False for a mask, say, or a table of positions.
+    is_weight: bool = True  # It is computed from parameters alone, as `weight.T` is.
+    fingerprint: np.ndarray | None = None
+    sketch: np.ndarray | None = None
+    gradient_fingerprint: np.ndarray | None = None
+
+    @property
+    def position(self) -> int:
+        return self.operation.position if self.operation else -1
+
+    @property
+    def origin(self) -> "Value":
+        """The value that this one is a rearrangement of: `x` for `x.T.reshape(-1)`."""
+        value = self
+        while value.operation and value.operation.rearranges and value.operation.inputs:
+            value = value.operation.inputs[0]
+        return value
+
+
+def function_name(function: Any) -> str:
+    """Return "add" for `Tensor.__add__` or `Tensor.add_`, and "T" for the getter of `Tensor.T`."""
+    name = getattr(function, "__name__", str(function))
+    name = getattr(function.__self__, "__name__", name) if name == "__get__" else name
+    return name.strip("_")
+
+
+@functools.cache
+def _argument_names(function: Any) -> list[str]:
+    if inspect.isfunction(function) and function_name(function) not in _SIGNATURES:
+        return list(inspect.signature(function).parameters)
+    return _SIGNATURES.get(function_name(function), "input").split()
+
+
+def by_name(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Return the arguments of a call by name, as far as their names are known."""
+    return {**dict(zip(_argument_names(function), args, strict=False)), **kwargs}
+
+
+def replaced(function: Any, args: Any, kwargs: Any, **changes: Any) -> tuple[Any, Any]:
+    """Return the `args` and `kwargs` of a call, with the named arguments changed."""
+    names = _argument_names(function)[: len(args)]
+    first = [changes.pop(name, value) for name, value in zip(names, args, strict=False)]
+    return (*first, *args[len(first) :]), {**kwargs, **changes}
+
+
+def map_tensors(function: Callable[[Any], Any], tree: Any, kind: Any = Tensor) -> Any:
+    """Apply a function to each tensor, or each instance of `kind`, in arguments or results."""
+    if type(tree) is dict:
+        return {key: map_tensors(function, value, kind) for key, value in tree.items()}
+    if isinstance(tree, kind):
+        return function(tree)
+    if type(tree) in (tuple, list):
+        return type(tree)(map_tensors(function, each, kind) for each in tree)
+    return tree
+
+
+def tensors_in(tree: Any, kind: Any = Tensor) -> list[Any]:
+    """List the tensors, or the instances of `kind`, in arguments or results."""
+    found: list[Any] = []
+    map_tensors(found.append, tuple(tree) if isinstance(tree, tuple) else tree, kind)
+    return found

@@ -1,0 +1,221 @@
+"""Recording a PyTorch run: each operation, its module and line, and its results' fingerprints.
+
+The recorder also keeps every operation in float64, switches dropout off, and applies the edits.
+"""
+
+import collections
+import contextlib
+import functools
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from ._fingerprints import fingerprint, sketch, without_last
+from ._operations import (
+    REARRANGING,
+    RECURRENT,
+    Key,
+    Operand,
+    Operation,
+    Value,
+    by_name,
+    function_name,
+    map_tensors,
+    replaced,
+    tensors_in,
+)
+from ._rounding import round_in_place, rounded, with_angle_error
+from ._source_lines import users_line
+
+Edit = Callable[..., Any]  # Called in place of `function(*args)`, as `edit(function, *args)`.
+Edits = Mapping[Key, tuple[Edit, ...]]
+
+LARGE_WEIGHT = 2**16  # A weight with more entries gets no fingerprint, since sorting it is slow.
+_WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def with_edits(edits: Edits, more: Mapping[Operation, Edit]) -> Edits:
+    """Add some edits. A new one wraps those that its operation already has."""
+    return {**edits, **{x.key: (*edits.get(x.key, ()), edit) for x, edit in more.items()}}
+
+
+class StopRun(BaseException):
+    """Ends a run early. It is no `Exception`, so that the user's code does not catch it."""
+
+
+class Recorder(TorchFunctionMode):
+    """Records one run.
+
+    Args:
+        model: Its modules and parameters give the operations and values their names.
+        edits: The operations to do in another way.
+        window: The positions of the operations to fingerprint. The run stops after the last.
+            With None, the whole model runs and nothing gets a fingerprint.
+        round_to: If not 0, round every result and gradient to so many bits.
+        trim: Fingerprints leave out the last entry of the axes that are this long.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        edits: Edits,
+        window: range | None,
+        *,
+        round_to: int = 0,
+        trim: int = 0,
+    ) -> None:
+        super().__init__()
+        self.model, self.edits, self.window = model, edits, window
+        self._round_to, self._trim = round_to, trim
+        self.operations: list[Operation] = []
+        self.values = WeakTensorKeyDictionary()  # The `Value` that each live tensor holds.
+        self.dropout: set[float] = set()  # The rates that were switched off.
+        self.first_random: str | None = None  # The first operation that may draw random numbers.
+        self._counts: collections.Counter[tuple[str, str]] = collections.Counter()
+        self._modules = [""]
+        for name, p in model.named_parameters():
+            self.values[p] = Value(name, tuple(p.shape))
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """Record what is done inside, and keep track of the module that does it."""
+
+        def enter(name: str, *_: Any) -> None:
+            self._modules.append(name)
+
+        def leave(*_: Any) -> None:
+            self._modules.pop()
+
+        with contextlib.ExitStack() as stack:
+            for name, module in self.model.named_modules():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    hook = functools.partial(enter, name)
+                    stack.enter_context(module.register_forward_pre_hook(hook, prepend=True))
+                    stack.enter_context(module.register_forward_hook(leave, always_call=True))
+            if "torch._dynamo" in sys.modules:  # Otherwise nothing is compiled.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            with self:
+                yield
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs, tensors = function_name(func), kwargs or {}, tensors_in((args, kwargs))
+        values = list(map(self.values.get, tensors))
+        operands, keywords = map_tensors(self._operand, (args, kwargs))
+        key = self._modules[-1], name, self._counts[self._modules[-1], name]
+        asks_float32 = torch.float32 in tensors_in((args, kwargs), torch.dtype)
+        call = Tensor.double if func is Tensor.float else func
+        if name not in ("dtype", "device", "shape", "size", "dim", "ndim"):
+            args, kwargs = map_tensors(self._widened, (args, kwargs), Tensor | torch.dtype)
+        args, kwargs = self._without_dropout(name, func, args, kwargs)
+        if name == "rms_norm" and by_name(func, args, kwargs).get("eps") is None:
+            # The default depends on the dtype, and the user's is not float64.
+            args, kwargs = replaced(func, args, kwargs, eps=torch.finfo(torch.float32).eps)
+        for edit in self.edits.get(key, ()):
+            call = functools.partial(edit, call)
+        # With these hooks a checkpointed block keeps its activations, and is not run again.
+        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
+            result = call(*args, **kwargs)
+        narrows = func is Tensor.float or (name in ("to", "type") and asks_float32)
+        if narrows and isinstance(result, Tensor) and result is args[0] and result.requires_grad:
+            result = result.clone()  # The cast would have made a copy, which may be written to.
+        outputs = tensors_in(args[0] if name == "setitem" else result)
+        if not outputs:
+            return result
+        self._counts[key[:2]] += 1
+        # `zeros_like(x)` and `y.type_as(x)` take only a shape or a dtype from x.
+        if name.endswith("_like") or name.startswith("new_"):
+            values = []
+        elif name in REARRANGING:
+            values = values[:1]
+        frames = traceback.walk_stack(sys._getframe(1))
+        line = users_line((frame.f_code.co_filename, number) for frame, number in frames)
+        inputs = [value for value in values if value]
+        operation = Operation(key, len(self.operations), line, func, operands, keywords, inputs)
+        self._record(operation, outputs, tensors, is_weight=all(v and v.is_weight for v in values))
+        return result
+
+    def _operand(self, tensor: Tensor) -> Operand:
+        value = self.values.get(tensor)
+        is_dense = tensor.layout == torch.strided and not tensor.is_nested
+        is_constant = is_dense and not (value and value.uses_params)
+        return Operand(_shape(tensor), value, tensor if is_constant else None)
+
+    def _widened(self, x: Any) -> Any:
+        """Return a dtype or a tensor in double precision."""
+        if isinstance(x, torch.dtype):
+            return _WIDER.get(x, x)
+        if x.dtype in _WIDER or x.dtype in _HALVES:
+            x = x.to(_WIDER.get(x.dtype, torch.float64))
+        if self._round_to and x.dtype == torch.float64 and not x.requires_grad:
+            # What was computed before the run has missed the rounding of each result.
+            maker = value.operation if (value := self.values.get(x)) else None
+            if not value or (maker and maker.name in ("tensor", "as_tensor", "asarray")):
+                return with_angle_error(x, self._round_to)
+        return x
+
+    def _without_dropout(self, name: str, function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        if name in RECURRENT:  # The rate is their only float argument.
+            self.dropout |= {each for each in args if isinstance(each, float) and each}
+            return tuple(0.0 if isinstance(each, float) else each for each in args), kwargs
+        if "dropout" in name or "attention" in name:
+            argument = "p" if "dropout" in name else "dropout_p"
+            if rate := by_name(function, args, kwargs).get(argument):
+                self.dropout.add(float(rate))
+                return replaced(function, args, kwargs, **{argument: 0.0})
+        return args, kwargs
+
+    def _record(
+        self, operation: Operation, outputs: list[Tensor], inputs: list[Tensor], *, is_weight: bool
+    ) -> None:
+        name, place = operation.name, f"{operation.name} at {operation.line}"
+        if name.startswith(("rand", "bernoulli", "normal", "uniform", "multinomial", "gumbel")):
+            self.first_random = self.first_random or place
+        uses_params = any(value.uses_params for value in operation.inputs)
+        if uses_params and any(tensor.dtype in _HALVES for tensor in outputs):
+            raise ValueError(
+                f"the PyTorch model fixes its dtype: {place} gives {outputs[0].dtype}. Build it in "
+                "float32 for this check"
+            )
+        self.operations.append(operation)
+        is_in_window = self.window is not None and operation.position in self.window
+        for index, tensor in enumerate(outputs):
+            key, shape = (operation.key, index), _shape(tensor)
+            value = Value(key, shape, operation, uses_params, is_weight and uses_params)
+            operation.outputs.append(value)
+            self.values[tensor] = value
+            if (
+                operation.rearranges
+                or tensor.dtype != torch.float64
+                or tensor.layout != torch.strided
+            ):
+                continue
+            if self._round_to:
+                is_activation = uses_params and not is_weight
+                round_in_place(tensor, inputs, self._round_to, is_activation=is_activation)
+            if value.is_weight and tensor.numel() > LARGE_WEIGHT:
+                continue
+            if is_in_window:
+                numbers = tensor[without_last(shape, self._trim)].numpy(force=True)
+                value.fingerprint, value.sketch = fingerprint(numbers), sketch(numbers, 257)
+            if not tensor.is_leaf and (is_in_window or self._round_to):
+                tensor.register_hook(functools.partial(self._on_gradient, value))
+        if self.window is not None and len(self.operations) >= self.window.stop:
+            raise StopRun
+
+    def _on_gradient(self, value: Value, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or gradient.layout != torch.strided:
+            return gradient
+        if self.window is not None:
+            value.gradient_fingerprint = fingerprint(gradient.numpy(force=True))
+        return rounded(gradient, self._round_to) if self._round_to else gradient
+
+
+def _shape(tensor: Tensor) -> tuple[int, ...]:
+    return () if tensor.is_nested else tuple(tensor.shape)

@@ -1,0 +1,200 @@
+"""Running both models on one batch and one set of weights."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import torch
+
+from ._fingerprints import FingerprintIndex, fingerprint, norm, sketch, without_last
+from ._jax_side import JaxSide, joined
+from ._jaxpr import Site
+from ._operations import Operation, Value
+from ._recorder import LARGE_WEIGHT, Edits, Recorder, StopRun
+from ._torch_side import TorchSide, WeightSet
+
+WHOLE_RUN = range(2**62)  # The window that holds every operation.
+
+
+class EditedRunError(Exception):
+    """The user's model raised with edits in place, as when they do not fit its tensors."""
+
+
+@dataclasses.dataclass(kw_only=True)
+class SideRun:
+    """The loss of one side's run, and a sketch of each gradient by PyTorch's name."""
+
+    loss: float = np.nan
+    gradients: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+
+    @property
+    def is_finite(self) -> bool:
+        return abs(self.loss) < np.inf and all(norm(x) < np.inf for x in self.gradients.values())
+
+
+@dataclasses.dataclass
+class TorchRun(SideRun):
+    """What is kept of a PyTorch run. The loss is NaN if it stopped at the end of a window."""
+
+    recorder: Recorder
+    loss_value: Value | None = None
+    statistics: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+
+    @property
+    def operations(self) -> list[Operation]:
+        return self.recorder.operations
+
+    @functools.cached_property
+    def activations(self) -> dict[Any, Value]:
+        """The results of the operations, by key and in order."""
+        return {x.key: x for operation in self.operations for x in operation.outputs}
+
+
+class JaxValue(NamedTuple):
+    """One result of a JAX operation."""
+
+    site: Site
+    size: int
+    scalars: list[float]  # The operation's scalar inputs, such as an eps.
+    fingerprint: np.ndarray
+
+
+@dataclasses.dataclass
+class JaxRun(SideRun):
+    """What is kept of a JAX run. Gradients and statistics have PyTorch's names and layouts."""
+
+    statistics: dict[str, np.ndarray] | None
+    activations: list[JaxValue]  # An index into this is a position in JAX's forward pass.
+    forward: FingerprintIndex
+    backward: FingerprintIndex
+
+
+class ModelPair:
+    """The copies of the two models, which hold the weights of one trial at a time."""
+
+    def __init__(
+        self, torch_model: Any, torch_loss: Any, jax_model: Any, jax_loss: Any, **naming: Any
+    ) -> None:
+        self.torch = TorchSide(torch_model, torch_loss)
+        self.jax = JaxSide(jax_model, jax_loss, self.torch.model, **naming)
+        # Each link ties a PyTorch tensor to the JAX leaves that stand for it.
+        self.params, self.buffers = self.jax.mapping.params, self.jax.mapping.buffers
+        self.trained = [link for link in self.params if link.tensor.requires_grad]
+        if not self.trained:
+            raise ValueError("no parameter that requires a gradient is left to compare")
+        self.loaded: WeightSet | None = None
+
+    def load(self, weights: WeightSet) -> None:
+        """Put these weights into the PyTorch model, from which the JAX side reads them."""
+        if weights != self.loaded:
+            links = (*self.params, *self.buffers)
+            self.torch.load(weights, {x for link in links for x in (link.tensor, link.second)})
+            self.loaded = weights
+        self.torch.reset_buffers()
+
+
+@dataclasses.dataclass(eq=False)
+class ModelTrial:
+    """One batch and one set of weights. `_last_position` explains the two lengths to trim."""
+
+    models: ModelPair
+    weights: WeightSet
+    batch: Any
+    batch_index: int
+    torch_trim: int = 0
+    jax_trim: int = 0
+
+    @property
+    def name(self) -> str:
+        return f"{self.weights.name}, batch {self.batch_index + 1}"
+
+    def run_torch(
+        self,
+        edits: Edits,
+        window: range | None = WHOLE_RUN,
+        *,
+        backward: bool = True,
+        round_to: int = 0,
+        seed: int = 0,
+    ) -> TorchRun:
+        """Run PyTorch under a `Recorder`, which describes the arguments."""
+        models, trained = self.models, self.models.trained if backward else []
+        models.load(self.weights)
+        model = models.torch.model
+        run = TorchRun(Recorder(model, edits, window, round_to=round_to, trim=self.torch_trim))
+        try:
+            loss = models.torch.loss(run.recorder, self.batch, seed)
+            tensors = [link.tensor for link in trained]
+            gradients = (
+                torch.autograd.grad(loss, tensors, materialize_grads=True) if tensors else ()
+            )
+        except StopRun:
+            return run
+        except Exception as error:  # The user's code may raise anything on an edited result.
+            if not edits:
+                raise
+            raise EditedRunError(f"{type(error).__name__}: {error}") from error
+        run.loss, run.loss_value = loss.item(), run.recorder.values.get(loss)
+        run.statistics = {link.name: link.values().copy() for link in models.buffers}
+        for link, gradient in zip(trained, gradients, strict=True):
+            run.gradients[link.name] = sketch(link.part(gradient.to_dense()).numpy(force=True))
+        return run
+
+    @functools.cached_property
+    def torch_run(self) -> TorchRun:
+        """The PyTorch run with no edits."""
+        return self.run_torch({})
+
+    def _run_jax(self, on_value: Callable[[np.ndarray, JaxValue], None]) -> Any:
+        """Run JAX, and pass on each array that has a fingerprint."""
+        self.models.load(self.weights)
+        params, statistics = self.models.jax.weights()
+        shapes = [shape for link in self.models.params for shape in link.leaves.values()]
+        shapes += [x.shape for x in jax.tree.leaves(params)]
+        large = {tuple(sorted(shape)) for shape in shapes if np.prod(shape) > LARGE_WEIGHT}
+
+        def watch(array: np.ndarray, site: Site, scalars: list[float]) -> None:
+            if tuple(sorted(array.shape)) in large:  # A large weight, or its gradient.
+                return
+            if not site.is_backward:
+                array = np.asarray(array[without_last(array.shape, self.jax_trim)])
+            if (found := fingerprint(array)) is not None:
+                on_value(array, JaxValue(site, array.size, scalars, found))
+
+        return self.models.jax.run(params, statistics, self.batch, watch)
+
+    @functools.cached_property
+    def jax_run(self) -> JaxRun:
+        """The JAX run. One is enough, since only PyTorch is ever edited."""
+        values: list[JaxValue] = []
+        loss, tree, new_statistics = self._run_jax(lambda _, value: values.append(value))
+        models, statistics = self.models, None
+        leaves = models.jax.leaves(tree)
+        gradients = {link.name: sketch(joined(link, leaves)) for link in models.trained}
+        if new_statistics is not None:
+            leaves = models.jax.leaves(new_statistics)
+            statistics = {link.name: joined(link, leaves).copy() for link in models.buffers}
+        activations = [x for x in values if not x.site.is_backward]
+        forward = FingerprintIndex([x.fingerprint for x in activations])
+        backward = FingerprintIndex([x.fingerprint for x in values if x.site.is_backward])
+        return JaxRun(statistics, activations, forward, backward, loss=loss, gradients=gradients)
+
+    def jax_arrays(self, positions: set[int]) -> dict[int, np.ndarray]:
+        """Run JAX again, and return the whole activations at these positions."""
+        found: dict[int, np.ndarray] = {}
+        count = itertools.count()
+
+        def keep(array: np.ndarray, _: JaxValue) -> None:
+            if (position := next(count)) in positions:
+                found[position] = np.array(array)
+            if len(found) == len(positions):
+                raise StopRun
+
+        with contextlib.suppress(StopRun):
+            self._run_jax(keep)
+        return found

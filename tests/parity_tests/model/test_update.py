@@ -1,0 +1,115 @@
+"""The update stage: both optimizers, PyTorch's loop, and whole training steps."""
+
+from functools import partial
+
+import jax.numpy as jnp
+import optax
+import pytest
+import torch
+from flax import nnx
+
+from optax_ext import torch_optim
+from parity_tests import assert_models_match, compare_models
+
+from .ports import cnn, transformer
+from .ports.small import block, mlp
+
+slow = pytest.mark.slow
+
+
+SGD, ADAMW = partial(torch.optim.SGD, lr=0.1), partial(torch.optim.AdamW, lr=1e-2)
+
+
+CLIP, LOOP = optax.clip_by_global_norm(0.05), dict(accumulate=2, max_grad_norm=0.05, steps=4)
+
+
+def test_clipping_and_accumulation_in_pytorchs_order_match():
+    tx = optax.MultiSteps(optax.chain(CLIP, optax.sgd(0.1)), 2)
+    report = assert_models_match(**mlp(make_torch=SGD, tx=tx, **LOOP))
+    assert report.stages[-1] == "update"
+    assert len(report.update_errors) == 4
+    assert max(report.update_errors) < 2**-23  # MultiSteps accumulates in float32.
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (
+            dict(make_torch=SGD, tx=optax.chain(CLIP, optax.MultiSteps(optax.sgd(0.1), 2)), **LOOP),
+            "Clipping: JAX clips the gradient of each batch",
+        ),
+        pytest.param(dict(make_torch=ADAMW, tx=optax.adamw(1e-2)), "Weight decay", marks=slow),
+        pytest.param(
+            dict(make_torch=SGD, tx=optax.sgd(0.1), max_grad_norm=0.05), "JAX does not", marks=slow
+        ),
+        pytest.param(
+            dict(make_torch=SGD, tx=optax.MultiSteps(optax.sgd(0.1), 2, False), accumulate=2),
+            "JAX sums the gradients",
+            marks=slow,
+        ),
+    ],
+)
+def test_a_fault_of_the_update_is_named(options, cause):
+    (finding,) = compare_models(**mlp(**options)).findings
+    assert finding.stage == "update"
+    assert cause in finding.cause
+
+
+@slow
+def test_a_frozen_weight_that_jax_trains():
+    arguments = mlp(make_torch=SGD, tx=optax.sgd(0.1))
+    arguments["torch_model"].a.requires_grad_(False)
+    (finding,) = compare_models(**arguments).findings
+    assert (finding.stage, finding.kind, finding.module) == ("update", "Frozen weight", "a")
+    tx = optax.selective_transform(optax.sgd(0.1), freeze_mask={"a": True, "b": False})
+    assert_models_match(**arguments | {"tx": tx})
+
+
+@slow
+@pytest.mark.parametrize(
+    "port", [transformer.scanned_port, transformer.linen_port, cnn.equinox_port]
+)
+def test_whole_training_steps_match(port):
+    def make_torch(params):
+        optimizer = ADAMW(params)
+        return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+
+    tx = torch_optim.adamw(optax.exponential_decay(1e-2, 1, 0.9))
+    report = assert_models_match(**port(), make_torch=make_torch, tx=tx)
+    assert len(report.update_errors) == 5
+
+
+@slow
+def test_a_fault_of_the_model_does_not_hide_one_of_the_optimizer():
+    report = compare_models(**transformer.nnx_port("gelu"), make_torch=ADAMW, tx=optax.adamw(1e-2))
+    assert [(x.stage, x.kind) for x in report.findings] == [
+        ("forward", "Activation"),
+        ("update", "Weight decay"),
+    ]
+
+
+@slow
+def test_clipping_that_these_steps_do_not_reach_is_still_a_finding():
+    report = compare_models(**mlp(make_torch=SGD, tx=optax.sgd(0.1), max_grad_norm=500.0))
+    assert [(x.stage, x.kind) for x in report.findings] == [("update", "Clipping")]
+    assert "Clipping" in str(report)
+
+
+@slow
+def test_a_later_rate_is_a_finding_within_the_horizon_and_a_note_without_one():
+    def make_torch(params):
+        return (optimizer := SGD(params)), torch.optim.lr_scheduler.StepLR(optimizer, 30)
+
+    arguments = mlp(make_torch=make_torch, tx=optax.sgd(0.1))
+    assert "give its length as horizon" in " ".join(assert_models_match(**arguments).notes)
+    assert compare_models(**arguments, horizon=25).ok
+    assert [x.step for x in compare_models(**arguments, horizon=100).findings] == [31]
+
+
+@slow
+def test_a_constant_that_jax_trains_is_named():
+    arguments = block(lambda m, x: m.b(m.a(x) + m.table), lambda m, x: m.b(m.a(x) + m.table[...]))
+    arguments["torch_model"].register_buffer("table", torch.ones(3))
+    arguments["jax_model"].table = nnx.Param(jnp.ones(3))
+    (finding,) = compare_models(**arguments, make_torch=SGD, tx=optax.sgd(0.1)).findings
+    assert "table is a constant in PyTorch, and tx moves it" in finding.cause
