@@ -17,8 +17,8 @@ Data flows one way: a problem, two runs, measurements, findings, and then text.
 
 from _optax_ext_version import __version__ as __version__
 from parity_tests._config_file import read_config
-from parity_tests._optimizer import Case, Pair, assert_parity, compare
 from parity_tests._model import assert_models_match, compare_models
+from parity_tests._optimizer import Case, Pair, assert_parity, compare
 from parity_tests._report import Finding, ModelReport, Report
 
 __all__ = [
