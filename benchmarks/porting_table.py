@@ -7,10 +7,10 @@ from typing import Any
 
 import optax
 
+from _optax_ext_common import require
 from benchmarks._markdown import table
 from optax_ext import torch_optim
 from parity_tests import compare
-from parity_tests._extras import require
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ def _share(error: float) -> str:
 def main() -> None:
     """Print the table of docs/figures/stock-optax.md."""
     argparse.ArgumentParser(description=__doc__).parse_args()
-    require("torch")
+    require("parity_tests", "torch")
     rows = []
     for name, port in PORTS.items():
         stock, twin = map(_share, errors(port))

@@ -27,7 +27,7 @@ with needs_extra():
     from rich.progress import MofNCompleteColumn, Progress
 
     import optax_ext
-    from _optax_ext_config import OWN_KEYS, read_recipe
+    from _optax_ext_common.config import OWN_KEYS, read_recipe
     from parity_tests import read_config
 
 # Options that --resume does not compare, or compares by what they hold.

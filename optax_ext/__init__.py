@@ -1,20 +1,19 @@
 """Optax transformations that take the same steps as their PyTorch originals."""
 
-from _optax_ext_version import __version__ as __version__
+from _optax_ext_common import __version__ as __version__
 from optax_ext import huggingface, torch_optim
 from optax_ext._adafactor_bv import AdafactorState, adafactor_bv, scale_by_adafactor_bv
 from optax_ext._adamw_scale import AdamWScaleState, adamw_scale
 from optax_ext._config import get_optimizer, get_schedule
+from optax_ext._core import Quantized, UnsignedQuantized, decay_mask
 from optax_ext._diagnostics import diagnostics
 from optax_ext._hessian import gauss_newton_bartlett, hutchinson, update_hessian
 from optax_ext._layout import InLayoutState, in_layout
 from optax_ext._lion import LionState, lion, scale_by_lion
-from optax_ext._masks import decay_mask
 from optax_ext._master_weights import MasterWeightsState, master_weights
+from optax_ext._packing import repack
 from optax_ext._per_layer import PerLayerState, per_layer
 from optax_ext._prodigy import ProdigyState, prodigy
-from optax_ext._quantization import Quantized, UnsignedQuantized
-from optax_ext._repacking import repack
 from optax_ext._runs import load_run
 from optax_ext._sam import sam, sam_value_and_grad
 from optax_ext._schedules import xadam_schedule

@@ -7,25 +7,32 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from optax_ext._derivatives import rsqrt, sqrt
-from optax_ext._leaves import (
+from optax_ext._core import (
+    AxisName,
     Leaves,
+    Mask,
     PyTree,
+    Rule,
+    Scalar,
+    Step,
+    Storage,
     counter,
+    direction,
+    flag,
+    integer,
     mean_square_along,
+    number,
+    optimizer,
     read,
     round_to,
     rounded,
+    rsqrt,
+    sqrt,
     state_like,
     statistic,
     unshared,
     widen,
 )
-from optax_ext._masks import Mask
-from optax_ext._options import flag, integer, number
-from optax_ext._quantization import Storage
-from optax_ext._rule import Rule, Step, direction, optimizer
-from optax_ext._scalars import AxisName, Scalar
 
 
 class AdafactorState(NamedTuple):

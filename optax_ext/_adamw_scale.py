@@ -7,13 +7,24 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from optax_ext._adam import adam_step
-from optax_ext._leaves import Leaves, PyTree, counter, scalar
-from optax_ext._masks import Mask
-from optax_ext._options import flag, number
-from optax_ext._quantization import Storage
-from optax_ext._rule import Rule, Step, optimizer
-from optax_ext._scalars import AxisName, Scalar, norm, weak
+from optax_ext._core import (
+    AxisName,
+    Leaves,
+    Mask,
+    PyTree,
+    Rule,
+    Scalar,
+    Step,
+    Storage,
+    adam_step,
+    counter,
+    flag,
+    norm,
+    number,
+    optimizer,
+    scalar,
+    weak,
+)
 
 
 class AdamWScaleState(NamedTuple):

@@ -7,10 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from optax_ext._adamw_scale import AdamWScaleState
-from optax_ext._leaves import PyTree, read, unbox, wide_leaves
+from optax_ext._core import AxisName, PyTree, dequantize, read, total, unbox, weak, wide_leaves
 from optax_ext._prodigy import ProdigyState
-from optax_ext._quantization import dequantize
-from optax_ext._scalars import AxisName, total, weak
 from optax_ext._sophia import SophiaState
 
 

@@ -8,24 +8,30 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optax_ext._leaves import (
+from optax_ext._core import (
+    AxisName,
+    Key,
     Leaves,
+    Packing,
     PyTree,
+    check_whole,
+    dequantize,
     ema,
     float_leaves,
+    integer,
+    is_function,
+    is_packed,
+    next_key,
+    quantize,
     read,
     restore,
+    total,
     unbox,
+    weak,
     wide_leaves,
     widen,
 )
-from optax_ext._masks import is_function
-from optax_ext._noise import Key, next_key
-from optax_ext._options import integer
-from optax_ext._packing import Packing, is_packed
-from optax_ext._quantization import dequantize, quantize
-from optax_ext._repacking import unpacked
-from optax_ext._scalars import AxisName, check_whole, total, weak
+from optax_ext._packing import unpacked
 from optax_ext._sophia import SophiaState
 from optax_ext._stochastic_rounding import StochasticRoundingState, narrowed
 

@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ext._leaves import PyTree, float_leaves, restore, unbox
-from optax_ext._options import check_state, transformation
+from optax_ext._core import PyTree, check_state, float_leaves, restore, transformation, unbox
 from optax_ext._sophia import SophiaState
 
 

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ext._leaves import (
+from optax_ext._core import (
     PyTree,
+    check_state,
     float_leaves,
     is_half,
     paired_leaves,
@@ -15,10 +16,10 @@ from optax_ext._leaves import (
     restore,
     rounded,
     state_like,
+    transformation,
     tree_of,
     widen,
 )
-from optax_ext._options import check_state, transformation
 
 
 class MasterWeightsState(NamedTuple):

@@ -1,165 +1,116 @@
-"""Small leaves of one shape and dtype, stacked so that a step treats them as one.
+"""Converting a state between its packed and its plain layout.
 
-Only `init` chooses what is stacked. The state records that choice, and all else reads it there, so
-no two functions can disagree about it. This is a stored format: `choose` must never change.
+Pickles from release 7078e8c look for `Pack` and `Packed` in this module.
 """
 
-import hashlib
-import json
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax.tree_util import DictKey, KeyPath
 
-from optax_ext._fusion import unstacked
-from optax_ext._leaves import Leaves, PyTree, is_box, tree_of, unbox
-from optax_ext._older_jax import varying_axes
-from optax_ext._paths import dotted
-from optax_ext._scalars import Scalar
-
-_LARGE = 2**18  # A leaf of this many entries is left alone.
-
-
-class Pack(NamedTuple):
-    rows: jax.Array  # One for each path, in their sorted order.
-    paths: dict[str, None]  # As keys, they are part of the tree and are known while compiling.
-
-
-class Packed(NamedTuple):
-    """Stands in a state where a tree like the parameters would."""
-
-    rest: PyTree  # That tree, with None for each leaf that is in a pack.
-    packs: dict[str, Pack]  # Each is named by a hash of its paths, so a checkpoint fits no other.
+from optax_ext._core import (
+    Pack,
+    Packed,
+    PyTree,
+    by_path,
+    dotted,
+    is_packed,
+    members,
+    tree_of,
+    unbox,
+)
 
 
-def is_packed(node: Any) -> bool:
-    return isinstance(node, Packed)
+def unpacked(tree: PyTree) -> PyTree:
+    """The same state, with a tree like the parameters, unboxed, in place of each `Packed`."""
 
-
-def _paths(tree: PyTree) -> list[str]:
-    return [dotted(path) for path, _ in jax.tree.leaves_with_path(unbox(tree))]
-
-
-class Packing(NamedTuple):
-    """Where the leaves of a tree go. Each is given by its position in `paths`."""
-
-    paths: list[str]
-    rest: list[int]
-    packs: dict[str, list[int]]  # In the order of their names.
-
-    @classmethod
-    def choose(cls, params: PyTree) -> "Packing":
-        """The packing for these parameters, which is the same under jit and outside it."""
-        paths, leaves, alike = _paths(params), jax.tree.leaves(params), defaultdict(list)
-        nodes = jax.tree.leaves(params, is_box)
-        marked = [_has_axis_names(node) for node in nodes for _ in jax.tree.leaves(node)]
-        places = jax.tree.leaves_with_path(unbox(params), lambda x: x is None)
-        uses = Counter(dotted(path) for path, _ in places)  # Keys may hold dots themselves.
-        for k in sorted(range(len(paths)), key=paths.__getitem__):
-            kind = jax.typeof(leaves[k])
-            sharded = marked[k] or any(kind.sharding.spec) or varying_axes(leaves[k])
-            if 0 < kind.size < _LARGE and not sharded and uses[paths[k]] == 1:
-                alike[kind.shape, kind.dtype].append(k)
-        packs = {_name([paths[k] for k in own]): own for own in alike.values() if len(own) > 1}
-        return cls._with_rest(paths, packs)
-
-    @classmethod
-    def recorded(cls, packed: Packed, params: PyTree) -> "Packing":
-        """The packing that a state was made with."""
-        paths = _paths(params)
-        positions = {path: k for k, path in enumerate(paths)}
-        own = [*_paths(packed.rest), *(x for pack in packed.packs.values() for x in pack.paths)]
-        if odd := (Counter(paths) - Counter(own)) or (Counter(own) - Counter(paths)):
-            raise ValueError(
-                f"the packed state was made for other parameters: only one has {next(iter(odd))}"
-            )
-        packs = {name: [positions[x] for x in members(pack)] for name, pack in packed.packs.items()}
-        packing = cls._with_rest(paths, packs)
-        if [paths[k] for k in packing.rest] != own[: len(packing.rest)]:
-            raise ValueError("the packed state was made for these parameters in another order")
-        return packing
-
-    @classmethod
-    def _with_rest(cls, paths: list[str], packs: dict[str, list[int]]) -> "Packing":
-        taken = {k for own in packs.values() for k in own}
-        rest = [k for k in range(len(paths)) if k not in taken]
-        return cls(paths, rest, dict(sorted(packs.items())))
-
-    def tree(self, tree: PyTree) -> Packed:
-        """A tree like the parameters, packed. Flax's boxes stay on the leaves that are not."""
-        leaves, alone = jax.tree.leaves(tree), set(self.rest)
-        rest = tree_of((x if k in alone else None for k, x in enumerate(leaves)), tree)
-        rest = jax.tree.map(lambda x: x if jax.tree.leaves(x) else unbox(x), rest, is_leaf=is_box)
-        packs = {
-            name: Pack(jnp.stack([leaves[k] for k in own]), {self.paths[k]: None for k in own})
-            for name, own in self.packs.items()
-        }
-        return Packed(rest, packs)
-
-    def gather(self, name: str, leaves: Leaves) -> Leaves:
-        """The leaves in the order of a `Packed`'s: the rest, and then a stack for each pack."""
-        for first, *others in self.packs.values():
-            for k in others:
-                if _kind(leaves[k]) != _kind(leaves[first]):
-                    raise ValueError(
-                        f"the state packs {self.paths[first]} with {self.paths[k]}, but in {name} "
-                        f"they are {jax.typeof(leaves[first])} and {jax.typeof(leaves[k])}. Make "
-                        "them alike, or convert the state to another packing with optax_ext.repack."
-                    )
-        stacks = [jnp.stack([leaves[k] for k in own]) for own in self.packs.values()]
-        return [*(leaves[k] for k in self.rest), *stacks]
-
-    def scatter(self, leaves: Leaves) -> Leaves:
-        """The inverse of `gather`."""
-        count = len(self.rest)
-        placed = dict(zip(self.rest, leaves[:count], strict=True))
-        for own, rows in zip(self.packs.values(), unstacked(leaves[count:]), strict=True):
-            placed.update(zip(own, rows, strict=True))
-        return [placed[k] for k in range(len(self.paths))]
-
-    def gather_scalars(self, values: Sequence[Scalar], like: Leaves) -> list[Scalar]:
-        """`gather` for a number per leaf. Where a pack's differ, it gets one for each row."""
-        pairs = zip(self.packs.values(), like[len(self.rest) :], strict=True)
-        columns = [_column([values[k] for k in own], stack) for own, stack in pairs]
-        return [*(values[k] for k in self.rest), *columns]
-
-
-def members(pack: Pack) -> list[str]:
-    """The path of each row."""
-    if (shape := np.shape(pack.rows))[:1] != (len(pack.paths),):
-        raise ValueError(
-            f"the pack of {min(pack.paths)} must have a row for each of its {len(pack.paths)} "
-            f"leaves, got shape {shape}. Its first axis cannot be divided under shard_map."
+    def plain(node: Any) -> PyTree:
+        if not is_packed(node):
+            return node
+        node = unbox(node)
+        packs = node.packs.values()
+        rows = {path: x for pack in packs for path, x in _rows(pack).items()}
+        return jax.tree.map_with_path(
+            lambda path, x: rows.get(dotted(path), x), node.rest, is_leaf=lambda x: x is None
         )
-    return sorted(pack.paths)
+
+    _refuse_batches(tree)
+    return jax.tree.map(plain, tree, is_leaf=is_packed)
 
 
-def _name(paths: list[str]) -> str:
-    return f"pack_{hashlib.sha256(json.dumps(paths).encode()).hexdigest()[:12]}"
+def _rows(pack: Pack) -> dict[str, Any]:
+    paths = members(pack)
+    # Iterating over a sharded array would bring its rows to one device.
+    rows = jnp.unstack(pack.rows) if isinstance(pack.rows, jax.Array) else pack.rows
+    return dict(zip(paths, rows, strict=True))
 
 
-def _has_axis_names(node: Any) -> bool:
-    """Whether Flax has been told to shard what is in this box."""
-    if not is_box(node):
-        return False
-    if hasattr(type(node), "get_metadata"):
-        metadata = node.get_metadata()
-        return any(any(metadata.get(key) or ()) for key in ("out_sharding", "sharding_names"))
-    return any(getattr(node, "names", ()))
+def _refuse_batches(tree: PyTree) -> None:
+    """The axis that `vmap` or `pmap` puts first could be as long as a pack, and pass for it."""
+
+    def is_state(node: Any) -> bool:
+        return isinstance(node, tuple) and "count" in getattr(node, "_fields", ())
+
+    for state in filter(is_state, jax.tree.leaves(unbox(tree), is_state)):
+        if jnp.ndim(state.count) and any(map(is_packed, jax.tree.leaves(state, is_packed))):
+            raise ValueError(
+                f"this is a batch of packed states, with a count of shape {state.count.shape}. "
+                "Convert one of them, or call repack under jax.vmap."
+            )
 
 
-def _kind(x: jax.Array) -> Any:
-    kind = jax.typeof(x)
-    return kind.shape, kind.dtype, varying_axes(x)
+def repack(opt_state: PyTree, like: PyTree) -> PyTree:
+    """Convert a state to the layout of another: packed, not packed, or packed in another way.
+
+    No value changes. An array that is in no pack on either side is shared, not copied.
+
+    Args:
+        opt_state: Any tree that holds optimizer states.
+        like: A state of the same transformation, made with the `pack` that is wanted. It may be
+            abstract, as from `jax.eval_shape(tx.init, params)`.
+
+    Raises:
+        ValueError: If the two differ in more than their packing, or are batches of states.
+
+    >>> import optax_ext
+    >>> params = {"a": jnp.ones(3), "b": jnp.ones(3)}
+    >>> state = optax_ext.lion(pack=True).init(params)
+    >>> repack(state, like=optax_ext.lion().init(params)).mu["b"].shape
+    (3,)
+    """
+    _refuse_batches(like)
+    left = by_path(unpacked(opt_state))
+
+    def take(path: KeyPath, shape: tuple[int, ...], dtype: Any) -> Any:
+        if (name := dotted(path)) not in left:
+            raise ValueError(
+                f"like has {name}, which opt_state lacks. Both must be states of one "
+                "transformation, and not dicts made from them, as by nnx.state or a restore "
+                "without a target."
+            )
+        x = left.pop(name)
+        if (jnp.shape(x), _dtype(x)) != (shape, dtype):
+            raise ValueError(
+                f"{name} is {_dtype(x)} {jnp.shape(x)} in opt_state, and {dtype} {shape} in like"
+            )
+        return x
+
+    def stack(root: KeyPath, pack: Pack) -> jax.Array:
+        shape, dtype = pack.rows.shape[1:], pack.rows.dtype
+        return jnp.stack([take((*root, DictKey(path)), shape, dtype) for path in members(pack)])
+
+    def fill(root: KeyPath, node: Any) -> Any:
+        if not is_packed(node):
+            return take(root, jnp.shape(node), _dtype(node))
+        rest = jax.tree.map_with_path(lambda path, x: fill((*root, *path), x), node.rest)
+        return Packed(rest, {k: x._replace(rows=stack(root, x)) for k, x in node.packs.items()})
+
+    filled = jax.tree.map_with_path(fill, unbox(like), is_leaf=is_packed)
+    if left:
+        raise ValueError(f"opt_state has {next(iter(left))}, which like lacks")
+    return tree_of(jax.tree.leaves(filled), like)
 
 
-def _column(values: list[Scalar], stack: jax.Array) -> Scalar:
-    keys = [x if isinstance(x, float) else id(x) for x in values]
-    (_, column), *others = dict(zip(keys, values, strict=True)).items()
-    for key, value in others:
-        chosen = np.reshape([each == key for each in keys], (-1,) + (1,) * (stack.ndim - 1))
-        column = jnp.where(chosen, jnp.asarray(value, stack.dtype), column)
-    return column
+def _dtype(x: Any) -> Any:
+    return x.dtype if hasattr(x, "dtype") else jnp.result_type(x)

@@ -7,10 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optax_ext._core import PyTree, Stack, checked_stack, dotted, layer_axes
 from optax_ext._layout import through_view
-from optax_ext._leaves import PyTree
-from optax_ext._paths import dotted
-from optax_ext._stacks import Stack, checked_stack, layer_axes
 
 
 class PerLayerState(NamedTuple):

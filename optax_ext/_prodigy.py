@@ -11,24 +11,35 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from optax_ext._derivatives import sqrt, times
-from optax_ext._fusion import in_one_kernel
-from optax_ext._leaves import (
+from optax_ext._core import (
+    AxisName,
     Leaves,
+    Mask,
     PyTree,
+    Rule,
+    Scalar,
+    Step,
+    Storage,
     accumulate,
+    bias_correction,
+    check_whole,
     counter,
+    flag,
+    in_one_kernel,
+    integer,
+    is_zero,
+    number,
+    optimizer,
     read,
     scalar,
+    sqrt,
     state_dtype_for,
     state_like,
+    times,
+    total,
+    weak,
     zeros,
 )
-from optax_ext._masks import Mask
-from optax_ext._options import flag, integer, number
-from optax_ext._quantization import Storage
-from optax_ext._rule import Rule, Step, optimizer
-from optax_ext._scalars import AxisName, Scalar, bias_correction, check_whole, is_zero, total, weak
 
 
 class ProdigyState(NamedTuple):

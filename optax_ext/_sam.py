@@ -9,10 +9,23 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ext._leaves import PyTree, float_leaves, paired_leaves, read, restore, tree_of, widen
-from optax_ext._masks import Mask, selected
-from optax_ext._options import flag, number, transformation
-from optax_ext._scalars import AxisName, Scalar, norm
+from optax_ext._core import (
+    AxisName,
+    Mask,
+    PyTree,
+    Scalar,
+    flag,
+    float_leaves,
+    norm,
+    number,
+    paired_leaves,
+    read,
+    restore,
+    selected,
+    transformation,
+    tree_of,
+    widen,
+)
 
 
 def ascent(

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optax_ext._options import choice, number, static
-from optax_ext._scalars import Scalar
+from optax_ext._core import Scalar, choice, number, static
 
 _NAMES = (
     "warmup_constant",

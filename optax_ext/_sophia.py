@@ -11,12 +11,23 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from optax_ext._leaves import Leaves, PyTree, counter, ema, read, scalar
-from optax_ext._masks import Mask
-from optax_ext._options import number
-from optax_ext._quantization import Storage
-from optax_ext._rule import Rule, Step, direction, optimizer
-from optax_ext._scalars import Scalar, bias_correction
+from optax_ext._core import (
+    Leaves,
+    Mask,
+    PyTree,
+    Rule,
+    Scalar,
+    Step,
+    Storage,
+    bias_correction,
+    counter,
+    direction,
+    ema,
+    number,
+    optimizer,
+    read,
+    scalar,
+)
 
 
 class SophiaState(NamedTuple):

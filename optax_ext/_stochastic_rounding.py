@@ -7,10 +7,23 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optax_ext._leaves import PyTree, float_leaves, paired_leaves, restore, tree_of, widen
-from optax_ext._noise import Key, Stream, first_key, key_words, next_key
-from optax_ext._options import check_state, transformation
-from optax_ext._rounding import random_update, randomly_rounded
+from optax_ext._core import (
+    Key,
+    PyTree,
+    Stream,
+    check_state,
+    first_key,
+    float_leaves,
+    key_words,
+    next_key,
+    paired_leaves,
+    random_update,
+    randomly_rounded,
+    restore,
+    transformation,
+    tree_of,
+    widen,
+)
 
 
 class StochasticRoundingState(NamedTuple):

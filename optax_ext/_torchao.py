@@ -7,12 +7,19 @@ from typing import Any, TypeAlias
 import jax
 import optax
 
-from optax_ext._blocks import BLOCK
-from optax_ext._leaves import PyTree, tree_of, unbox
-from optax_ext._masks import Mask, selected
-from optax_ext._options import check_state
-from optax_ext._paths import by_path, from_paths
-from optax_ext._quantization import EIGHT_BIT, SMALL
+from optax_ext._core import (
+    BLOCK,
+    EIGHT_BIT,
+    SMALL,
+    Mask,
+    PyTree,
+    by_path,
+    check_state,
+    from_paths,
+    selected,
+    tree_of,
+    unbox,
+)
 from optax_ext._stochastic_rounding import stochastic_rounding
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs

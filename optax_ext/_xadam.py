@@ -7,13 +7,28 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from optax_ext._adam import normalized, rectification, running_max
-from optax_ext._leaves import Leaves, PyTree, accumulate, counter
-from optax_ext._masks import Mask
-from optax_ext._options import choice, flag, number
-from optax_ext._quantization import Storage
-from optax_ext._rule import Rule, Step, direction, optimizer
-from optax_ext._scalars import AxisName, Scalar, bias_correction, norm
+from optax_ext._core import (
+    AxisName,
+    Leaves,
+    Mask,
+    PyTree,
+    Rule,
+    Scalar,
+    Step,
+    Storage,
+    accumulate,
+    bias_correction,
+    choice,
+    counter,
+    direction,
+    flag,
+    norm,
+    normalized,
+    number,
+    optimizer,
+    rectification,
+    running_max,
+)
 
 
 class XAdamState(NamedTuple):

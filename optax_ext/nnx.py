@@ -3,18 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-from optax_ext._masks import Mask
+from _optax_ext_common import require
+from optax_ext._core import AxisName, Mask, Scalar
 from optax_ext._sam import ascent
-from optax_ext._scalars import AxisName, Scalar
 
-try:
-    from flax import nnx
-except ModuleNotFoundError as error:
-    if error.name != "flax":
-        raise
-    raise ModuleNotFoundError(
-        "optax_ext.nnx needs Flax: pip install 'optax-ext[flax]'", name="flax"
-    ) from None
+require("optax_ext.nnx", "flax")
+
+from flax import nnx
 
 __all__ = ["sam_value_and_grad"]
 

@@ -15,7 +15,7 @@ Data flows one way: a problem, two runs, measurements, findings, and then text.
   `_cli` runs them, or the user's, as `optax-parity`.
 """
 
-from _optax_ext_version import __version__ as __version__
+from _optax_ext_common import __version__ as __version__
 from parity_tests._config_file import read_config
 from parity_tests._model import assert_models_match, compare_models
 from parity_tests._optimizer import Case, Pair, assert_parity, compare

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from parity_tests._extras import require
+from _optax_ext_common import require
 from parity_tests._optimizer import DEFAULT_STEPS, DTYPES
 from parity_tests._report import printable, write_json
 
@@ -78,7 +78,7 @@ def _run(args: argparse.Namespace) -> bool:
 
     total_steps = getattr(args, "total_steps", None)
     pairs = find_pairs(getattr(args, "names", []), getattr(args, "config", []), total_steps)
-    require("rich")
+    require("parity_tests", "rich")
     from parity_tests._cli import _commands
 
     if args.command == "list":

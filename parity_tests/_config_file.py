@@ -10,8 +10,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from _optax_ext_config import setting_of
-from parity_tests._extras import require
+from _optax_ext_common import require
+from _optax_ext_common.config import setting_of
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
@@ -99,7 +99,7 @@ def _toml(data: bytes) -> Any:
 
 
 def _yaml(data: bytes) -> Any:
-    require("yaml")
+    require("parity_tests", "yaml")
     import yaml
 
     @functools.cache

@@ -4,16 +4,11 @@ Each class keeps the name, arguments, defaults and state keys of the implementat
 replaces, so changing the import is the whole migration and old ``state_dict``s load.
 """
 
-try:
-    import torch as _torch  # noqa: F401
-except ModuleNotFoundError as _error:
-    if _error.name != "torch":
-        raise
-    raise ModuleNotFoundError(
-        "torch_ref needs PyTorch: pip install 'optax-ext[torch]'", name="torch"
-    ) from None
+from _optax_ext_common import __version__ as __version__
+from _optax_ext_common import require as _require
 
-from _optax_ext_version import __version__ as __version__
+_require("torch_ref", "torch")
+
 from torch_ref._adafactor_bv import AdafactorBigVision
 from torch_ref._adamw_scale import AdamWScale
 from torch_ref._config import get_optimizer, get_scheduler

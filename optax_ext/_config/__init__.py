@@ -1,4 +1,4 @@
-"""An optimizer and its schedule from a training config, which `_optax_ext_config` reads."""
+"""An optimizer and its schedule from a training config."""
 
 from optax_ext._config._factories import build_optimizer, get_optimizer, get_schedule, peak_rate
 

@@ -7,18 +7,15 @@ from typing import Any, TypeAlias
 import jax
 import optax
 
-from _optax_ext_config import IMPLEMENTATION, OPTIONS, Recipe, options_of, read_recipe
+from _optax_ext_common.config import IMPLEMENTATION, OPTIONS, Recipe, options_of, read_recipe
 from optax_ext import torch_optim
 from optax_ext._adafactor_bv import adafactor_bv
 from optax_ext._adamw_scale import adamw_scale
-from optax_ext._leaves import PyTree
+from optax_ext._core import PyTree, apparent_stacks, by_path, decay_mask
 from optax_ext._lion import lion
-from optax_ext._masks import decay_mask
-from optax_ext._paths import by_path
 from optax_ext._prodigy import prodigy
 from optax_ext._sam import sam
 from optax_ext._sophia import sophia, sophia_g
-from optax_ext._stacks import apparent_stacks
 from optax_ext._torchao import with_torchaos_state
 from optax_ext._xadam import xadam
 

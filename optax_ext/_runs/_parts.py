@@ -10,13 +10,20 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from optax_ext._core import (
+    LeafDecays,
+    PyTree,
+    Scalar,
+    by_path,
+    check_state,
+    counter,
+    from_paths,
+    norm,
+    tree_of,
+    widen,
+)
 from optax_ext._layout import in_layout
-from optax_ext._leaves import PyTree, counter, tree_of, widen
-from optax_ext._options import check_state
-from optax_ext._paths import by_path, from_paths
 from optax_ext._per_layer import layers_apart
-from optax_ext._rule import LeafDecays
-from optax_ext._scalars import Scalar, norm
 from optax_ext._xadam import xadam
 from optax_ext.torch_optim import clip_grad_norm, clip_grad_value, reduce_lr_on_plateau
 

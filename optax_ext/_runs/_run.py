@@ -13,10 +13,9 @@ import numpy as np
 import optax
 from jax.sharding import NamedSharding, Sharding
 
-from optax_ext._leaves import PyTree, unbox
-from optax_ext._options import integer
-from optax_ext._paths import by_path, dotted, from_paths
-from optax_ext._repacking import repack
+from _optax_ext_common import some
+from optax_ext._core import PyTree, by_path, dotted, from_paths, integer, unbox
+from optax_ext._packing import repack
 
 from . import _folder
 from ._call import Call, built
@@ -247,8 +246,7 @@ def _misfits(
 
 def _refuse(verb: str, faults: Iterator[str]) -> None:
     if lines := [f"\n  - {fault}" for fault in faults]:
-        more = f"\n  - and {len(lines) - 10} more" if len(lines) > 10 else ""
-        raise ValueError(f"The run cannot be {verb}:{''.join(lines[:10])}{more}")
+        raise ValueError(f"The run cannot be {verb}:{some(lines, 10, between='')}")
 
 
 def _shardings(tree: PyTree) -> dict[str, Sharding | None]:

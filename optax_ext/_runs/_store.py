@@ -9,18 +9,15 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from _optax_ext_common import require
+
 PARTIAL = ".__lock"  # On a disk, TensorStore adds this to the name of a file until it is whole.
 
 
 def tensorstore() -> Any:
-    try:
-        import tensorstore
-    except ModuleNotFoundError:
-        raise ModuleNotFoundError(
-            "saving and loading a run needs TensorStore, which comes with Orbax: "
-            "pip install 'optax-ext[orbax]'",
-            name="tensorstore",
-        ) from None
+    require("saving and loading a run", "tensorstore")
+    import tensorstore
+
     return tensorstore
 
 

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
-from optax_ext._leaves import PyTree
-from optax_ext._paths import by_path
+from optax_ext._core import PyTree, by_path
 
 
 def equinox_classes(node: Any) -> list[type]:

@@ -8,21 +8,28 @@ import optax
 from jax import lax
 from jax.typing import DTypeLike
 
-from optax_ext._derivatives import rsqrt, sqrt
-from optax_ext._leaves import (
+from optax_ext._core import (
+    AxisName,
     Leaves,
+    Mask,
     PyTree,
+    Rule,
+    Scalar,
+    Step,
+    Storage,
     counter,
     ema,
+    flag,
+    is_zero,
     mean_square_along,
+    number,
+    optimizer,
     read,
+    rsqrt,
+    sqrt,
     unshared,
+    weak,
 )
-from optax_ext._masks import Mask
-from optax_ext._options import flag, number
-from optax_ext._quantization import Storage
-from optax_ext._rule import Rule, Step, optimizer
-from optax_ext._scalars import AxisName, Scalar, is_zero, weak
 from optax_ext.torch_optim._adafactor import factored_zeros, rms
 
 

@@ -11,9 +11,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from optax_ext._leaves import PyTree, tree_of, unbox
-from optax_ext._paths import by_path
-from optax_ext._wording import some
+from _optax_ext_common import some
+from optax_ext._core import PyTree, by_path, tree_of, unbox
 
 _EXEMPT = re.compile(r"bias|layernorm|rmsnorm|(^|[._])norm($|\.)")
 # PyTorch's and Flax's names for a norm's weight. Under `per_layer`, a leaf's layers are numbered.

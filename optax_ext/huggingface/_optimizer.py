@@ -6,14 +6,9 @@ from typing import Any
 
 import optax
 
-from _optax_ext_config import Arguments, read_arguments
+from _optax_ext_common.config import Arguments, read_arguments
 from optax_ext import torch_optim
-from optax_ext._blocks import BLOCK
-from optax_ext._leaves import PyTree
-from optax_ext._masks import Mask
-from optax_ext._options import choice, integer, number
-from optax_ext._scalars import AxisName
-from optax_ext._stacks import apparent_stacks
+from optax_ext._core import BLOCK, AxisName, Mask, PyTree, apparent_stacks, choice, integer, number
 from optax_ext._torchao import rounding_weights_at_random, with_torchaos_state
 from optax_ext.huggingface._adafactor import adafactor
 from optax_ext.huggingface._decay import trainer_decay_mask

@@ -16,8 +16,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from optax_ext._options import choice, number, static
-from optax_ext._scalars import Scalar
+from optax_ext._core import Scalar, choice, number, static
 from optax_ext.torch_optim._curves import LAST_STEP, real
 
 Curve = Callable[[jax.Array], Scalar]

@@ -25,14 +25,9 @@ The tree of `Run.opt_state` is a stored format, so the merging and the descripti
 the same tree for the same run. Only `_internals` touches private attributes of other libraries.
 """
 
-try:
-    import torch as _torch  # noqa: F401
-except ModuleNotFoundError as _error:
-    if _error.name != "torch":
-        raise
-    raise ModuleNotFoundError(
-        "optax_ext.interop needs PyTorch: pip install 'optax-ext[torch]'", name="torch"
-    ) from None
+from _optax_ext_common import require as _require
+
+_require("optax_ext.interop", "torch")
 
 from optax_ext._runs import Run
 from optax_ext.interop._mapping import Layout

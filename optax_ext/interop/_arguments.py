@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from optax_ext._options import integer
+from optax_ext._core import integer
 from optax_ext.torch_optim._curves import LAST_STEP
 
 PACKAGES = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")

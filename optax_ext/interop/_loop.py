@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from optax_ext._wording import some
+from _optax_ext_common import some
 
 from . import _internals
 from ._arguments import PACKAGES, Pair, is_a, listed, paired, step_count, unwrapped

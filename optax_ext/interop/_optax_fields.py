@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from optax_ext._leaves import PyTree
-from optax_ext._quantization import is_quantized
+from optax_ext._core import PyTree, is_quantized
 
 SCALES = ".scales"
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from torch import nn
 
+from _optax_ext_common import some
 from optax_ext._runs._call import Call
 from optax_ext._runs._parts import FROZEN
-from optax_ext._wording import some
 from optax_ext.torch_optim import reduce_lr_on_plateau
 
 from ._mapping import Link, ModelMapping, Stacks

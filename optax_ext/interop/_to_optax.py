@@ -7,10 +7,8 @@ import jax
 from torch import nn
 from torch.optim import Optimizer
 
-from optax_ext._leaves import PyTree
-from optax_ext._options import flag, number
+from optax_ext._core import PyTree, Stack, flag, number
 from optax_ext._runs import Run
-from optax_ext._stacks import Stack
 
 from ._arguments import step_count, unwrapped
 from ._loop import Loop, hook_faults, read_loop

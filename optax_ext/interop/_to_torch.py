@@ -8,10 +8,8 @@ from jax.tree_util import DictKey
 from torch import nn
 from torch.optim import Optimizer
 
-from optax_ext._leaves import PyTree
-from optax_ext._options import flag, transformation
+from optax_ext._core import PyTree, Stack, flag, transformation
 from optax_ext._runs._trees import only_weights
-from optax_ext._stacks import Stack
 
 from ._arguments import unwrapped
 from ._loop import hook_faults, read_loop

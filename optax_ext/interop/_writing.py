@@ -8,11 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optax_ext._blocks import BLOCK
-from optax_ext._leaves import PyTree
-from optax_ext._paths import by_path
-from optax_ext._quantization import SMALL
-from optax_ext._wording import some
+from _optax_ext_common import some
+from optax_ext._core import BLOCK, SMALL, PyTree, by_path
 
 from ._arrays import LayerOf, array_fault, fetch, loses_bits, new_tensor, tensor_fault, write_fault
 from ._mapping import Arrangement, Link, Stacks

@@ -8,22 +8,28 @@ import optax
 from jax import lax
 from jax.typing import DTypeLike
 
-from optax_ext._derivatives import rsqrt, sqrt, times
-from optax_ext._leaves import (
+from optax_ext._core import (
+    AxisName,
     Leaves,
+    Mask,
     PyTree,
+    Rule,
+    Scalar,
+    Step,
+    Storage,
     counter,
     mean_square_along,
+    number,
+    optimizer,
     read,
+    rsqrt,
+    sqrt,
     state_like,
     statistic,
+    times,
     unshared,
+    weak,
 )
-from optax_ext._masks import Mask
-from optax_ext._options import number
-from optax_ext._quantization import Storage
-from optax_ext._rule import Rule, Step, optimizer
-from optax_ext._scalars import AxisName, Scalar, weak
 
 
 class AdafactorState(NamedTuple):

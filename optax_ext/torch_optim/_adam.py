@@ -8,14 +8,32 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from optax_ext._adam import adam_step, normalized, rectification, running_max, second_moment
-from optax_ext._derivatives import sqrt
-from optax_ext._leaves import Leaves, PyTree, accumulate, counter, ema, round_to, scalar
-from optax_ext._masks import Mask
-from optax_ext._options import flag, number, scheduled
-from optax_ext._quantization import Storage
-from optax_ext._rule import Rule, Step, optimizer
-from optax_ext._scalars import Scalar, bias_correction, weak
+from optax_ext._core import (
+    Leaves,
+    Mask,
+    PyTree,
+    Rule,
+    Scalar,
+    Step,
+    Storage,
+    accumulate,
+    adam_step,
+    bias_correction,
+    counter,
+    ema,
+    flag,
+    normalized,
+    number,
+    optimizer,
+    rectification,
+    round_to,
+    running_max,
+    scalar,
+    scheduled,
+    second_moment,
+    sqrt,
+    weak,
+)
 from optax_ext.torch_optim._momentum import Momentum
 
 

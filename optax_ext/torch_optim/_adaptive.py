@@ -7,13 +7,27 @@ import jax.numpy as jnp
 import optax
 from jax.typing import DTypeLike
 
-from optax_ext._adam import normalized, second_moment
-from optax_ext._leaves import Leaves, PyTree, accumulate, counter, ema, read, zeros
-from optax_ext._masks import Mask
-from optax_ext._options import flag, number, scheduled
-from optax_ext._quantization import Storage
-from optax_ext._rule import Rule, Step, optimizer
-from optax_ext._scalars import Scalar, is_zero
+from optax_ext._core import (
+    Leaves,
+    Mask,
+    PyTree,
+    Rule,
+    Scalar,
+    Step,
+    Storage,
+    accumulate,
+    counter,
+    ema,
+    flag,
+    is_zero,
+    normalized,
+    number,
+    optimizer,
+    read,
+    scheduled,
+    second_moment,
+    zeros,
+)
 from optax_ext.torch_optim._momentum import Momentum, heavy_ball, paused
 
 

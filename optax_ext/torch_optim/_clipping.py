@@ -9,10 +9,21 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from optax_ext._fusion import stored
-from optax_ext._leaves import Leaves, PyTree, float_leaves, restore, widen
-from optax_ext._options import number
-from optax_ext._scalars import AxisName, Scalar, check_axis_name, norm, total, weak
+from optax_ext._core import (
+    AxisName,
+    Leaves,
+    PyTree,
+    Scalar,
+    check_axis_name,
+    float_leaves,
+    norm,
+    number,
+    restore,
+    stored,
+    total,
+    weak,
+    widen,
+)
 
 
 def _stateless(clip: Callable[[Leaves], Leaves]) -> optax.GradientTransformationExtraArgs:

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from optax_ext._options import integer
-from optax_ext._scalars import Scalar, log
+from optax_ext._core import Scalar, integer, log
 
 LAST_STEP = 2**31 - 1  # Where Optax's counters stop.
 

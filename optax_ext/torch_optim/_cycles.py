@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optax_ext._options import choice, flag, number, static
-from optax_ext._scalars import Scalar
+from optax_ext._core import Scalar, choice, flag, number, static
 from optax_ext.torch_optim._curves import LAST_STEP, between, powers, real, steps
 
 ScaleFn = Callable[[jax.Array], Any]

@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from optax_ext._leaves import Leaves, PyTree, accumulate
-from optax_ext._scalars import Scalar, weak
+from optax_ext._core import Leaves, PyTree, Scalar, accumulate, weak
 
 Momentum = Scalar | Callable[[Any], Any]
 

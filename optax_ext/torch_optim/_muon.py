@@ -11,13 +11,26 @@ import optax
 from jax import lax
 from jax.typing import DTypeLike
 
-from optax_ext._derivatives import sqrt
-from optax_ext._leaves import Leaves, PyTree, counter, ema, widen
-from optax_ext._masks import Mask
-from optax_ext._options import choice, flag, integer, number, scheduled
-from optax_ext._quantization import Storage
-from optax_ext._rule import Rule, Step, optimizer
-from optax_ext._scalars import AxisName, Scalar
+from optax_ext._core import (
+    AxisName,
+    Leaves,
+    Mask,
+    PyTree,
+    Rule,
+    Scalar,
+    Step,
+    Storage,
+    choice,
+    counter,
+    ema,
+    flag,
+    integer,
+    number,
+    optimizer,
+    scheduled,
+    sqrt,
+    widen,
+)
 from optax_ext.torch_optim._momentum import Momentum
 
 _ADJUSTMENTS = {

@@ -9,9 +9,18 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optax_ext._leaves import PyTree, counter, restore, unbox
-from optax_ext._options import check_state, choice, number, transformation
-from optax_ext._scalars import Scalar, weak
+from optax_ext._core import (
+    PyTree,
+    Scalar,
+    check_state,
+    choice,
+    counter,
+    number,
+    restore,
+    transformation,
+    unbox,
+    weak,
+)
 from optax_ext.torch_optim._curves import real, steps
 
 

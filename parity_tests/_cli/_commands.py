@@ -9,8 +9,7 @@ from rich import progress
 from rich.console import Console
 from rich.table import Column
 
-from optax_ext._wording import some
-from parity_tests._extras import require
+from _optax_ext_common import require, some
 from parity_tests._optimizer import Pair
 from parity_tests._report import ModelReport, printable, write_json
 
@@ -26,7 +25,7 @@ def _console(*, stderr: bool = False) -> Console:
 def _prepare(json: Path | None, plot: Path | None) -> None:
     """Refuse an output that cannot be written before the run, not after it."""
     if plot:
-        require("matplotlib")
+        require("parity_tests", "matplotlib")
         from matplotlib.backend_bases import FigureCanvasBase
 
         if plot.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():

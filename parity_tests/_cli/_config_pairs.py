@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from _optax_ext_config import Arguments, options_of, read_arguments, read_recipe, setting_of
+from _optax_ext_common.config import Arguments, options_of, read_arguments, read_recipe, setting_of
 from optax_ext import _config
 from optax_ext.huggingface._optimizer import build_optimizer, lengths, optimizer_options
 from parity_tests._optimizer import LARGE_LEAVES, LEAVES, Arrays, Case, Pair, bowl, starting_point

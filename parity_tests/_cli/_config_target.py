@@ -4,10 +4,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from _optax_ext_config import flatten, is_for_trainer, is_unfollowed, squash
-from optax_ext._wording import some
+from _optax_ext_common import require, some
+from _optax_ext_common.config import flatten, is_for_trainer, is_unfollowed, squash
 from parity_tests._config_file import read_config
-from parity_tests._extras import require
 from parity_tests._optimizer import Pair
 from parity_tests._report import printable
 
@@ -18,7 +17,7 @@ def config_target(target: str, total_steps: int | None = None) -> Pair:
     if os.path.exists(target) or not os.path.isfile(path):  # A file's own name may hold a colon.
         path, section = target, ""
     whole = read_config(path)
-    require("torch")
+    require("parity_tests", "torch")
     from ._config_pairs import our_pair, trainer_pair
 
     try:

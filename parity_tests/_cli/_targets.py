@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from parity_tests._extras import require
+from _optax_ext_common import require
 from parity_tests._optimizer import Case, Pair
 from parity_tests._report import Report
 from parity_tests.pairs import left_out, load_pairs
@@ -106,7 +106,7 @@ def find_pairs(
             "--total-steps goes with --config; to set the length of a check, use --steps"
         )
     pairs: dict[str, Pair | Port] = {path: config_target(path, total_steps) for path in configs}
-    require("torch")
+    require("parity_tests", "torch")
     folder_at = functools.cache(Folder)
     for name in names:
         is_users = ":" in name or name.endswith(".py")

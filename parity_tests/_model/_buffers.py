@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch.nn.functional import batch_norm
 
-from optax_ext._wording import some
+from _optax_ext_common import some
 from parity_tests._report import Kind
 
 from ._locate import Fault, Matching, Search, fault_at

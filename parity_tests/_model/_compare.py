@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from parity_tests._extras import require
+from _optax_ext_common import require
 from parity_tests._report import ModelReport
 
 if TYPE_CHECKING:  # JAX loads late, so that the command can catch an interrupt meanwhile.
@@ -84,7 +84,7 @@ def compare_models(
         >>> print(report.findings[0].cause)
         Eps: PyTorch's eps is 1e-05, and JAX's is 1e-06.
     """
-    require("torch")
+    require("parity_tests", "torch")
     import torch
 
     from ._loop import Loop

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import torch
 
-from optax_ext._wording import some
+from _optax_ext_common import some
 
 from ._record import ModelPair, ModelTrial
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from parity_tests._extras import require
+from _optax_ext_common import require
 from parity_tests._report import Report
 
 from ._errors import FLOAT64_TOLERANCE
@@ -103,7 +103,7 @@ def compare(
         >>> compare(lambda params: torch.optim.Adam(params, lr=1e-3), optax.adam(1e-3)).ok
         True
     """
-    require("torch")
+    require("parity_tests", "torch")
     import jax
     import optax
     import torch

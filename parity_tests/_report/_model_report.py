@@ -3,7 +3,7 @@
 import dataclasses
 import os
 
-from parity_tests._extras import require
+from _optax_ext_common import require, some
 
 from ._model_results import ModelResults
 from ._results import Finding, printable
@@ -19,8 +19,6 @@ def _title(finding: Finding) -> str:
 
 
 def _details(finding: Finding) -> list[str]:
-    from optax_ext._wording import some  # It loads JAX, which the command must start without.
-
     rows = {
         "PyTorch": finding.torch_source,
         "JAX": finding.jax_source,
@@ -56,7 +54,7 @@ class ModelReport(ModelResults, Shown):
 
     def save_plot(self, path: str | os.PathLike[str]) -> None:
         """Draw the error along the depth of the model. The suffix is the format."""
-        require("matplotlib")
+        require("parity_tests", "matplotlib")
         from ._plot import save_plot
 
         save_plot({"": self}, path)

@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 
-from parity_tests._extras import require
+from _optax_ext_common import require
 
 from ._results import Results, counted, printable
 from ._shown import Shown, tagged, wrapped
@@ -45,7 +45,7 @@ class Report(Results, Shown):
 
     def save_plot(self, path: str | os.PathLike[str]) -> None:
         """Draw each leaf's error against the step, with the tolerance. The suffix is the format."""
-        require("matplotlib")
+        require("parity_tests", "matplotlib")
         from ._plot import save_plot
 
         save_plot({"": self}, path)

@@ -7,14 +7,14 @@ import importlib
 import pkgutil
 from types import ModuleType
 
-from parity_tests._extras import require
+from _optax_ext_common import require
 from parity_tests._optimizer import Pair
 
 __all__ = ["load_pairs"]
 
 
 def _modules() -> dict[str, ModuleType]:
-    require("torch")
+    require("parity_tests", "torch")
     names = [x.name for x in pkgutil.iter_modules(__path__) if not x.name.startswith("_")]
     return {name: importlib.import_module(f"{__name__}.{name}") for name in names}
 

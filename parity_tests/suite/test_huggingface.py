@@ -15,7 +15,7 @@ import torch
 import transformers
 from flax import linen, nnx
 
-from _optax_ext_config import DEFAULTS
+from _optax_ext_common.config import DEFAULTS
 from optax_ext import huggingface, per_layer
 from optax_ext.huggingface._decay import trainer_decay_mask
 from optax_ext.huggingface._optimizer import TWINS

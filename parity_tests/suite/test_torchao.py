@@ -6,7 +6,8 @@ import optax
 import pytest
 import torch
 
-from optax_ext import _blocks, _quantization, torch_optim
+from optax_ext import torch_optim
+from optax_ext._core import _blocks, _quantization
 from parity_tests.pairs import load_pairs
 from parity_tests.suite.ours import assert_ok
 

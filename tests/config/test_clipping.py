@@ -17,7 +17,7 @@ from torch.distributed.fsdp import fully_shard
 
 import optax_ext
 import torch_ref
-from _optax_ext_config import OPTIONS
+from _optax_ext_common.config import OPTIONS
 from optax_ext import interop
 from tests.config.sides import in_optax, in_torch, optax_travel, torch_travel
 from tests.torch_ref.resuming import assert_resumes

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import torch_ref
-from _optax_ext_config import IMPLEMENTATION, OPTIONS, is_for_trainer, read_recipe
+from _optax_ext_common.config import IMPLEMENTATION, OPTIONS, is_for_trainer, read_recipe
 from optax_ext import huggingface, torch_optim
 from optax_ext._config._factories import FACTORIES
 from parity_tests.pairs.torch_optim import MUON_BOUND

@@ -12,7 +12,7 @@ import pytest
 
 import optax_ext
 from optax_ext import torch_optim
-from optax_ext._paths import by_path
+from optax_ext._core._paths import by_path
 from optax_ext._per_layer import layers_apart
 from tests.optimizer_table import TABLE
 
@@ -25,7 +25,7 @@ RATE = 0.05
 def _quantising_small_leaves(*args, **options):
     """Only `init` chooses what is quantised, so this makes the small problem a test of 8 bits."""
     tx = optax_ext.xadam(*args, **options)
-    return tx._replace(init=mock.patch("optax_ext._quantization.SMALL", 64)(tx.init))
+    return tx._replace(init=mock.patch("optax_ext._core._quantization.SMALL", 64)(tx.init))
 
 
 # Each takes nothing more.

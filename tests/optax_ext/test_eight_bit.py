@@ -15,8 +15,8 @@ from jax.sharding import PartitionSpec as P
 
 import optax_ext
 from optax_ext import torch_optim
-from optax_ext._codes import decode, encode
-from optax_ext._quantization import Storage, dequantize, quantize
+from optax_ext._core._codes import decode, encode
+from optax_ext._core._quantization import Storage, dequantize, quantize
 from parity_tests.suite.older_versions import sharded
 from tests.optax_ext.problem import (
     OPTIMIZERS,

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import optax_ext
 from optax_ext import torch_optim
-from optax_ext._scalars import norm
+from optax_ext._core._scalars import norm
 from tests.optax_ext.problem import TRANSFORMS, assert_same_path, run, step
 
 pytestmark = pytest.mark.usefixtures("x64")

@@ -9,8 +9,8 @@ import optax
 import pytest
 
 import optax_ext
-from optax_ext._noise import Stream, first_key, next_key, noise_from_values, step_coefficients
-from optax_ext._rounding import random_update, randomly_rounded
+from optax_ext._core._noise import Stream, first_key, next_key, noise_from_values, step_coefficients
+from optax_ext._core._rounding import random_update, randomly_rounded
 from tests.optax_ext.problem import alike_params, assert_identical, make_params
 from tests.optax_ext.test_devices import SPECS, both_axis_types, make_mesh
 from tests.optax_ext.test_master_weights import descend

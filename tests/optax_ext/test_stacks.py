@@ -11,7 +11,7 @@ from flax import nnx
 
 import optax_ext
 from optax_ext import torch_optim
-from optax_ext._paths import by_path
+from optax_ext._core._paths import by_path
 from tests.optax_ext.problem import assert_same_path, run
 
 STACK = {"layers": 0}

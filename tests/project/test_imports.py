@@ -27,7 +27,10 @@ sys.meta_path.insert(0, Missing())
     [
         ("optax_ext", {"torch", "flax", "torch_ref", "parity_tests", "rich", "matplotlib"}),
         ("optax_ext.huggingface", {"torch", "transformers"}),
-        ("_optax_ext_config", {"jax", "torch", "numpy", "optax_ext", "torch_ref", "parity_tests"}),
+        (
+            "_optax_ext_common.config",
+            {"jax", "torch", "numpy", "optax_ext", "torch_ref"},
+        ),
         ("torch_ref", {"jax", "optax", "optax_ext", "parity_tests"}),
     ],
 )

@@ -32,8 +32,7 @@ def test_the_command_runs_from_a_wheel_outside_the_checkout(tmp_path):
     wheel = next(tmp_path.glob("*.whl"))
     assert wheel.name.startswith(f"optax_ext-{optax_ext.__version__}-")
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, wheel)
-    assert (site / "_optax_ext_version.py").exists()
-    for package in ("optax_ext", "torch_ref", "parity_tests", "_optax_ext_config"):
+    for package in ("optax_ext", "torch_ref", "parity_tests", "_optax_ext_common"):
         assert (site / package / "py.typed").exists()
         where = f"import importlib.util as u; print(u.find_spec({package!r}).origin)"
         assert run(sys.executable, "-c", where).startswith(str(site))

@@ -10,7 +10,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 SOURCES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
-    for package in ("optax_ext", "torch_ref", "parity_tests", "_optax_ext_config")
+    for package in ("optax_ext", "torch_ref", "parity_tests", "_optax_ext_common")
     for path in (ROOT / package).rglob("*.py")
     if "suite" not in path.parts
 }

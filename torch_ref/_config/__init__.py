@@ -1,4 +1,4 @@
-"""An optimizer and its scheduler from a training config, which ``_optax_ext_config`` reads."""
+"""An optimizer and its scheduler from a training config."""
 
 from torch_ref._config._factories import get_optimizer, get_scheduler
 

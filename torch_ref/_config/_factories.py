@@ -6,7 +6,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from _optax_ext_config import options_of, read_recipe
+from _optax_ext_common.config import options_of, read_recipe
 from torch_ref import _checks as check
 from torch_ref._adamw_scale import AdamWScale
 from torch_ref._config._clipping import add_clipping

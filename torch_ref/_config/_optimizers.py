@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from _optax_ext_config import IMPLEMENTATION, OPTIONS, Recipe, options_of
+from _optax_ext_common import require
+from _optax_ext_common.config import IMPLEMENTATION, OPTIONS, Recipe, options_of
 from torch_ref import _checks as check
 from torch_ref._adafactor_bv import AdafactorBigVision
 from torch_ref._adamw_scale import AdamWScale
@@ -92,12 +93,9 @@ def eight_bit_adam(name: str, groups: list[dict[str, Any]], options: dict[str, A
     for key in ("amsgrad", "maximize"):
         if options.get(key):
             raise ValueError(f"{key} must be false with state_dtype 8bit, since torchao lacks it")
-    try:
-        from torchao.optim import Adam8bit, AdamW8bit
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            "state_dtype 8bit needs torchao: pip install torchao", name="torchao"
-        ) from error
+    require("state_dtype 8bit", "torchao")
+    from torchao.optim import Adam8bit, AdamW8bit
+
     own = {key: options[key] for key in ("lr", "betas", "eps", "weight_decay") if key in options}
     if name == "adam" and options.get("decoupled_weight_decay"):
         return AdamW8bit(groups, **{"weight_decay": 0.0} | own)

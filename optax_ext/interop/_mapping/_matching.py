@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from optax_ext._leaves import PyTree
-from optax_ext._paths import by_path, dotted
+from _optax_ext_common import some
+from optax_ext._core import PyTree, by_path, dotted
 from optax_ext._runs._arrangement import Layout, Shape, unchanged
 from optax_ext._runs._trees import equinox_classes
-from optax_ext._wording import some
 
 from .._problems import Problems
 from ._conventions import Convention, any_spelling, equinox_conventions, flax_conventions

@@ -5,12 +5,10 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from optax_ext._leaves import PyTree
-from optax_ext._paths import by_path
+from _optax_ext_common import some
+from optax_ext._core import PyTree, Stack, by_path, checked_stack
 from optax_ext._runs._arrangement import unchanged
 from optax_ext._runs._trees import only_weights
-from optax_ext._stacks import Stack, checked_stack
-from optax_ext._wording import some
 
 from .._arrays import memory_faults, tensor_fault
 from .._problems import Problems

@@ -9,12 +9,11 @@ import numpy as np
 import optax
 import torch
 
-from optax_ext._leaves import PyTree
-from optax_ext._paths import by_path, from_paths
+from _optax_ext_common import some
+from optax_ext._core import PyTree, by_path, from_paths
 from optax_ext._per_layer import PerLayerState
 from optax_ext._runs._parts import ScheduledState
 from optax_ext._runs._trees import only_weights, placement_faults, sharding_of
-from optax_ext._wording import some
 from optax_ext.torch_optim._plateau import PlateauState
 
 from .._arrays import as_numpy, fetch, loses_bits, new_array, tensor_fault

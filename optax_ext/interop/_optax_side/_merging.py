@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from optax_ext._wording import some
+from _optax_ext_common import some
 
 from .._arrays import plain
 from .._mapping import Link

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from _optax_ext_common import some
+from optax_ext._core import PyTree, by_path, dotted, unbox
 from optax_ext._layout import InLayoutState
-from optax_ext._leaves import PyTree, unbox
-from optax_ext._paths import by_path, dotted
-from optax_ext._repacking import unpacked
+from optax_ext._packing import unpacked
 from optax_ext._runs._parts import ScheduledState
 from optax_ext._stochastic_rounding import StochasticRoundingState
-from optax_ext._wording import some
 from optax_ext.torch_optim._plateau import PlateauState
 
 from .._arrays import LayerOf, array_fault

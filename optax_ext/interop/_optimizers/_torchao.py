@@ -15,9 +15,7 @@ import torch
 from torch import Tensor
 
 from optax_ext import torch_optim
-from optax_ext._blocks import BLOCK, scales_shape
-from optax_ext._codes import decode
-from optax_ext._quantization import EIGHT_BIT, SMALL
+from optax_ext._core import BLOCK, EIGHT_BIT, SMALL, decode, scales_shape
 from optax_ext._runs._arrangement import unchanged
 from optax_ext._torchao import is_quantized_by_torchao
 

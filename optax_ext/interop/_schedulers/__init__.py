@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.optim import Optimizer, lr_scheduler
 
-from optax_ext._options import flag
+from optax_ext._core import flag
 
 from .._arguments import step_count
 from ._adapter import SchedulerAdapter, Timing

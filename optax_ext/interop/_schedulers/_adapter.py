@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optax_ext._wording import some
+from _optax_ext_common import some
 from optax_ext.torch_optim._curves import LAST_STEP
 from optax_ext.torch_optim._plateau import PlateauState
 

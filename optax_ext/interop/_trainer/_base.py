@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import cached_file
 
-from optax_ext._wording import some
+from _optax_ext_common import some
 
 from .._problems import Problems
 from ._files import read_weights

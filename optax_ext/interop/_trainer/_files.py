@@ -16,7 +16,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from optax_ext._wording import some
+from _optax_ext_common import some
 
 from .._problems import Problems
 

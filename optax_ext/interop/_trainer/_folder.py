@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 from torch import nn
 
-from _optax_ext_config import is_from_version_4
+from _optax_ext_common.config import is_from_version_4
 
 from .._problems import Problems
 from ._base import Base

@@ -1,6 +1,5 @@
 """From a Hugging Face Trainer to Optax."""
 
-import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -9,10 +8,9 @@ from typing import Any
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from optax_ext._leaves import PyTree
-from optax_ext._options import flag
+from _optax_ext_common import require
+from optax_ext._core import PyTree, Stack, flag
 from optax_ext._runs import Run
-from optax_ext._stacks import Stack
 
 from .._arguments import unwrapped
 from .._mapping import Ignore, Layouts, Rename, map_model
@@ -72,10 +70,7 @@ def from_trainer(
     if model is not None and not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got a {type(model).__name__}")
     if isinstance(source, str | os.PathLike):
-        if importlib.util.find_spec("transformers") is None:
-            raise ModuleNotFoundError(
-                "from_trainer needs transformers: pip install 'optax-ext[hub]'", name="transformers"
-            )
+        require("from_trainer", "transformers")
         from ._folder import read_folder
 
         training = read_folder(Path(source), model, check_version, problems)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from optax_ext._wording import some
+from _optax_ext_common import some
 
 from .._arguments import unwrapped
 from .._copying import copy_optimizer

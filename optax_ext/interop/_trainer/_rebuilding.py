@@ -17,8 +17,8 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import SchedulerType, Trainer, get_scheduler
 from transformers.training_args import OptimizerNames
 
-from _optax_ext_config import is_from_version_4
-from optax_ext._wording import some
+from _optax_ext_common import some
+from _optax_ext_common.config import is_from_version_4
 from optax_ext.huggingface._optimizer import TWINS, nearest
 
 from .._arrays import plain

@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from optax_ext._wording import some
+from _optax_ext_common import some
 
 from .. import _internals
 from .._mapping import bare

@@ -9,8 +9,7 @@ import numpy as np
 import optax
 import torch
 
-from optax_ext._leaves import PyTree
-from optax_ext._paths import by_path, from_paths
+from optax_ext._core import PyTree, by_path, from_paths
 
 from .._arrays import DTYPES, as_numpy, quick_jit
 from .._mapping import Link, Stacks

@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from optax_ext._leaves import PyTree
-from optax_ext._paths import by_path, from_paths
-from optax_ext._repacking import unpacked
-from optax_ext._wording import some
+from _optax_ext_common import some
+from optax_ext._core import PyTree, by_path, from_paths
+from optax_ext._packing import unpacked
 
 from .._arrays import DTYPES, quick_jit
 from .._mapping import Stacks

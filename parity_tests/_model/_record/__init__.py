@@ -4,7 +4,6 @@
 operation at a time. `_trials` makes the two runs of a trial, and `_comparison` measures them.
 """
 
-# ruff: noqa: F401
 from ._batches import first_batches
 from ._comparison import LOOSE, TIGHT, Comparison
 from ._fingerprints import is_nontrivial, norm, relative_error, sketch, without_last

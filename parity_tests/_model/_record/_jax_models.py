@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_ext._paths import by_path
+from optax_ext._core import by_path
 from optax_ext._runs._trees import is_weight
 
 Loss = Callable[[Any, Any], Any]

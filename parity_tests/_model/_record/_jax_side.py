@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from torch import Tensor, nn
 
-from optax_ext._paths import by_path, from_paths
+from optax_ext._core import by_path, from_paths
 from optax_ext.interop._mapping import Link, map_model
 from optax_ext.interop._problems import Problems
 

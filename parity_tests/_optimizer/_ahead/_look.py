@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 import optax_ext
-from optax_ext._quantization import SMALL
+from optax_ext._core import SMALL
 from parity_tests._report import Finding, Kind
 
 from .._diagnose import HALF_DTYPES, find_clipping, find_eight_bit_storage, find_lost_steps

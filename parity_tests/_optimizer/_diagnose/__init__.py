@@ -3,7 +3,6 @@
 `_causes` has the order in which causes are tried. A function that tests for one returns a list of
 findings, which is empty if the cause does not fit.
 """
-# ruff: noqa: F401
 
 from ._causes import find_causes, find_clipping
 from ._quantization import find_eight_bit_storage

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from optax_ext._wording import some
+from _optax_ext_common import some
 
 from .._flat import Both
 from .._problem import away_from_zero, axis_scales

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 import jax
 
-from optax_ext._blocks import BLOCK
-from optax_ext._wording import some
+from _optax_ext_common import some
+from optax_ext._core import BLOCK
 from parity_tests._report import Finding, Kind
 
 from .._stepping import Runners, optax_codes, torch_codes, torchao_block_sizes

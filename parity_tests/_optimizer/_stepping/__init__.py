@@ -3,7 +3,6 @@
 A `Runner` drives one side, and `Runners` holds one of each. `StepCheck` compares their updates one
 step at a time, and `Skipper` makes it jump to late steps.
 """
-# ruff: noqa: F401
 
 from ._devices import check_device, jax_device
 from ._eight_bit import optax_codes, torch_codes, torchao_block_sizes

@@ -12,9 +12,8 @@ import jax
 import numpy as np
 import torch
 
-from optax_ext._paths import by_path
-from optax_ext._quantization import SMALL, UnsignedQuantized, is_quantized
-from optax_ext._repacking import unpacked
+from optax_ext._core import SMALL, UnsignedQuantized, by_path, is_quantized
+from optax_ext._packing import unpacked
 
 _CODES_PER_TIE = 1024  # If more than one code in so many differs, it is no accident.
 

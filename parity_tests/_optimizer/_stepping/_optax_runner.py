@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ext._packing import Pack
-from optax_ext._wording import some
+from _optax_ext_common import some
+from optax_ext._core import Pack
 
 from .._compiling import quick_options
 from ._devices import jax_device

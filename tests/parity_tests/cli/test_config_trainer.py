@@ -6,7 +6,7 @@ from pathlib import Path
 import optax
 import pytest
 
-from _optax_ext_config import DEFAULTS
+from _optax_ext_common.config import DEFAULTS
 from parity_tests.__main__ import main
 from parity_tests._cli._config_target import config_target
 from parity_tests._cli._targets import find_pairs
@@ -63,7 +63,7 @@ def test_an_ordinary_config_matches(run, name, flags):
             "optax_ext.huggingface._optimizer.trainer_decay_mask",
             lambda params: {k: "bias" not in k for k in params},
         ),
-        ("_optax_ext_config._trainer.DEFAULTS", DEFAULTS | {"max_grad_norm": 1.5}),
+        ("_optax_ext_common.config._trainer.DEFAULTS", DEFAULTS | {"max_grad_norm": 1.5}),
     ],
 )
 def test_the_check_exercises_each_piece(run, monkeypatch, piece, fault):

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ext._leaves import PyTree, unbox
-from optax_ext._paths import dotted
+from ._leaves import PyTree, unbox
+from ._paths import dotted
 
 Stack = Mapping[str, int]
 # The gain of a normalization layer, as Flax and Equinox name it.

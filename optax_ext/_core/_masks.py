@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from optax_ext._leaves import PyTree, tree_of, unbox
-from optax_ext._options import flag, static_args_hint
-from optax_ext._paths import dotted
-from optax_ext._stacks import Stack, apparent_stacks, layer_axes
+from ._leaves import PyTree, tree_of, unbox
+from ._options import flag, static_args_hint
+from ._paths import dotted
+from ._stacks import Stack, apparent_stacks, layer_axes
 
 Mask = PyTree | Callable[[PyTree], PyTree] | None
 

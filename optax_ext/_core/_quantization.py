@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from optax_ext._blocks import block_max, fits, scales_shape, spread
-from optax_ext._codes import decode, encode
-from optax_ext._leaves import PyTree, placeholder, restore, state_like, tree_of, zeros_like
-from optax_ext._options import float_dtype
+from ._blocks import block_max, fits, scales_shape, spread
+from ._codes import decode, encode
+from ._leaves import PyTree, placeholder, restore, state_like, tree_of, zeros_like
+from ._options import float_dtype
 
 EIGHT_BIT = "8bit"
 SMALL = 4096  # A leaf of fewer entries is not quantised.

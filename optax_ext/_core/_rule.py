@@ -14,7 +14,7 @@ import jax
 import numpy as np
 import optax
 
-from optax_ext._leaves import (
+from ._leaves import (
     Leaves,
     PyTree,
     float_leaves,
@@ -25,13 +25,13 @@ from optax_ext._leaves import (
     tree_of,
     widen,
 )
-from optax_ext._masks import Mask, selected
-from optax_ext._noise import noise_from_values, step_coefficients
-from optax_ext._options import check_state, choice, flag, scheduled
-from optax_ext._packing import Packing, is_packed
-from optax_ext._quantization import dequantize, is_quantized, quantize
-from optax_ext._rounding import random_update
-from optax_ext._scalars import AxisName, Scalar, check_whole, is_zero, weak
+from ._masks import Mask, selected
+from ._noise import noise_from_values, step_coefficients
+from ._options import check_state, choice, flag, scheduled
+from ._packing import Packing, is_packed
+from ._quantization import dequantize, is_quantized, quantize
+from ._rounding import random_update
+from ._scalars import AxisName, Scalar, check_whole, is_zero, weak
 
 _DecaysAt = Callable[[jax.Array | None, PyTree], list[Scalar]]  # At a count, for each leaf.
 

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from optax_ext._leaves import round_to, widen
+from ._leaves import round_to, widen
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(2,))

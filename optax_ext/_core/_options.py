@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax.typing import DTypeLike
 
-from optax_ext._scalars import Scalar, weak
+from ._scalars import Scalar, weak
 
 _FLOAT_DTYPES = ("float16", "bfloat16", "float32", "float64")
 

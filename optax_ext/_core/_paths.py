@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from optax_ext._leaves import PyTree, unbox
+from ._leaves import PyTree, unbox
 
 
 def dotted(path: jax.tree_util.KeyPath) -> str:

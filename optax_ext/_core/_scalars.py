@@ -14,9 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from optax_ext._derivatives import sqrt
-from optax_ext._fusion import stored
-from optax_ext._older_jax import varying_axes
+from ._derivatives import sqrt
+from ._fusion import stored
+from ._older_jax import varying_axes
 
 Scalar = float | jax.Array
 AxisName = str | tuple[str, ...] | None

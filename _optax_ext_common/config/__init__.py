@@ -14,21 +14,3 @@ from ._optimizers import IMPLEMENTATION, OPTIONS
 from ._recipe import OWN_KEYS, Recipe, options_of, read_recipe
 from ._trainer import DEFAULTS, Arguments, is_for_trainer, is_from_version_4, read_arguments
 from ._values import flatten
-
-__all__ = [
-    "DEFAULTS",
-    "IMPLEMENTATION",
-    "OPTIONS",
-    "OWN_KEYS",
-    "Arguments",
-    "Recipe",
-    "flatten",
-    "is_for_trainer",
-    "is_from_version_4",
-    "is_unfollowed",
-    "options_of",
-    "read_arguments",
-    "read_recipe",
-    "setting_of",
-    "squash",
-]

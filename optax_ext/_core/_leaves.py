@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from optax_ext._fusion import barriers, is_traced
-from optax_ext._scalars import Scalar
+from ._fusion import barriers, is_traced
+from ._scalars import Scalar
 
 PyTree = Any
 Leaves = list[jax.Array]

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_ext._derivatives import sqrt
-from optax_ext._leaves import Leaves, PyTree, ema, read
-from optax_ext._scalars import Scalar, bias_correction, log
+from ._derivatives import sqrt
+from ._leaves import Leaves, PyTree, ema, read
+from ._scalars import Scalar, bias_correction, log
 
 
 def second_moment(nu: PyTree, grads: Leaves, b2: Scalar) -> Leaves:
