@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 import optax_ext
-from tests.optimizer_table import ADAMW, TABLE, Bounds, Row
+from benchmarks.optimizer_table import ADAMW, TABLE, Bounds, Row
 
 PyTree = Any
 

@@ -15,8 +15,8 @@ from benchmarks._optimizers import jit_step
 from benchmarks.accelerators import _compilers
 from benchmarks.accelerators._checks import ON_MESH, Check
 from benchmarks.accelerators._hlo import Module
+from benchmarks.optimizer_table import TABLE
 from optax_ext._core import scales_shape
-from tests.optimizer_table import TABLE
 
 MATRICES, MATRIX = (
     12,

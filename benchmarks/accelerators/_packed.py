@@ -11,7 +11,7 @@ from benchmarks._optimizers import Match, jit_step
 from benchmarks.accelerators import _compilers
 from benchmarks.accelerators._checks import Check
 from benchmarks.accelerators._hlo import Module
-from tests.optimizer_table import TABLE
+from benchmarks.optimizer_table import TABLE
 
 PACKED_FUSIONS = "packed fusions"
 SHAPES = [(1024, 16), (16, 1024)] * 32

@@ -15,10 +15,10 @@ import torch
 
 from benchmarks.gpu import _jobs, _moves, _pairs, _steps
 from benchmarks.gpu._summary import markdown
+from benchmarks.optimizer_table import TABLE
 from benchmarks.timing import MODELS
 from parity_tests._optimizer import DEFAULT_STEPS
 from parity_tests.pairs import left_out
-from tests.optimizer_table import TABLE
 
 STAGES = ("pairs", "moves", "steps")
 _CHECKS_SHARE = 0.6  # Of the time, if the timings are still to come.

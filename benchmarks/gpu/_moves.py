@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.gpu._jobs import Job, Record
+from benchmarks.optimizer_table import TABLE
 from benchmarks.timing import installed, kernels
 from optax_ext import interop
-from tests.optimizer_table import TABLE
 
 STEPS = 12  # In each stretch: before the move, in Optax, and back in PyTorch.
 WIDTHS = (24, 40, 17)

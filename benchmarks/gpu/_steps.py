@@ -9,6 +9,7 @@ import torch
 
 from benchmarks._optimizers import MATCHES
 from benchmarks.gpu._jobs import Job, Record
+from benchmarks.optimizer_table import TABLE
 from benchmarks.timing import (
     ADD_TRAFFIC,
     MODELS,
@@ -23,7 +24,6 @@ from benchmarks.timing import (
     time_optimizer,
     wait,
 )
-from tests.optimizer_table import TABLE
 
 ROUNDS = 5
 BURST = 8  # Steps to a sample. As in training, the host starts one while the device runs the last.

@@ -6,9 +6,9 @@ import numpy as np
 
 import optax_ext
 from benchmarks._optimizers import MATCHES
+from benchmarks.optimizer_table import TABLE
 from benchmarks.speed import _sources
 from benchmarks.timing import Figures, JaxSide, Model, Shape, Sides, measure, time_optimizer
-from tests.optimizer_table import TABLE
 
 Measured = Iterator[tuple[str, dict[str, Figures]]]
 

@@ -6,9 +6,9 @@ from statistics import median
 
 from benchmarks._markdown import table
 from benchmarks._optimizers import MATCHES
+from benchmarks.optimizer_table import TABLE
 from benchmarks.speed._sources import SOURCES
 from benchmarks.timing import ADD_TRAFFIC, GROWTH, Figures, Model
-from tests.optimizer_table import TABLE
 
 Part = Mapping[str, Mapping[str, Figures]]  # By optimizer, then by contender.
 

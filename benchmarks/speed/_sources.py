@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from benchmarks.optimizer_table import TABLE
 from benchmarks.timing import Contender, Figures, Shape, eager
-from tests.optimizer_table import TABLE
-from tests.timm_files import from_timm
+from benchmarks.timm_files import from_timm
 
 
 class Source(NamedTuple):

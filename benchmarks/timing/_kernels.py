@@ -6,7 +6,7 @@ from importlib.util import find_spec
 
 import torch
 
-from tests.optimizer_table import TABLE
+from benchmarks.optimizer_table import TABLE
 
 
 def installed(names: Collection[str] | None) -> list[str]:

@@ -5,7 +5,7 @@ import numpy as np
 import torch
 
 from benchmarks._optimizers import MATCHES
-from tests.optimizer_table import TABLE
+from benchmarks.optimizer_table import TABLE
 
 from ._clock import Contender, Figures
 from ._kernels import kernels

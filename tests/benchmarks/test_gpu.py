@@ -12,9 +12,9 @@ import torch
 from benchmarks.gpu import __main__ as gpu
 from benchmarks.gpu import _jobs, _moves, _pairs
 from benchmarks.gpu._jobs import Job
+from benchmarks.optimizer_table import TABLE
 from parity_tests import Pair
 from parity_tests.pairs import load_pairs
-from tests.optimizer_table import TABLE
 
 
 def run(path, options):

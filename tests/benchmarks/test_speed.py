@@ -10,12 +10,12 @@ import torch
 
 import torch_ref
 from benchmarks._optimizers import MATCHES
+from benchmarks.optimizer_table import TABLE
 from benchmarks.speed import __main__ as speed
 from benchmarks.speed import _report, _sources
 from benchmarks.speed._measuring import TIMED
 from benchmarks.timing import MODELS, OTHERS, Contender, Figures, TorchSide, measure
 from parity_tests import assert_parity
-from tests.optimizer_table import TABLE
 
 PAGE = Path(__file__).parents[2] / "docs" / "figures" / "performance.md"
 

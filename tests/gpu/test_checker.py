@@ -12,11 +12,11 @@ import pytest
 import torch
 from torch import nn, optim
 
+from benchmarks.optimizer_table import TABLE
 from benchmarks.timing import kernels
 from optax_ext import torch_optim
 from parity_tests import assert_parity, compare
 from parity_tests.__main__ import main
-from tests.optimizer_table import TABLE
 
 SHORT = dict(steps=30, horizon=0, leaves={"tall": (6, 4), "zero": (5,)})
 

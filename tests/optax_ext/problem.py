@@ -11,10 +11,10 @@ import optax
 import pytest
 
 import optax_ext
+from benchmarks.optimizer_table import TABLE
 from optax_ext import torch_optim
 from optax_ext._core._paths import by_path
 from optax_ext._per_layer import layers_apart
-from tests.optimizer_table import TABLE
 
 # Each takes a learning rate and options.
 OPTIMIZERS = {name: partial(row.factory, **row.optax_options) for name, row in TABLE.items()}

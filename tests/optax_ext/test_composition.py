@@ -10,6 +10,7 @@ import optax
 import pytest
 
 import optax_ext
+from benchmarks.optimizer_table import TABLE
 from optax_ext import torch_optim
 from parity_tests.suite.older_versions import multi_steps
 from tests.optax_ext.problem import (
@@ -25,7 +26,6 @@ from tests.optax_ext.problem import (
     step,
     types,
 )
-from tests.optimizer_table import TABLE
 
 pytestmark = pytest.mark.usefixtures("x64")
 # Optax's wrappers and JAX's loops see an optimizer only through the shared `_rule.py`. So they are

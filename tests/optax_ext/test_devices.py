@@ -17,6 +17,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optax_ext
+from benchmarks.optimizer_table import TABLE
 from tests.optax_ext.problem import (
     OPTIMIZERS,
     TRANSFORMS,
@@ -29,7 +30,6 @@ from tests.optax_ext.problem import (
     run,
     step,
 )
-from tests.optimizer_table import TABLE
 
 pytestmark = pytest.mark.usefixtures("x64")
 SPECS = {"thin": P(None, "x"), "wide": P("x", None)}

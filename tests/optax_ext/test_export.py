@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import optax_ext
-from tests.optimizer_table import TABLE
+from benchmarks.optimizer_table import TABLE
 
 PLATFORMS = ("tpu", "cuda")
 RATE = optax.linear_schedule(1e-3, 1e-4, 100)

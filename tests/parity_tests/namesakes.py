@@ -18,8 +18,8 @@ import pytorch_optimizer as po
 import schedulefree
 from optax import contrib
 
+from benchmarks.timm_files import from_timm
 from parity_tests import compare
-from tests.timm_files import from_timm
 
 
 class Namesakes(NamedTuple):

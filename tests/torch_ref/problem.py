@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 import torch_ref
-from tests.optimizer_table import TABLE
+from benchmarks.optimizer_table import TABLE
 
 # Each builds an optimizer from parameters.
 OPTIMIZERS = {

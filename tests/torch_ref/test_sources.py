@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import torch_ref
-from tests.timm_files import from_timm
+from benchmarks.timm_files import from_timm
 from tests.torch_ref.problem import (
     OPTIMIZERS,
     assert_equal,

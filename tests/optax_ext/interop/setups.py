@@ -11,8 +11,8 @@ from torch import optim
 from torch.optim import lr_scheduler as lr
 
 import torch_ref
+from benchmarks.optimizer_table import TABLE, Move
 from tests.optax_ext.interop.network import TorchNet, two_groups
-from tests.optimizer_table import TABLE, Move
 
 
 def warm_cosine(optimizer):

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.optim import lr_scheduler as lr
 
+from benchmarks.optimizer_table import TABLE
 from optax_ext import interop
 from tests.optax_ext.interop import setups, small
 from tests.optax_ext.interop.network import error, snapshot, weights
-from tests.optimizer_table import TABLE
 
 FLAG = st.booleans()
 DTYPES = st.sampled_from([torch.float64, torch.float32, torch.bfloat16])

@@ -13,9 +13,9 @@ import pytest
 import torch
 from torch import optim
 
+from benchmarks.timm_files import from_timm
 from optax_ext import interop
 from parity_tests import Case, Pair, assert_parity, compare
-from tests.timm_files import from_timm
 
 sgd, SGD = partial(optim.SGD, lr=0.1), optax.sgd(0.1)
 quick = partial(compare, steps=4, horizon=0, leaves={"w": (3, 2), "zero": (2,)})

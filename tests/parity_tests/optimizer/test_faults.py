@@ -13,6 +13,7 @@ from torch import optim
 from torch.optim.lr_scheduler import LambdaLR
 
 import optax_ext
+from benchmarks.timm_files import from_timm
 from optax_ext import torch_optim
 from parity_tests import compare
 from parity_tests._optimizer import Sides
@@ -21,7 +22,6 @@ from parity_tests._optimizer._stepping import Runners
 from parity_tests._report import Kind
 from parity_tests.suite.older_versions import MULTI_STEPS_TAKES_A_DTYPE
 from tests.parity_tests.faults import ADAM, CORRECT, FAULTS, Row, clip, labels, scheduled
-from tests.timm_files import from_timm
 
 FEW = {"tall": (6, 4), "square": (16, 16), "bias": (3,), "zero": (2,), "tiny": (2,)}
 
