@@ -79,8 +79,10 @@ def update_hessian(
 
     def refresh() -> dict[int, SophiaState]:
         tree = unbox(estimate() if is_function(estimate) else estimate)
+        values = {i: _share_of(tree, s) for i, s in states.items()}
+        finite = total((jnp.any(~jnp.isfinite(x)) for x in jax.tree.leaves(values)), axis_name) == 0
         pairs = zip(states.items(), _rounding_keys(opt_state), strict=True)
-        return {i: _refresh(s, tree, due[i], axis_name, key) for (i, s), key in pairs}
+        return {i: _refresh(s, values[i], due[i], finite, key) for (i, s), key in pairs}
 
     if period is None:
         new = refresh()
@@ -101,22 +103,25 @@ def _rounding_keys(tree: PyTree, key: Key | None = None) -> Iterator[Key | None]
             yield from _rounding_keys(node.inner_state, unbox(node.key))
 
 
+def _share_of(estimate: PyTree, state: SophiaState) -> Leaves:
+    """The part of the estimate that one state averages, packed as that state is."""
+    hessian = jax.eval_shape(dequantize, state.hessian)
+    if not is_packed(hessian):
+        return _own_leaves(hessian, estimate)
+    shapes = jax.eval_shape(unpacked, hessian)
+    values = [widen(x) for x in _own_leaves(shapes, estimate)]
+    return Packing.recorded(hessian, shapes).gather("estimate", values)
+
+
 def _refresh(
-    state: SophiaState, estimate: PyTree, due: Any, axis_name: AxisName, key: Key | None
+    state: SophiaState, values: Leaves, due: Any, finite: jax.Array, key: Key | None
 ) -> SophiaState:
     hessian = dequantize(state.hessian)
     old = wide_leaves(hessian)
-    if is_packed(hessian):
-        shapes = jax.eval_shape(unpacked, hessian)
-        values = [widen(x) for x in _own_leaves(shapes, estimate)]
-        values = Packing.recorded(hessian, shapes).gather("estimate", values)
-    else:
-        values = _own_leaves(hessian, estimate)
     average = ema(old, read(values, old), weak(state.b2))
     if key is not None:
         average = narrowed(average, hessian, key, "hessian")
     new = quantize(average, state.hessian)
-    finite = total((jnp.any(~jnp.isfinite(x)) for x in values), axis_name) == 0
     accept = due & finite
     refreshed = state._replace(
         hessian=jax.tree.map(lambda a, b: jnp.where(accept, a, b), new, state.hessian),

@@ -109,6 +109,16 @@ def test_an_estimate_that_is_not_finite_is_skipped_and_counted(sophia, bad):
     assert [diagnostics(s)["sophia_skipped_estimates"] for s in (state, after)] == [0, 1]
 
 
+def test_a_bad_estimate_is_skipped_in_every_group_as_in_pytorch():
+    params = make_params()
+    groups = {name: optax_ext.sophia_g() for name in params}
+    state = optax.partition(groups, {name: name for name in params}).init(params)
+    after = update_hessian(state, params | {"thin": params["thin"].at[0, 0].set(jnp.nan)})
+    for group in after.inner_states.values():
+        assert not any(x.any() for x in jax.tree.leaves(group.inner_state.hessian))
+        assert group.inner_state.skipped == 1
+
+
 def test_a_bad_estimate_is_not_retried_for_later_micro_batches():
     tx, params, calls = optax.MultiSteps(optax_ext.sophia_g(), 3), jnp.ones(2), []
 
