@@ -7,7 +7,9 @@ transformation of it, with masks, packing, 8-bit state and rounding. The other f
 from ._adam import adam_step, normalized, rectification, running_max, second_moment
 from ._blocks import BLOCK, scales_shape
 from ._codes import decode
+from ._curves import LAST_STEP, between, powers, real, steps
 from ._derivatives import rsqrt, sqrt, times
+from ._factored import factored_zeros, mean_square_along, rms, statistic
 from ._fusion import in_one_kernel, stored
 from ._leaves import (
     Leaves,
@@ -17,7 +19,6 @@ from ._leaves import (
     ema,
     float_leaves,
     is_half,
-    mean_square_along,
     paired_leaves,
     placeholder,
     read,
@@ -27,7 +28,6 @@ from ._leaves import (
     scalar,
     state_dtype_for,
     state_like,
-    statistic,
     tree_of,
     unbox,
     unshared,

@@ -98,13 +98,6 @@ def unshared(tree: PyTree) -> PyTree:
     return lax.platform_dependent(tree, cpu=barriers, default=lambda same: same)
 
 
-def mean_square_along(x: jax.Array, axis: int) -> jax.Array:
-    """The mean of x² along an axis, which is kept. That of no entries is 0."""
-    # For speed: without the barrier, a TPU gives the division a kernel of its own.
-    squares = lax.optimization_barrier(jnp.sum(jnp.square(x), axis, keepdims=True))
-    return squares / max(x.shape[axis], 1)
-
-
 def read(tree: PyTree, like: Leaves) -> Leaves:
     """The leaves of a tree of state, in the dtypes of `like`."""
     return [jnp.astype(x, y.dtype) for x, y in zip(jax.tree.leaves(tree), like, strict=True)]
@@ -148,11 +141,6 @@ def zeros_like(p: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
 def zeros(params: PyTree, dtype: DTypeLike | None = None) -> PyTree:
     """Zero state for every parameter."""
     return jax.tree.map(lambda p: zeros_like(p, dtype), params)
-
-
-def statistic(p: jax.Array, axis: int | None, dtype: DTypeLike | None) -> jax.Array:
-    """Zero state for a mean along one axis of p, sharded as that mean is. None needs no state."""
-    return placeholder() if axis is None else zeros_like(jnp.sum(p, axis, keepdims=True), dtype)
 
 
 def scalar(params: PyTree, value: Scalar) -> jax.Array:

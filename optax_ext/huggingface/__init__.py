@@ -6,7 +6,15 @@ steps a schedule. `get_optimizer` builds all of that from its arguments. `get_sc
 """
 
 from optax_ext.huggingface._adafactor import HuggingFaceAdafactorState, adafactor
-from optax_ext.huggingface._optimizer import get_optimizer
+from optax_ext.huggingface._optimizer import (
+    TWINS,
+    build_optimizer,
+    get_optimizer,
+    lengths,
+    nearest,
+    optimizer_options,
+)
 from optax_ext.huggingface._schedules import get_scheduler
 
+# The other names are not public. They serve `interop` and the checker's command.
 __all__ = ["HuggingFaceAdafactorState", "adafactor", "get_optimizer", "get_scheduler"]

@@ -19,18 +19,19 @@ from optax_ext._core import (
     Storage,
     counter,
     ema,
+    factored_zeros,
     flag,
     is_zero,
     mean_square_along,
     number,
     optimizer,
     read,
+    rms,
     rsqrt,
     sqrt,
     unshared,
     weak,
 )
-from optax_ext.torch_optim._adafactor import factored_zeros, rms
 
 
 class HuggingFaceAdafactorState(NamedTuple):

@@ -16,8 +16,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from optax_ext._core import Scalar, choice, number, static
-from optax_ext.torch_optim._curves import LAST_STEP, real
+from optax_ext._core import LAST_STEP, Scalar, choice, number, real, static
 
 Curve = Callable[[jax.Array], Scalar]
 

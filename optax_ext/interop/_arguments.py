@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from optax_ext._core import integer
-from optax_ext.torch_optim._curves import LAST_STEP
+from optax_ext._core import LAST_STEP, integer
 
 PACKAGES = ("accelerate", "lightning", "lightning_fabric", "pytorch_lightning")
 # For each class of theirs, the public attribute that holds what it wraps.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch.optim import Optimizer
 
 from _optax_ext_common import some
-from optax_ext.torch_optim._curves import LAST_STEP
+from optax_ext._core import LAST_STEP
 
 from . import _internals
 from ._arguments import Pair

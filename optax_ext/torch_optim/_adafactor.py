@@ -18,14 +18,14 @@ from optax_ext._core import (
     Step,
     Storage,
     counter,
+    factored_zeros,
     mean_square_along,
     number,
     optimizer,
     read,
+    rms,
     rsqrt,
     sqrt,
-    state_like,
-    statistic,
     times,
     unshared,
     weak,
@@ -48,19 +48,6 @@ class AdafactorState(NamedTuple):
     v_row: PyTree
     v_col: PyTree
     v: PyTree
-
-
-def factored_zeros(params: PyTree, storage: Storage) -> tuple[PyTree, PyTree, PyTree]:
-    """New v_row, v_col and v."""
-    return (
-        state_like(lambda p: statistic(p, -1 if p.ndim > 1 else None, storage.dtype), params),
-        state_like(lambda p: statistic(p, -2 if p.ndim > 1 else None, storage.dtype), params),
-        storage.unsigned(params, lambda p: p.ndim < 2),
-    )
-
-
-def rms(x: jax.Array) -> jax.Array:
-    return sqrt(jnp.mean(jnp.square(x)))
 
 
 def _direction(g: jax.Array, by_row: jax.Array, by_col: Scalar, largest: Scalar) -> jax.Array:

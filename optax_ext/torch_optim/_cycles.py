@@ -9,8 +9,18 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optax_ext._core import Scalar, choice, flag, number, static
-from optax_ext.torch_optim._curves import LAST_STEP, between, powers, real, steps
+from optax_ext._core import (
+    LAST_STEP,
+    Scalar,
+    between,
+    choice,
+    flag,
+    number,
+    powers,
+    real,
+    static,
+    steps,
+)
 
 ScaleFn = Callable[[jax.Array], Any]
 

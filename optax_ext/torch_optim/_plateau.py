@@ -16,12 +16,13 @@ from optax_ext._core import (
     choice,
     counter,
     number,
+    real,
     restore,
+    steps,
     transformation,
     unbox,
     weak,
 )
-from optax_ext.torch_optim._curves import real, steps
 
 
 class PlateauOptions(NamedTuple):

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optax_ext._core import Scalar, number
-from optax_ext.torch_optim._curves import LAST_STEP, between, powers, real, steps
+from optax_ext._core import LAST_STEP, Scalar, between, number, powers, real, steps
 
 
 def _rate(learning_rate: Scalar) -> Scalar:

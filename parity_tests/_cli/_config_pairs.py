@@ -10,7 +10,7 @@ import torch
 
 from _optax_ext_common.config import Arguments, options_of, read_arguments, read_recipe, setting_of
 from optax_ext import _config
-from optax_ext.huggingface._optimizer import build_optimizer, lengths, optimizer_options
+from optax_ext.huggingface import build_optimizer, lengths, optimizer_options
 from parity_tests._optimizer import LARGE_LEAVES, LEAVES, Arrays, Case, Pair, bowl, starting_point
 from parity_tests.pairs import _trainer, torchao
 from parity_tests.pairs._common import hessian_every, optimizer_and_scheduler

@@ -12,7 +12,7 @@ from optax_ext._layout import InLayoutState
 from optax_ext._packing import unpacked
 from optax_ext._runs._parts import ScheduledState
 from optax_ext._stochastic_rounding import StochasticRoundingState
-from optax_ext.torch_optim._plateau import PlateauState
+from optax_ext.torch_optim import PlateauState
 
 from .._arrays import LayerOf, array_fault
 from .._mapping import Link, bare

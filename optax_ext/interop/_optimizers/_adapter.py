@@ -12,7 +12,7 @@ import optax
 import torch
 from torch import Tensor
 
-from optax_ext.torch_optim._adam import AdamState
+from optax_ext.torch_optim import AdamState
 
 from .._arrays import plain
 from .._mapping import Arrangement, Link, Shape

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from _optax_ext_common import some
-from optax_ext.torch_optim._curves import LAST_STEP
-from optax_ext.torch_optim._plateau import PlateauState
+from optax_ext._core import LAST_STEP
+from optax_ext.torch_optim import PlateauState
 
 from .._arrays import plain
 from .._copying import copy_scheduler

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from optax_ext.torch_optim._plateau import PlateauState
+from optax_ext.torch_optim import PlateauState
 
 from .. import _internals
 from .._arrays import plain

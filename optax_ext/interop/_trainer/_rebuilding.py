@@ -19,7 +19,7 @@ from transformers.training_args import OptimizerNames
 
 from _optax_ext_common import some
 from _optax_ext_common.config import is_from_version_4
-from optax_ext.huggingface._optimizer import TWINS, nearest
+from optax_ext.huggingface import TWINS, nearest
 
 from .._arrays import plain
 from .._problems import Problems

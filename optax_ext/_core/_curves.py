@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from optax_ext._core import Scalar, integer, log
+from ._options import integer
+from ._scalars import Scalar, log
 
 LAST_STEP = 2**31 - 1  # Where Optax's counters stop.
 
