@@ -9,6 +9,9 @@ cannot differ from the one that was saved.
 The names and the arguments of the parts are thereby a stored format, like the tree of the state.
 """
 
+from . import _parts as parts
+from ._arrangement import Arrangement, Layout, Shape, unchanged
+from ._call import Call, built
 from ._run import Run, load_run
-
-__all__ = ["Run", "load_run"]
+from ._sampled import packed, sampled
+from ._trees import equinox_classes, is_weight, only_weights, placement_faults, sharding_of

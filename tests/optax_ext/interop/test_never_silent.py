@@ -20,18 +20,18 @@ from optax_ext._epochs import with_epochs
 from optax_ext.torch_optim._adam import AdamState
 from parity_tests.suite.older_versions import skips_an_empty_stage
 from tests.optax_ext.interop import small
+from tests.optax_ext.interop.moves import (
+    channels_last,
+    make,
+    mixed_adafactor,
+    native,
+    to_optax,
+    to_torch,
+    trained,
+)
 from tests.optax_ext.interop.network import snapshot
-from tests.optax_ext.interop.test_schedulers import make, to_optax, to_torch
-from tests.optax_ext.interop.test_state import native, trained
 
 pytestmark = pytest.mark.usefixtures("x64")
-
-
-def channels_last(optimizer, seed):
-    with torch.random.fork_rng():
-        torch.manual_seed(seed)
-        model = nn.Conv2d(4, 8, 3).to(memory_format=torch.channels_last)
-    return model, optimizer(model.parameters(), fused=True)
 
 
 @pytest.mark.parametrize(
@@ -178,11 +178,6 @@ def test_adamw_with_coupled_decay_is_exact(second):
     run = interop.to_optax(*objects)
     assert "adam(0.001, weight_decay=0.5)" in str(run)
     assert small.drift(run, *objects, None, range(8)) < 1e-12
-
-
-def mixed_adafactor(**options):
-    model = nn.Sequential(*(small.linear(dtype=d) for d in (torch.bfloat16, torch.float32)))
-    return model, optim.Adafactor(model.parameters(), **options)
 
 
 def narrow_muon():

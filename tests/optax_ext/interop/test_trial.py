@@ -19,9 +19,8 @@ from optax_ext.interop._mapping import Arrangement
 from optax_ext.interop._optimizers import Adapter, _torch_optim
 from optax_ext.interop._trial._stepping import Stepper
 from tests.optax_ext.interop import small
+from tests.optax_ext.interop.moves import channels_last, mixed_adafactor, native, trained
 from tests.optax_ext.interop.network import snapshot
-from tests.optax_ext.interop.test_never_silent import channels_last, mixed_adafactor
-from tests.optax_ext.interop.test_state import native, trained
 
 pytestmark = pytest.mark.usefixtures("x64")
 

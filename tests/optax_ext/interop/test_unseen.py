@@ -23,9 +23,8 @@ from optax_ext._runs._call import Call
 from optax_ext._runs._description import from_json, to_json
 from optax_ext.interop._schedulers import _closed_forms
 from tests.optax_ext.interop import small
+from tests.optax_ext.interop.moves import decay, make, native, to_optax, to_torch, trained
 from tests.optax_ext.interop.network import error, snapshot, weights
-from tests.optax_ext.interop.test_schedulers import decay, make, to_optax, to_torch
-from tests.optax_ext.interop.test_state import native, trained
 
 pytestmark = pytest.mark.usefixtures("x64")
 heavy_ball, halving = partial(optim.SGD, momentum=0.9), partial(lr.StepLR, step_size=1, gamma=0.5)

@@ -5,35 +5,14 @@ from functools import partial
 import jax
 import optax
 import pytest
-import torch
 from torch.optim import lr_scheduler as lr
 
 import torch_ref
-from optax_ext import interop
 from tests.optax_ext.interop import setups, small
+from tests.optax_ext.interop.moves import decay, make, to_optax, to_torch
 from tests.optax_ext.interop.network import snapshot
 
 pytestmark = pytest.mark.usefixtures("x64")
-
-decay = partial(lr.ExponentialLR, gamma=0.9)
-
-
-def make(scheduler=decay, optimizer=torch.optim.Adam, seed=0):
-    model = small.linear(seed=seed)
-    optimizer = optimizer(model.parameters(), lr=0.01)
-    return model, optimizer, scheduler(optimizer)
-
-
-def timing(objects):
-    return {"scheduler": objects[2], "steps_per_epoch": 1}
-
-
-def to_optax(objects, **options):
-    return interop.to_optax(*objects[:2], **timing(objects) | options)
-
-
-def to_torch(params, state, objects, **options):
-    interop.to_torch(params, state, *objects[:2], **timing(objects) | options)
 
 
 def test_before_the_first_step_it_converts_the_recipe():

@@ -13,9 +13,8 @@ import optax_ext
 from optax_ext import interop, torch_optim
 from tests.optax_ext.interop import network as net
 from tests.optax_ext.interop import small
+from tests.optax_ext.interop.moves import decay, make, to_optax, to_torch, two_rates
 from tests.optax_ext.interop.setups import SETUPS
-from tests.optax_ext.interop.test_huggingface_schedulers import two_rates
-from tests.optax_ext.interop.test_schedulers import decay, make, to_optax, to_torch
 
 pytestmark = pytest.mark.usefixtures("x64")
 

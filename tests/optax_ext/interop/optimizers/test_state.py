@@ -18,16 +18,10 @@ import optax_ext
 import torch_ref
 from optax_ext import interop, torch_optim
 from tests.optax_ext.interop import small
+from tests.optax_ext.interop.moves import native, trained
 from tests.optax_ext.interop.network import snapshot, uses_layout, weights
 
 factored = partial(torch_ref.AdafactorBigVision, lr=0.01, min_dim_size_to_factor=2)
-
-
-def trained(make, steps=4, seed=0, second=None, **linear):
-    model = small.linear(seed=seed, **linear)
-    optimizer = make([{"params": [model.weight]}, {"params": [model.bias], **(second or {})}])
-    small.train(model, optimizer, None, range(steps))
-    return model, optimizer
 
 
 def there_and_back(make, **options):
@@ -290,14 +284,6 @@ def test_diagnostics_are_those_of_a_run_that_was_always_in_optax(x64, make, rtol
     assert all(0 < x <= 1 for x in wanted.values())
     assert wanted.get("sophia_unclipped") != 1
     assert jax.tree.map(float, found) == pytest.approx(jax.tree.map(float, wanted), rel=rtol)
-
-
-def native(tx, steps=4):
-    """A run that began in Flax."""
-    params = jax.tree.map(jnp.asarray, weights(small.linear(seed=5)))
-    params = {"kernel": params["weight"], "bias": params["bias"]}
-    run = interop.Run(params=params, tx=tx, opt_state=tx.init(params), buffers={}, step=0)
-    return run, *small.go_on(run, range(steps))
 
 
 def transposed(tree):

@@ -305,7 +305,14 @@ def test_blocks_that_span_layers_cannot_go_to_pytorch():
 
 @slow
 def test_a_trainer_is_moved_from_memory_and_from_its_folder(tmp_path, monkeypatch):
-    from .trainers import Recorder, arguments, assert_same, callback, error, llama
+    from tests.optax_ext.interop.trainer.trainers import (
+        Recorder,
+        arguments,
+        assert_same,
+        callback,
+        error,
+        llama,
+    )
 
     def trainer(folder):
         model = llama(hidden_size=64, intermediate_size=72, vocab_size=67, num_hidden_layers=1)

@@ -16,9 +16,8 @@ import optax_ext
 import torch_ref
 from benchmarks.timm_files import from_timm
 from tests.optax_ext.interop import small
+from tests.optax_ext.interop.moves import decay, make, to_optax, to_torch, two_rates
 from tests.optax_ext.interop.network import snapshot
-from tests.optax_ext.interop.test_huggingface_schedulers import two_rates
-from tests.optax_ext.interop.test_schedulers import decay, make, to_optax, to_torch
 
 pytestmark = pytest.mark.usefixtures("x64")
 

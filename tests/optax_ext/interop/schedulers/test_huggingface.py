@@ -10,8 +10,8 @@ from transformers import optimization as hf
 
 import torch_ref
 from tests.optax_ext.interop import small
+from tests.optax_ext.interop.moves import make, to_optax, to_torch, two_rates
 from tests.optax_ext.interop.network import snapshot
-from tests.optax_ext.interop.test_schedulers import make, to_optax, to_torch
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -38,11 +38,6 @@ SCHEDULERS = {
         hf.get_wsd_schedule, **LENGTHS, num_decay_steps=15, decay_type="1-sqrt", min_lr_ratio=0.1
     ),
 }
-
-
-def two_rates(params, lr, second=0.03):
-    weight, bias = params
-    return torch.optim.AdamW([{"params": [weight]}, {"params": [bias], "lr": second}], lr)
 
 
 @pytest.mark.parametrize("name", SCHEDULERS)

@@ -63,11 +63,11 @@ def test_the_release_that_wrote_a_folder_moves_it(trainers, name):
 
 
 def test_a_later_release_moves_it_or_names_the_release(trainers):
-    command = [sys.executable, "-m", f"{__package__}.trainer_processes", "attempt"]
+    command = [sys.executable, "-m", f"{__package__}.processes", "attempt"]
     output = subprocess.check_output(
         [*command, *(folder_of(x, 4) for x in trainers.values())],
         timeout=900,
-        cwd=Path(__file__).parents[3],
+        cwd=Path(__file__).parents[4],
         env=os.environ | {"PYTHONPATH": ""},
     )
     for name, (checked, unchecked) in zip(RUNS, json.loads(output.splitlines()[-1]), strict=True):

@@ -288,8 +288,8 @@ def test_arguments_of_a_subclass(tmp_path):
 def test_a_run_of_two_processes(tmp_path):
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command += ["-m", f"{__package__}.trainer_processes", "train", str(tmp_path / "two")]
-    subprocess.run(command, check=True, timeout=900, cwd=Path(__file__).parents[3])
+    command += ["-m", f"{__package__}.processes", "train", str(tmp_path / "two")]
+    subprocess.run(command, check=True, timeout=900, cwd=Path(__file__).parents[4])
     run = interop.from_trainer(tmp_path / "two/checkpoint-4")
     assert "batch size was 2 in each of 2 processes" in repr(run)
     one = trained(llama().double(), arguments(tmp_path, per_device_train_batch_size=4))
@@ -301,9 +301,9 @@ def test_memory_is_the_result_and_about_one_leaf(tmp_path):
     """The leaves are large, since the trial and compiling take about 50 MB at any size."""
     sizes = dict(hidden_size=1024, intermediate_size=32768, num_hidden_layers=1)
     trained(llama(**sizes), arguments(tmp_path, max_steps=1))
-    command = [sys.executable, "-m", f"{__package__}.trainer_processes", "measure"]
+    command = [sys.executable, "-m", f"{__package__}.processes", "measure"]
     output = subprocess.check_output(
-        [*command, tmp_path / "checkpoint-1"], timeout=900, cwd=Path(__file__).parents[3]
+        [*command, tmp_path / "checkpoint-1"], timeout=900, cwd=Path(__file__).parents[4]
     )
     peak, result, leaf = json.loads(output.splitlines()[-1])
     print(f"The peak is the result and {(peak - result) / leaf:.1f} leaves")
