@@ -2,9 +2,9 @@
 
 A run has three parts, and each has a subpackage that says how the two frameworks correspond.
 
-- The **mapping** (`_mapping`) says which leaves stand for which tensors. A `Link` joins one tensor
-  to its leaves: `Linear.weight` to the transposed `kernel`, or a packed attention projection to
-  `query`, `key` and `value`. It knows nothing of optimizers.
+- The **mapping** (`optax_ext._mapping`) says which leaves stand for which tensors. A `Link` joins
+  one tensor to its leaves: `Linear.weight` to the transposed `kernel`, or a packed attention
+  projection to `query`, `key` and `value`. It knows nothing of optimizers.
 - An **optimizer adapter** (`_optimizers`) says, for one PyTorch class, which Optax factory takes
   the same steps, how each option is spelt there, and which field holds each tensor of state.
   `AdamW`'s `exp_avg` is the twin's `mu`, for example, and is laid out by its parameter's link.
@@ -29,8 +29,8 @@ from _optax_ext_common import require as _require
 
 _require("optax_ext.interop", "torch")
 
+from optax_ext._mapping import Layout
 from optax_ext._runs import Run
-from optax_ext.interop._mapping import Layout
 from optax_ext.interop._to_optax import to_optax
 from optax_ext.interop._to_torch import to_torch
 from optax_ext.interop._trainer import from_trainer

@@ -8,12 +8,13 @@ from torch.optim import Optimizer
 
 from _optax_ext_common import some
 from optax_ext._core import LAST_STEP
+from optax_ext._mapping import Stacks
 
 from . import _internals
 from ._arguments import Pair
 from ._arrays import plain
 from ._copying import copy_optimizer
-from ._mapping import Link, ModelMapping, Stacks
+from ._links import Link, ModelMapping
 from ._optimizers import ADAPTERS, REMEDIES, Adapter, Group, Options
 from ._problems import Problems
 from ._recognition import recognize

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from torch import nn
 
 from _optax_ext_common import some
+from optax_ext._mapping import Stacks
 from optax_ext._runs._call import Call
 from optax_ext._runs._parts import FROZEN
 from optax_ext.torch_optim import reduce_lr_on_plateau
 
-from ._mapping import Link, ModelMapping, Stacks
+from ._links import Link, ModelMapping
 from ._optax_side._merging import MergedGroup, MergedOptimizer
 from ._optax_side._transformation import optimizer_label
 

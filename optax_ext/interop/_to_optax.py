@@ -8,11 +8,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from optax_ext._core import PyTree, Stack, flag, number
+from optax_ext._mapping import Ignore, Layouts, Rename
 from optax_ext._runs import Run
 
 from ._arguments import step_count, unwrapped
+from ._links import map_model
 from ._loop import Loop, hook_faults, read_loop
-from ._mapping import Ignore, Layouts, Rename, map_model
 from ._optax_side._filling import check_placement, check_state, copy_leaves, fill_run_state
 from ._optax_side._merging import MergedOptimizer, merge_groups
 from ._optax_side._transformation import describe, whole_stacks
@@ -134,8 +135,8 @@ def move(
     problems, step, model = Problems(), step_count("step", step, 0), unwrapped(model)
     if max_grad_norm is not None:
         max_grad_norm = float(number("max_grad_norm", max_grad_norm, "[0, inf]"))
-    mapping = map_model(model, like, buffers, rename, layouts, problems, stack=stack, ignore=ignore)
-    problems.extend(mapping.statistics_left(buffers))
+    naming = dict(rename=rename, layouts=layouts, stack=stack, ignore=ignore)
+    mapping = map_model(model, like, buffers, problems, **naming)
     problems.extend(mapping.losses())
     check_placement(like, mapping.params, problems)
     check_placement(buffers, mapping.buffers, problems)

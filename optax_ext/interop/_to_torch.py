@@ -9,11 +9,12 @@ from torch import nn
 from torch.optim import Optimizer
 
 from optax_ext._core import PyTree, Stack, flag, transformation
+from optax_ext._mapping import Ignore, Layouts, Rename
 from optax_ext._runs._trees import only_weights
 
 from ._arguments import unwrapped
+from ._links import map_model
 from ._loop import hook_faults, read_loop
-from ._mapping import Ignore, Layouts, Rename, map_model
 from ._optax_side._state_search import FoundState, find_states
 from ._plan import OptimizerPlan, make_plans
 from ._problems import Problems
@@ -92,11 +93,8 @@ def to_torch(
             "a state does not show its formula, hyperparameters or schedule; pass tx, the "
             "transformation that opt_state belongs to"
         )
-    model, buffer_tree = unwrapped(model), {} if buffers is None else buffers
-    mapping = map_model(
-        model, params, buffer_tree, rename, layouts, problems, stack=stack, ignore=ignore
-    )
-    problems.extend(mapping.statistics_left(buffers))
+    naming = dict(rename=rename, layouts=layouts, stack=stack, ignore=ignore)
+    mapping = map_model(model := unwrapped(model), params, buffers, problems, **naming)
     copies = plan_copies(mapping.params, params, mapping.stacks, problems)
     copies += plan_copies(mapping.buffers, buffers, mapping.stacks, problems)
     loop = read_loop(model, optimizer, scheduler)

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from _optax_ext_common import some
 from optax_ext._core import BLOCK, SMALL, PyTree, by_path
+from optax_ext._mapping import Arrangement, Stacks
 
 from ._arrays import LayerOf, array_fault, fetch, loses_bits, new_tensor, tensor_fault, write_fault
-from ._mapping import Arrangement, Link, Stacks
+from ._links import Link
 from ._optax_side._state_search import FoundState
 from ._optimizers import Adapter, Group
 from ._plan import OptimizerPlan

@@ -11,13 +11,14 @@ import torch
 
 from _optax_ext_common import some
 from optax_ext._core import PyTree, by_path, from_paths
+from optax_ext._mapping import Arrangement, Stacks
 from optax_ext._per_layer import PerLayerState
 from optax_ext._runs._parts import ScheduledState
 from optax_ext._runs._trees import only_weights, placement_faults, sharding_of
 from optax_ext.torch_optim import PlateauState
 
 from .._arrays import as_numpy, fetch, loses_bits, new_array, tensor_fault
-from .._mapping import Arrangement, Link, Stacks
+from .._links import Link
 from .._optax_fields import read_fields, with_fields
 from .._optimizers import Adapter
 from .._problems import Problems

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from _optax_ext_common import some
 
 from .._arrays import plain
-from .._mapping import Link
+from .._links import Link
 from .._optimizers import Group, Options
 from .._plan import OptimizerPlan
 from .._problems import Problems

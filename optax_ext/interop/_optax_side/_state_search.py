@@ -9,13 +9,14 @@ import numpy as np
 from _optax_ext_common import some
 from optax_ext._core import PyTree, by_path, dotted, unbox
 from optax_ext._layout import InLayoutState
+from optax_ext._mapping import bare
 from optax_ext._packing import unpacked
 from optax_ext._runs._parts import ScheduledState
 from optax_ext._stochastic_rounding import StochasticRoundingState
 from optax_ext.torch_optim import PlateauState
 
 from .._arrays import LayerOf, array_fault
-from .._mapping import Link, bare
+from .._links import Link
 from .._optax_fields import read_fields
 from .._plan import OptimizerPlan
 from .._problems import Problems

@@ -4,13 +4,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from _optax_ext_common import some
+from optax_ext._mapping import Stacks
 from optax_ext._runs import _parts as parts
 from optax_ext._runs._call import Call
 from optax_ext._runs._parts import FROZEN
 from optax_ext._sam import sam
 from optax_ext._torchao import rounding_weights_at_random
 
-from .._mapping import Link, Stacks
+from .._links import Link
 from .._optimizers import Adapter
 from .._problems import Problems
 from .._schedulers import Timing

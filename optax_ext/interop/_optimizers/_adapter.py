@@ -12,10 +12,11 @@ import optax
 import torch
 from torch import Tensor
 
+from optax_ext._mapping import Arrangement, Shape
 from optax_ext.torch_optim import AdamState
 
 from .._arrays import plain
-from .._mapping import Arrangement, Link, Shape
+from .._links import Link
 
 Group = dict[str, Any]  # One of PyTorch's parameter groups.
 Options = dict[str, Any]  # The factory's keyword arguments.

@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from optax_ext import huggingface
+from optax_ext._mapping import Arrangement, Shape
 
 from .._arrays import plain
-from .._mapping import Arrangement, Link, Shape
+from .._links import Link
 from ._adapter import Adapter, Entries, Group, Options
 
 # The axis that each statistic is a mean along. PyTorch drops it, and Optax keeps it.

@@ -7,9 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from optax_ext import prodigy
+from optax_ext._mapping import Arrangement, Shape
 
 from .._arrays import plain
-from .._mapping import Arrangement, Link, Shape
+from .._links import Link
 from ._adapter import Adapter, Entries, Group, Options, nearest
 from ._torch_optim import MOMENTS
 

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from optax_ext import adafactor_bv, adamw_scale, lion, sophia, sophia_g, xadam, xadam_schedule
 from optax_ext._adafactor_bv import factored_axes
+from optax_ext._mapping import Arrangement
 from optax_ext._runs._call import Call
 from optax_ext._runs._parts import scheduled_xadam
 
 from .. import _internals
 from .._arrays import plain
-from .._mapping import Arrangement, Link
+from .._links import Link
 from ._adapter import Adapter, Entries, Group, Options, Slot, nearest
 from ._torch_optim import ADAM, Uncounted
 

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from optax_ext import torch_optim
+from optax_ext._mapping import Arrangement
 
 from .._arrays import plain
-from .._mapping import Arrangement, Link
+from .._links import Link
 from ._adapter import Adapter, Entries, Group, Options
 
 MOMENTS = {"exp_avg": "mu", "exp_avg_sq": "nu"}

@@ -16,11 +16,12 @@ from torch import Tensor
 
 from optax_ext import torch_optim
 from optax_ext._core import BLOCK, EIGHT_BIT, SMALL, decode, scales_shape
+from optax_ext._mapping import Arrangement, Shape
 from optax_ext._runs._arrangement import unchanged
 from optax_ext._torchao import is_quantized_by_torchao
 
 from .._arrays import as_numpy
-from .._mapping import Arrangement, Link, Shape
+from .._links import Link
 from .._optax_fields import SCALES
 from ._adapter import Adapter, Entries, Group, Options, Slot
 from ._torch_optim import MOMENTS

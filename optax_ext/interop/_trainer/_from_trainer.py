@@ -10,10 +10,11 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from _optax_ext_common import require
 from optax_ext._core import PyTree, Stack, flag
+from optax_ext._mapping import Ignore, Layouts, Rename
 from optax_ext._runs import Run
 
 from .._arguments import unwrapped
-from .._mapping import Ignore, Layouts, Rename, map_model
+from .._links import map_model
 from .._problems import Problems
 from .._to_optax import move
 from ._live import read_trainer
@@ -80,9 +81,8 @@ def from_trainer(
         found = type(source).__name__
         raise TypeError(f"source must be a Trainer or a checkpoint folder's path, got a {found}")
     if training.base is not None:  # The move itself will report the problems of this mapping.
-        mapping = map_model(
-            training.model, like, buffers, rename, layouts, Problems(), stack=stack, ignore=ignore
-        )
+        naming = dict(rename=rename, layouts=layouts, stack=stack, ignore=ignore)
+        mapping = map_model(training.model, like, buffers, Problems(), **naming)
         moved = (link.tensor for link in (*mapping.params, *mapping.buffers))
         problems.extend(training.base.faults(moved, check_base))
     problems.refuse()

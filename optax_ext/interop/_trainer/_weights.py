@@ -11,9 +11,9 @@ import transformers
 from torch import Tensor, nn
 
 from _optax_ext_common import some
+from optax_ext._mapping import bare
 
 from .. import _internals
-from .._mapping import bare
 from .._problems import Problems
 from ._files import read_json, read_weights
 

@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from optax_ext._mapping import Shape
+
 from .._copying import copy_optimizer
-from .._mapping import Link, Shape
+from .._links import Link
 from .._plan import OptimizerPlan
 
 

@@ -10,9 +10,10 @@ import optax
 import torch
 
 from optax_ext._core import PyTree, by_path, from_paths
+from optax_ext._mapping import Stacks
 
 from .._arrays import DTYPES, as_numpy, quick_jit
-from .._mapping import Link, Stacks
+from .._links import Link
 from .._plan import OptimizerPlan
 from ._miniature import spread
 

@@ -12,10 +12,10 @@ import torch
 
 from _optax_ext_common import some
 from optax_ext._core import PyTree, by_path, from_paths
+from optax_ext._mapping import Stacks
 from optax_ext._packing import unpacked
 
 from .._arrays import DTYPES, quick_jit
-from .._mapping import Stacks
 from .._optax_side._filling import copy_leaves, fill_run_state
 from .._optax_side._merging import merge_groups
 from .._optax_side._state_search import find_states

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from optax_ext._core import by_path, from_paths
-from optax_ext.interop._mapping import Link, map_model
+from optax_ext.interop._links import Link, map_model
 from optax_ext.interop._problems import Problems
 
 from ._batches import is_numeric, map_batch
@@ -44,7 +44,7 @@ class JaxSide:
             weights = from_paths(leaves | dict.fromkeys(self.constants), weights)
         problems = Problems()
         self.mapping = map_model(
-            source, weights, self.model.statistics, problems=problems, may_guess=True, **naming
+            source, weights, self.model.statistics, problems=problems, is_check=True, **naming
         )
         problems.refuse("PyTorch's weights cannot be copied into the JAX model")
         self._programs: dict[str, JaxProgram] = {}

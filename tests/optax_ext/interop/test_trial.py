@@ -14,8 +14,8 @@ from torch.optim import lr_scheduler as lr
 import optax_ext
 import torch_ref
 from optax_ext import interop, torch_optim
+from optax_ext._mapping import Arrangement
 from optax_ext.interop import Layout, _writing
-from optax_ext.interop._mapping import Arrangement
 from optax_ext.interop._optimizers import Adapter, _torch_optim
 from optax_ext.interop._trial._stepping import Stepper
 from tests.optax_ext.interop import small

@@ -4,11 +4,9 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor, nn
-
 from optax_ext._runs._arrangement import Layout
 
-from .._problems import Problems
+from ._description import TensorSpec
 
 Rename = Mapping[str, str | Sequence[str]] | Callable[[str], str | Sequence[str]] | None
 Layouts = Mapping[Any, Layout | Sequence[int]] | None
@@ -17,9 +15,8 @@ Ignore = str | Collection[str] | Callable[[str], bool] | None
 
 def bare(name: str) -> str:
     """A name without what `torch.compile`, `DistributedDataParallel` and PEFT add to it."""
-    return re.sub(
-        r"^(module\.)*(base_model\.model\.)?", "", re.sub(r"(?<![^.])_orig_mod\.", "", name)
-    )
+    name = re.sub(r"(?<![^.])_orig_mod\.", "", name)
+    return re.sub(r"^(module\.)*(base_model\.model\.)?", "", name)
 
 
 def canonical(path: str) -> str:
@@ -32,7 +29,7 @@ def lora_spellings(path: str) -> list[str]:
     """A path, and what it is called in NNX if it lies in one of PEFT's layers."""
     if found := re.fullmatch(r"(.*\.|)lora_([AB])\.\w+\.(kernel|weight|bias)", path):
         owner, letter, leaf = found.groups()
-        matrix = [f"{owner}{x}lora_{letter.lower()}" for x in ("", "lora.")] * (leaf == "kernel")
+        matrix = [f"{owner}{x}lora_{letter.lower()}" for x in ("", "lora.") if leaf == "kernel"]
         return [path, f"{owner}lora_{letter}.{leaf}", *matrix]
     if found := re.fullmatch(r"(.*\.|)base_layer\.(.*)", path):
         return [path, f"{found[1]}{found[2]}", f"{found[1]}base_module.{found[2]}"]
@@ -75,31 +72,29 @@ def checked_layouts(layouts: Layouts) -> dict[Any, Layout]:
     return {key: value if isinstance(value, Layout) else Layout(value) for key, value in items}
 
 
-def layout_keys(
-    layouts: Mapping[Any, Layout], module: nn.Module, own: Sequence[str], x: Tensor
-) -> list:
-    """The keys of `layouts` that apply to a tensor of these names, the most specific first.
+def layout_keys(layouts: Mapping[Any, Layout], x: TensorSpec) -> list[Any]:
+    """The keys of `layouts` that apply to a tensor, the most specific first.
 
     The name or class of a module applies to its matrices, and not to its biases. The class of a
     norm, with a layout of one axis, applies to its vectors.
     """
-    names = [*own, *(name.rpartition(".")[0] for name in own if x.ndim > 1)]
+    names = [x.name, x.stem, *(name.rpartition(".")[0] for name in (x.name, x.stem) if x.ndim > 1)]
     strings = sorted((key for key in layouts if isinstance(key, str)), key=len, reverse=True)
-    classes = [cls for cls in type(module).__mro__ if cls in layouts]
+    by_name = {f"{c.__module__}.{c.__qualname__}": c for c in layouts if isinstance(c, type)}
+    classes = [by_name[name] for name in x.classes if name in by_name]
     classes = [cls for cls in classes if x.ndim > 1 or x.ndim == len(layouts[cls].axes) == 1]
     return [*(key for whole in names for key in strings if ends_with(whole, key)), *classes]
 
 
-def ignored_names(ignore: Ignore, stems: Mapping[str, str], problems: Problems) -> set[str]:
-    """`stems` has each name in the model, and that name without a stacked layer's number."""
+def ignored_names(ignore: Ignore, tensors: list[TensorSpec], problems: list[str]) -> set[str]:
     if callable(ignore):
-        return set(filter(ignore, stems))
+        return {x.name for x in tensors if ignore(x.name)}
     keys: Any = () if ignore is None else [ignore] if isinstance(ignore, str) else ignore
     if not isinstance(keys, Collection) or not all(isinstance(key, str) for key in keys):
         raise TypeError(f"ignore must be some names or a function of a name, got {ignore!r}")
     ignored: set[str] = set()
     for key in keys:
-        found = {name for name, stem in stems.items() if f".{key}." in f".{name}. .{stem}."}
+        found = {x.name for x in tensors if f".{key}." in f".{x.name}. .{x.stem}."}
         if not found:
             problems.append(f"ignore has {key!r}, which names no tensor or module of the model")
         ignored |= found

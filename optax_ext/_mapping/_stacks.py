@@ -1,14 +1,18 @@
 """Leaves that each stand for several tensors: the same one in every layer of a list.
 
-A link never names such a leaf. It names one layer of it, as `layers.kernel.3`, which is also that
-layer's path under `per_layer`. So only what reads or makes whole leaves needs to know of stacks.
+A match names one layer of such a leaf, as `layers.kernel.3`, which is also that layer's path under
+`per_layer`. So only the code that reads or makes whole leaves needs to know of stacks.
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from ._description import Layer, TensorSpec
+from ._names import ends_with
 
 
 class Stacked(NamedTuple):
@@ -17,7 +21,7 @@ class Stacked(NamedTuple):
 
 
 def _layer(leaf: Any, axis: int, index: int) -> Any:
-    return leaf[(*[slice(None)] * axis, index)]
+    return leaf[(slice(None),) * axis + (index,)]
 
 
 class Stacks(dict[str, Stacked]):
@@ -52,3 +56,24 @@ class Stacks(dict[str, Stacked]):
             if f"{path}.0" in result:
                 result[path] = xp.stack([result.pop(name) for name in self.paths(path)], axis)
         return result
+
+
+def with_layers(
+    tensors: list[TensorSpec], stack: Mapping[str, int], problems: list[str]
+) -> list[TensorSpec]:
+    """The tensors, each with its `layer` if it is in a list that `stack` names."""
+    result, used = [], set[str]()
+    for x in tensors:
+        named = [(owner, key) for owner in x.lists for key in stack if ends_with(owner, key)]
+        keys = dict(sorted(named, key=lambda pair: [*map(len, pair)]))  # The longest key wins.
+        used.update(keys.values())
+        if keys:
+            (owner, outer), *inner = keys.items()
+            if (number := x.name.removeprefix(owner).split(".")[1]).isdigit():
+                x = replace(x, layer=Layer(owner, stack[outer], int(number), x.lists[owner]))
+            for key in sorted({key for _, key in inner} - {outer}):
+                problems.append(f"stack has {key!r} inside {outer!r}; stacks cannot be nested")
+        result.append(x)
+    for key in sorted(stack.keys() - used):
+        problems.append(f"stack has {key!r}, which names no ModuleList or Sequential of the model")
+    return result

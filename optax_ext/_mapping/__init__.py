@@ -1,0 +1,16 @@
+"""Which leaves of a JAX model stand for which tensors of a PyTorch one. It needs no PyTorch.
+
+`match_model` takes a description of the tensors (`_description`) and pairs them with leaves by name
+(`_matching`). It follows the conventions of Flax and Equinox (`_conventions`, `_recurrent`), and
+the user's `rename`, `layouts`, `ignore` (`_names`) and `stack` (`_stacks`). It gives a `Match` for
+each tensor, such as "`fc.weight`, transposed, is `fc.kernel`", which rearranges any values of that
+tensor's shape: the weights, their gradient or an optimizer's moments.
+"""
+
+from optax_ext._runs._arrangement import Arrangement, Layout, Shape
+
+from ._description import TensorSpec
+from ._matching import Match
+from ._model import match_model
+from ._names import Ignore, Layouts, Rename, bare
+from ._stacks import Stacks
