@@ -7,7 +7,7 @@ each tensor, such as "`fc.weight`, transposed, is `fc.kernel`", which rearranges
 tensor's shape: the weights, their gradient or an optimizer's moments.
 """
 
-from optax_ext._runs._arrangement import Arrangement, Layout, Shape
+from optax_ext._runs import Arrangement, Layout, Shape
 
 from ._description import TensorSpec
 from ._matching import Match

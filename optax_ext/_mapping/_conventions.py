@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from optax_ext._runs._arrangement import Layout, unchanged
+from optax_ext._runs import Layout, unchanged
 
 from ._description import STATISTICS, TensorSpec
 

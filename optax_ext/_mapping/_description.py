@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from optax_ext._runs._arrangement import Shape
+from optax_ext._runs import Shape
 
 STATISTICS = {"running_mean": "mean", "running_var": "var"}  # PyTorch's names, and Flax's.
 _CHANGED_BY_TRAINING = (*STATISTICS, "weight_u", "weight_v", "_u", "_v")  # Spectral norm's too.

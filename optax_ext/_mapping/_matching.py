@@ -12,8 +12,7 @@ import numpy as np
 
 from _optax_ext_common import some
 from optax_ext._core import PyTree, by_path, dotted
-from optax_ext._runs._arrangement import Arrangement, Layout, unchanged
-from optax_ext._runs._trees import equinox_classes
+from optax_ext._runs import Arrangement, Layout, equinox_classes, unchanged
 
 from ._conventions import Convention, any_spelling, equinox_conventions, flax_conventions
 from ._description import TensorSpec, Tied

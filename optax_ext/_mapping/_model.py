@@ -5,8 +5,7 @@ from collections.abc import Callable
 
 from _optax_ext_common import some
 from optax_ext._core import PyTree, Stack, by_path, checked_stack
-from optax_ext._runs._arrangement import unchanged
-from optax_ext._runs._trees import only_weights
+from optax_ext._runs import only_weights, unchanged
 
 from ._description import TensorSpec, Tied
 from ._matching import Match, Matcher

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from optax_ext._runs._arrangement import Layout
+from optax_ext._runs import Layout
 
 from ._description import TensorSpec
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from optax_ext._runs._arrangement import Layout
+from optax_ext._runs import Layout
 
 from ._description import TensorSpec
 

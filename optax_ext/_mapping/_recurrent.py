@@ -8,7 +8,7 @@ The exception is the last third of a GRU's `bias_hh`, which the reset gate multi
 import re
 from collections.abc import Iterator
 
-from optax_ext._runs._arrangement import unchanged
+from optax_ext._runs import unchanged
 
 from ._conventions import Convention, kernel_layout
 from ._description import TensorSpec

@@ -50,8 +50,10 @@ def _adds_one(module: nn.Module, width: int) -> bool:
     is_own_norm = "norm" in cls.__name__.lower() and not cls.__module__.startswith("torch.")
     if not is_own_norm or any(module.children()):
         return False
-    zeroed = copy.copy(module)  # Plain attributes then hide its tensors. Its hooks are not called.
-    vars(zeroed).update({k: x.clone() for k, x in module.named_buffers()})
+    zeroed = copy.copy(module)  # It gets tensors of its own. Its hooks are not called.
+    vars(zeroed).update({k: x.copy() for k, x in vars(module).items() if isinstance(x, dict)})
+    for name, x in module.named_buffers():
+        setattr(zeroed, name, x.clone())
     for name, x in module.named_parameters():
         vars(zeroed)[name] = torch.zeros(x.shape, device="cpu")
     try:

@@ -10,8 +10,8 @@ from optax_ext import interop
 from parity_tests import compare_models
 from tests.optax_ext.interop import scanned, small
 from tests.optax_ext.interop.network import error
-from tests.optax_ext.interop.test_stacks import muon_and_adamw
 from tests.optax_ext.interop.trainer import trainers
+from tests.optax_ext.mapping.test_stacks import muon_and_adamw
 from tests.parity_tests.model.ports import cnn, llama, recurrent, transformer
 
 PORTS = {

@@ -43,9 +43,9 @@ def test_there_is_no_import_cycle():
 
 
 def test_the_mapping_knows_nothing_of_optimizers_or_schedulers():
-    inside = [module for module in SOURCES if module.startswith("optax_ext.interop._mapping")]
-    used = {name.split(".")[2] for m in inside for name in imports(m) if ".interop." in name}
-    assert used == {"_mapping", "_arrays", "_problems"}
+    inside = [module for module in SOURCES if module.startswith("optax_ext._mapping")]
+    used = {name.split(".")[1] for m in inside for name in imports(m) if "." in name}
+    assert used == {"_mapping", "_core", "_runs"}
 
 
 def test_one_file_of_interop_touches_private_attributes():

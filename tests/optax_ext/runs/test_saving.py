@@ -26,7 +26,7 @@ from tests.checkpoints import format_2_runs, moved_runs, pickled_states, saved_r
 from tests.optax_ext.interop import scanned, small
 from tests.optax_ext.interop.network import abstract, train_flax, train_torch
 from tests.optax_ext.interop.setups import SETUPS
-from tests.optax_ext.interop.test_stacks import muon_and_adamw
+from tests.optax_ext.mapping.test_stacks import muon_and_adamw
 from tests.optax_ext.problem import assert_same_path
 
 pytestmark = pytest.mark.usefixtures("x64")

@@ -28,6 +28,7 @@ def randomized(model, seed):
 def moved(model, like, **options):
     """The parameters in Flax, having checked that they come back."""
     optimizer = torch.optim.SGD(randomized(model, 0).parameters())
+    options = {"trial": False} | options  # The trial is slow, so only two tests ask for it.
     params = interop.to_optax(model, optimizer, like=like, **options)
     before = snapshot(model, optimizer)
     randomized(model, 1)
@@ -77,7 +78,9 @@ def test_layers_over_images(model, make, options):
 def test_attention_with_keys_of_another_width():
     model = nn.MultiheadAttention(4, 2, kdim=3, vdim=3, batch_first=True)
     flax = through_nnx(
-        model, lambda rngs: nnx.MultiHeadAttention(2, 4, in_kv_features=3, decode=False, rngs=rngs)
+        model,
+        lambda rngs: nnx.MultiHeadAttention(2, 4, in_kv_features=3, decode=False, rngs=rngs),
+        trial=True,
     )
     x, y = data(1, 2, 4), data(1, 5, 3)
     assert_close(flax(x, y), model(*map(torch.tensor, (x, y, y)))[0])
@@ -202,29 +205,29 @@ def test_an_unknown_module_is_refused_until_its_layout_is_stated():
 def test_rename_splits_a_tensor_unevenly():
     model = nn.ModuleDict({"qkv": nn.Linear(2, 6)})
     like = {"q": small.like(2, 4), "kv": small.like(2, 2)}
-    params = moved(model, like, rename={"qkv": ("q", "kv")})
+    params = moved(model, like, rename={"qkv": ("q", "kv")}, trial=True)
     assert params["q"]["kernel"].T.tolist() == model.qkv.weight[:4].tolist()
     assert params["kv"]["bias"].tolist() == model.qkv.bias[4:].tolist()
 
 
-def test_batch_norm_statistics_move_as_buffers_or_are_warned_of():
+def test_batch_norm_statistics_move_as_buffers_or_are_refused():
     model, x = nn.Sequential(nn.BatchNorm1d(3)), data(8, 3)
     model(torch.tensor(3 * x + 1))
-    optimizer = torch.optim.SGD(model.eval().parameters())
+    model.eval()
     flax = nnx.Sequential(nnx.BatchNorm(3, use_running_average=True, rngs=nnx.Rngs(0)))
     like, stats = nnx.state(flax, nnx.Param, nnx.BatchStat)
-    with pytest.warns(UserWarning, match="0.running_mean, 0.running_var are not moved"):
-        interop.to_optax(model, optimizer, like=like)
-    assert not interop.to_optax(model, optimizer, like=like, buffers={}).buffers
-    assert set(interop.to_optax(model, optimizer).buffers) == {"0.running_mean", "0.running_var"}
+    text = small.refusal(lambda: interop.to_optax(model, like=like))
+    assert "0.running_mean, 0.running_var would not be moved" in text
+    assert not interop.to_optax(model, like=like, buffers={}).buffers
+    assert set(interop.to_optax(model).buffers) == {"0.running_mean", "0.running_var"}
 
-    run = interop.to_optax(model, optimizer, like=like, buffers=stats)
+    run = interop.to_optax(model, like=like, buffers=stats)
     nnx.update(flax, run.params, run.buffers)
     assert_close(flax(x), model(torch.tensor(x)))
     model[0].reset_running_stats()
-    with pytest.warns(UserWarning, match="are not moved"):
-        interop.to_torch(run.params, run.opt_state, model, optimizer)
-    interop.to_torch(run.params, run.opt_state, model, optimizer, buffers=run.buffers)
+    back = partial(interop.to_torch, run.params, None, model)
+    assert "would not be moved" in small.refusal(back, model, None)
+    back(buffers=run.buffers)
     assert_close(flax(x), model(torch.tensor(x)))
 
 
@@ -269,6 +272,7 @@ def test_the_table_shows_each_leaf_and_the_recipe():
         model,
         optimizer,
         scheduler=torch.optim.lr_scheduler.StepLR(optimizer, 4),
+        steps_per_epoch=1,
         like={"q": small.like(2, 3), "k": small.like(2, 3)} | small.shapes(scale={"scale": (2,)}),
         rename={"qk": ("q", "k")},
     )
@@ -281,7 +285,7 @@ def test_the_table_shows_each_leaf_and_the_recipe():
         "scale.weight  (2,)    scale.scale  (2,)    as is                    frozen",
         "",
         "group0: adamw(step_lr(0.5, step_size=4), b1=0.8), step 0, schedule at 0, stepped "
-        "after every optimizer step (assumed)",
+        "after every optimizer step",
     ]
 
 
