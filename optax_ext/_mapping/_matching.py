@@ -68,7 +68,7 @@ class Matcher:
         in_tree = {x.requires_grad and not x.is_buffer for (x, *_), found in searched if found}
         if in_tree == {True}:  # The tree may hold only what is trained, such as LoRA's adapters.
             searched = [(tied, found) for tied, found in searched if tied[0].requires_grad]
-        matches, summed = [], set[str | None]()
+        matches, summed = list[Match](), set[str | None]()
         for tied, found in searched:
             if found:
                 summed |= {convention.bias.get("second_name") for _, convention in found.values()}
