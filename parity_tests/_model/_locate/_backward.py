@@ -42,11 +42,8 @@ def _confirmed(matching: Matching, variant: Variant) -> dict[Operation, Edit]:
     """Return a variant's edits if they fix a parameter's gradient: in all layers, if that helps."""
     edits, repeated = variant.edits, in_all_layers(matching, variant, 0)
     fixed = _fixed_gradients(matching, edits)
-    if (
-        fixed
-        and repeated != edits
-        and len(more := _fixed_gradients(matching, repeated)) > len(fixed)
-    ):
+    more = _fixed_gradients(matching, repeated) if fixed and repeated != edits else fixed
+    if len(more) > len(fixed):
         edits, fixed = repeated, more
     return edits if fixed & set(matching.run.gradients) else {}
 
@@ -72,13 +69,12 @@ def explain_backward(matching: Matching) -> Fault | None:
         if edits := _confirmed(matching, variant):
             place = min(edits, key=lambda each: each.position)
             line = _jax_line(matching, place)
-            return fault_at(place, "backward", variant.kind, variant.text, size, line, edits, edits)
+            return fault_at(place, "backward", variant.kind, variant.text, size, line, edits)
 
     # A sum passes a gradient on unchanged, so it is the last to be blamed.
     place = first_arithmetic(sorted(suspects, key=lambda x: "add" in x.name))
     whose = f"of {first.key}" if first.operation is None else "at this operation's input"
-    kind = Kind.UNKNOWN
-    text = f"the values and later gradients agree, but not the gradient {whose}."
+    kind, text = Kind.UNKNOWN, f"the values and later gradients agree, but not that {whose}."
     if not all(np.isfinite(gradient).all() for gradient in in_jax.values()):
         kind, text = Kind.NOT_FINITE, "from here back, JAX's gradient is NaN or infinite."
     return fault_at(place, "backward", kind, text, size, _jax_line(matching, place))

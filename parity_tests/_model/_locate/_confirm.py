@@ -3,10 +3,20 @@
 import re
 from collections.abc import Collection
 
-from .._record import Edit, Operand, Operation, Value, map_tensors, relative_error
+from .._record import (
+    TIGHT,
+    UNIT_ROUNDOFF,
+    Edit,
+    Operand,
+    Operation,
+    Value,
+    map_tensors,
+    relative_error,
+)
 from ._causes import Variant
 from ._matching import Matching
 
+NO_ERROR = TIGHT * UNIT_ROUNDOFF  # All that float64's rounding may leave.
 # These count as layers too, though they have no weights.
 _ATTENTION = ("softmax", "matmul", "bmm", "einsum", "scaled_dot_product_attention")
 
@@ -56,10 +66,7 @@ def size_of_change(old: Matching, new: Matching, start: int) -> float:
         if was and value.uses_params and value.position >= start:
             field = "sketch" if was.shape == value.shape else "fingerprint"
             one, other = getattr(was, field), getattr(value, field)
-            if (
-                one is not None
-                and other is not None
-                and (size := relative_error(one, other)) > 1e-14
-            ):
+            size = 0 if one is None or other is None else relative_error(one, other)
+            if size > 1e-14:
                 return min(size, 2.0)
     return 0.0

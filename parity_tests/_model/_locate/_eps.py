@@ -4,13 +4,12 @@ So other values of eps are tried at each operation whose result is much further 
 inputs are.
 """
 
-from .._record import TIGHT, UNIT_ROUNDOFF, WHOLE_RUN, Operation
+from .._record import WHOLE_RUN, Operation
 from ._causes import Region, eps_variants
-from ._confirm import in_all_layers, size_of_change
+from ._confirm import NO_ERROR, in_all_layers, size_of_change
 from ._fault import Fault, fault_at
 from ._matching import Matching
 
-_NO_ERROR = TIGHT * UNIT_ROUNDOFF
 _USUAL_GROWTH = 3  # Of the error, in one operation that is right.
 
 
@@ -19,7 +18,7 @@ def _inherited_error(matching: Matching, operation: Operation) -> float | None:
     inputs = [x.origin for x in operation.inputs if x.uses_params and not x.is_weight]
     if not all(x in matching.matches for x in inputs):
         return None
-    return max([_NO_ERROR, *(_USUAL_GROWTH * matching.error(x) for x in inputs)])
+    return max([NO_ERROR, *(_USUAL_GROWTH * matching.error(x) for x in inputs)])
 
 
 def _adds_no_error(matching: Matching, operation: Operation) -> bool:
@@ -36,7 +35,7 @@ def wrong_eps(matching: Matching, *, exactly: bool) -> Fault | None:
         inherited, error = _inherited_error(matching, operation), matching.error(result)
         if inherited is None or not error > inherited or not result.uses_params:
             continue
-        goal = _NO_ERROR if exactly else min(inherited, error / 10)
+        goal = NO_ERROR if exactly else min(inherited, error / 10)
         fits = []
         for variant in eps_variants(Region([operation], [], matching.jax_scalars(operation), [])):
             new = matching.rerun(variant.edits, range(position, position + 1))
@@ -50,5 +49,5 @@ def wrong_eps(matching: Matching, *, exactly: bool) -> Fault | None:
             edits = edits | {x: edit for x, edit in repeated.items() if _adds_no_error(whole, x)}
         line = matching.jax_line(new.nearest[new.activations[result.key]].jax_position)
         size = size_of_change(matching, new, position)
-        return fault_at(operation, "forward", variant.kind, variant.text, size, line, edits, edits)
+        return fault_at(operation, "forward", variant.kind, variant.text, size, line, edits)
     return None

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from parity_tests._report import Finding, Kind
 
 from .._record import Edit, Operation
+from ._confirm import call_site
 
 
 class Fault(NamedTuple):
@@ -22,16 +23,16 @@ def fault_at(
     evidence: str,
     size: float,
     jax_source: str | None,
-    also_in: Iterable[Operation] = (),
     edits: Mapping[Operation, Edit] | None = None,
 ) -> Fault:
     """Describe a fault in an operation, which the same operation in other layers may share."""
+    alike = [each for each in edits or () if call_site(each) == call_site(operation)]
     finding = Finding(
         kind,
         evidence,
         stage=stage,
         module=operation.module,
-        modules=list(dict.fromkeys(each.module for each in (operation, *also_in))),
+        modules=list(dict.fromkeys(each.module for each in (operation, *alike))),
         operation=operation.name,
         torch_source=operation.line,
         jax_source=jax_source,

@@ -1,13 +1,12 @@
 """The cause of a difference in the forward pass: the variant that brings the matches back."""
 
 import math
-from collections.abc import Iterator
 
-from .._record import LOOSE, TIGHT, WHOLE_RUN, Edit, Operation, Value
+from .._record import WHOLE_RUN, Edit, Operation, Value
 from ._causes import Region, Variant, forward_variants
-from ._confirm import call_site, in_all_layers, restores_matches, size_of_change
+from ._confirm import NO_ERROR, in_all_layers, restores_matches, size_of_change
 from ._fault import Fault, fault_at
-from ._matching import Matching, first_arithmetic
+from ._matching import Matching, ancestors, first_arithmetic, is_layer_result
 
 MAX_SUSPECTS, _MAX_UPSTREAM = 24, 120
 _LAYERS_RUN = 3  # A variant is run only so far past the suspects, to save time.
@@ -30,14 +29,9 @@ def suspect_operations(matching: Matching, first: Value) -> list[Operation]:
 
 def _upstream(suspects: list[Operation]) -> list[Operation]:
     """Return what the suspects are computed from, back to the last layers, the latest first."""
-    found: list[Operation] = []
-    pending = [value for operation in suspects for value in operation.inputs]
-    for value in pending:
-        operation = value.operation
-        if operation and operation not in (*found, *suspects) and len(found) < _MAX_UPSTREAM:
-            found.append(operation)
-            pending += [] if operation.applies_weights else operation.inputs
-    return sorted(found, key=lambda operation: -operation.position)
+    values = ancestors((x for operation in suspects for x in operation.inputs), is_layer_result)
+    found = [x for x in dict.fromkeys(x.operation for x in values) if x and x not in suspects]
+    return sorted(found[:_MAX_UPSTREAM], key=lambda operation: -operation.position)
 
 
 def _first_new_match(old: Matching, new: Matching, start: int) -> Value | None:
@@ -46,30 +40,23 @@ def _first_new_match(old: Matching, new: Matching, start: int) -> Value | None:
     return next((x for x in gained if x.uses_params and x.position >= start), None)
 
 
-def _confirmed(
-    matchings: list[Matching], first: Value, variants: list[Variant], window: range
-) -> Iterator[tuple[float, Variant, Matching]]:
-    """Yield each variant that restores the matches, with the error left and its own matching.
+def _best_variant(
+    matching: Matching, first: Value, variants: list[Variant], window: range
+) -> tuple[Variant, Matching] | None:
+    """Return the first variant that restores the matches, and the matching of its run.
 
-    One that does so at the tight margin ends the search. After one that does so only at the loose
-    margin, the rest of its kind are still tried, since a nearby constant may fit better.
+    If it leaves an error, the rest of its kind are tried too: a nearby constant may fit better.
     """
-    kind = None
+    best, least = None, math.inf
     for variant in variants:
-        if kind not in (None, variant.kind):
-            return
-        if not (tried := matchings[0].rerun(variant.edits, window)):
-            continue
-        for old in matchings:
-            if restores_matches(
-                new := old.for_run(tried.run), first, variant.edits, variant.layers
-            ):
-                gained = _first_new_match(old, new, window.start)
-                yield new.error(gained) if gained else 0, variant, new
-                if old.margin == TIGHT:
-                    return
-                kind = variant.kind
-                break
+        if best and (least <= NO_ERROR or variant.kind != best[0].kind):
+            break
+        new = matching.rerun(variant.edits, window)
+        if new and restores_matches(new, first, variant.edits, variant.layers):
+            gained = _first_new_match(matching, new, window.start)
+            if (error := new.error(gained) if gained else 0) < least:
+                best, least = (variant, new), error
+    return best
 
 
 def _extended(matching: Matching, first: Value, variant: Variant) -> dict[Operation, Edit]:
@@ -89,23 +76,16 @@ def explain_forward(matching: Matching, first: Value) -> Fault | None:
     """Return the fault at the first suspect, if some variant is confirmed as its cause."""
     suspects, operations = suspect_operations(matching, first), matching.operations
     region = Region(suspects, _upstream(suspects), matching.jax_scalars(suspects[0]), operations)
-    matchings = [matching]
-    if matching.margin == TIGHT and (loose := Matching(matching.comparison, LOOSE)).is_suspect(
-        first
-    ):
-        matchings.append(loose)
     ends = [x.position + 1 for x in operations[suspects[-1].position + 1 :] if x.applies_weights]
     window = WHOLE_RUN[first.position : ends[_LAYERS_RUN - 1] if len(ends) >= _LAYERS_RUN else None]
-    if not (found := list(_confirmed(matchings, first, forward_variants(region), window))):
+    if not (found := _best_variant(matching, first, forward_variants(region), window)):
         return None
-    _, variant, new = min(found, key=lambda each: each[0])
-
+    variant, new = found
     place = next((each for each in suspects if each in variant.edits), first_arithmetic(suspects))
     if gained := _first_new_match(matching, new, place.position):
         line = matching.jax_line(new.matches[gained].jax_position)
     else:
         line = matching.jax_line(matching.last_match_before(place) + 1)
-    edits = _extended(matchings[-1], first, variant)
-    also_in = [each for each in edits if call_site(each) == call_site(place)]
+    edits = _extended(matching, first, variant)
     size = size_of_change(matching, new, place.position)
-    return fault_at(place, "forward", variant.kind, variant.text, size, line, also_in, edits)
+    return fault_at(place, "forward", variant.kind, variant.text, size, line, edits)

@@ -2,8 +2,9 @@
 
 import functools
 import math
+import re
 import warnings
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import NamedTuple
 
 from .._record import (
@@ -22,18 +23,7 @@ from .._record import (
 )
 
 _MAX_ROUNDING_ERROR = 1e-5  # A larger one means that rounding changed which entries are zero.
-_SLICING = (
-    "getitem",
-    "chunk",
-    "split",
-    "unbind",
-    "narrow",
-    "cat",
-    "stack",
-    "view_as_real",
-    "neg",
-    "setitem",
-)
+_SLICING = re.compile("[gs]etitem|chunk|split|unbind|narrow|cat|stack|view_as_real|neg")
 
 
 class Nearest(NamedTuple):
@@ -46,7 +36,24 @@ class Nearest(NamedTuple):
 
 def first_arithmetic(operations: list[Operation]) -> Operation:
     """Skip operations that only slice and join, since a right port often does that otherwise."""
-    return next((each for each in operations if each.name not in _SLICING), operations[0])
+    return next((each for each in operations if not _SLICING.fullmatch(each.name)), operations[0])
+
+
+def ancestors(
+    values: Iterable[Value | None], stop_at: Callable[[Value], bool] = lambda _: False
+) -> list[Value]:
+    """Return these values and what they are computed from, the nearest first, up to `stop_at`."""
+    found, pending = dict[Value, None](), list(values)
+    for value in pending:
+        if value and value not in found:
+            found[value] = None
+            if value.operation and not stop_at(value):
+                pending += value.operation.inputs
+    return list(found)
+
+
+def is_layer_result(value: Value) -> bool:
+    return bool(value.operation and value.operation.applies_weights)
 
 
 class Matching:
@@ -70,12 +77,6 @@ class Matching:
         self.run, self.jax_run = run or comparison.run, comparison.trial.jax_run
         self.operations, self.activations = self.run.operations, self.run.activations
 
-    def for_run(self, run: TorchRun) -> "Matching":
-        """Match another PyTorch run of the same trial, with the same tolerances."""
-        start = run.recorder.window.start if run.recorder.window else 0
-        claimed = {x.jax_position for value, x in self.matches.items() if value.position < start}
-        return Matching(self.comparison, self.margin, run, claimed)
-
     def rerun(
         self, edits: Mapping[Operation, Edit], window: range, *, backward: bool = False
     ) -> "Matching | None":
@@ -86,7 +87,8 @@ class Matching:
                 run = trial.run_torch(all_edits, window, backward=backward)
         except EditedRunError:
             return None
-        return self.for_run(run)
+        claimed = {x.jax_position for at, x in self.matches.items() if at.position < window.start}
+        return Matching(self.comparison, self.margin, run, claimed)
 
     def _find_nearest(self, field: str) -> dict[Value, Nearest]:
         """Look up one of the two fingerprints of each activation that has it."""
@@ -125,21 +127,8 @@ class Matching:
         """Whether the run reached its loss, and that is JAX's."""
         return not math.isnan(self.run.loss) and self.comparison.loss_agrees(self.margin, self.run)
 
-    def _ancestors(
-        self, values: Set[Value | None], *, stop_at_layers: bool = False
-    ) -> set[Value | None]:
-        """Return these values and all that they are computed from."""
-        found = set(values)
-        for operation in reversed(self.operations):
-            if found.intersection(operation.outputs):
-                if stop_at_layers and operation.applies_weights:
-                    found.difference_update(operation.outputs)
-                else:
-                    found.update(operation.inputs)
-        return found
-
     @functools.cached_property
-    def cleared(self) -> set[Value | None]:
+    def cleared(self) -> set[Value]:
         """The activations that are shown to be right: convincing matches, and their ancestors.
 
         A match convinces if it is non-trivial, and no earlier activation has claimed the same JAX
@@ -152,16 +141,19 @@ class Matching:
             if is_new and value.uses_params and is_nontrivial(value.fingerprint):
                 convincing.add(value)
             claimed.add(match.jax_position)
-        cleared = self._ancestors(convincing - {self.run.loss_value})
-        if self.loss_agrees:
+        cleared = ancestors(convincing - {self.run.loss_value})
+        if self.loss_agrees and self.margin == LOOSE:
             # A fault can fade to within the loose margin on its way to the loss. So at that margin
             # the loss clears only what comes after the last layers.
-            cleared |= self._ancestors({self.run.loss_value}, stop_at_layers=self.margin == LOOSE)
-        return cleared
+            last = ancestors([self.run.loss_value], is_layer_result)
+            cleared += [value for value in last if not is_layer_result(value)]
+        elif self.loss_agrees:
+            cleared += self._feeds_loss
+        return set(cleared)
 
     @functools.cached_property
-    def _feeds_loss(self) -> set[Value | None]:
-        return self._ancestors({self.run.loss_value})
+    def _feeds_loss(self) -> set[Value]:
+        return set(ancestors([self.run.loss_value]))
 
     def is_suspect(self, value: Value) -> bool:
         """Whether an activation that bears on the loss has no match, and no later one clears it."""
@@ -216,16 +208,13 @@ class Matching:
 
     def last_match_before(self, operation: Operation) -> int:
         """Return the JAX position of the latest match that an operation is computed from."""
-        pending, seen, positions = list(operation.inputs), set(), [0]
-        while pending:
-            if (value := pending.pop()) in seen or not value.uses_params or value.is_weight:
-                continue
-            seen.add(value)
-            if value in self.matches and is_nontrivial(value.fingerprint):
-                positions.append(self.matches[value].jax_position)
-            elif value.operation:
-                pending += value.operation.inputs
-        return max(positions)
+
+        def is_matched(value: Value) -> bool:
+            return value in self.matches and is_nontrivial(value.fingerprint)
+
+        found = filter(is_matched, ancestors(operation.inputs, is_matched))
+        activations = (x for x in found if x.uses_params and not x.is_weight)
+        return max((self.matches[x].jax_position for x in activations), default=0)
 
     def jax_scalars(self, operation: Operation) -> list[float]:
         """Return the scalars that JAX uses near an operation, as guesses for an eps or a scale."""

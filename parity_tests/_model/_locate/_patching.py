@@ -5,6 +5,7 @@ right size is written over it in turn, and the one that restores the later match
 """
 
 import itertools
+import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -67,10 +68,8 @@ def _arrangements(array: np.ndarray, shape: tuple[int, ...]) -> list[np.ndarray]
 
 def _correlation_distance(one: np.ndarray, other: np.ndarray) -> float:
     """Return 0 for arrays that differ by a scale and a shift, and about 1 for unrelated ones."""
-    with np.errstate(all="ignore"):
-        a, b = one - one.mean(), other - other.mean()
-        cosine = np.vdot(a, b) / np.sqrt(np.vdot(a, a) * np.vdot(b, b))
-    return round(1 - float(np.nan_to_num(cosine)), 9)
+    with warnings.catch_warnings(action="ignore"):  # A constant has no correlation.
+        return round(1 - float(np.nan_to_num(np.corrcoef(one.ravel(), other.ravel())[0, 1])), 9)
 
 
 def _candidates(matching: Matching, operation: Operation, last_match: int) -> list[_Patch]:
@@ -152,4 +151,4 @@ def unexplained(matching: Matching, first: Value) -> Fault:
     elif not any(each.applies_weights for each in matching.operations[first.position :]):
         text += f" The loss is {in_torch:.9g} in PyTorch and {in_jax:.9g} in JAX."
         size = relative_error(in_torch, in_jax)
-    return fault_at(place, "forward", kind, text, size, matching.jax_line(jax_position), (), edits)
+    return fault_at(place, "forward", kind, text, size, matching.jax_line(jax_position), edits)

@@ -89,7 +89,11 @@ class Search:
                 yield comparison
 
     def _find_next(self) -> bool:
-        """Add the next fault, and return whether to look for another."""
+        """Add the next fault, and return whether to look for another.
+
+        The best find is a forward fault with a cause, and the next best a suspect without one. Only
+        if no activation is suspect is the fault sought in the backward pass.
+        """
         failed: list[Matching] = []
         for comparison in itertools.islice(self._failures(), _TRIALS_PER_FAULT):
             matching = Matching(comparison, LOOSE)
@@ -119,10 +123,10 @@ class Search:
         tight = Matching(loose.comparison, TIGHT)
         earliest, clearest = tight.first_suspect, loose.first_suspect
         # One that matches at the loose margin is usually just a constant held in float32.
-        is_worth_trying = earliest is clearest or earliest not in loose.matches
+        is_worth_trying = earliest is not clearest and earliest not in loose.matches
         if earliest and is_worth_trying and (fault := explain_forward(tight, earliest)):
             return fault
-        return explain_forward(loose, clearest) if clearest and clearest is not earliest else None
+        return explain_forward(loose, clearest) if clearest else None
 
     def _find_eps_within_tolerance(self) -> bool:
         """Every trial agrees. Look for a wrong eps in those that do so only at the loose margin."""

@@ -8,22 +8,20 @@ whose arguments it cannot read.
 
 from parity_tests._report import Kind
 
-from . import _attention, _gradients, _layers, _losses, _positions, _structure
+from . import _attention, _gradients, _layers, _losses, _options, _positions, _structure
 from ._variant import Region, Variant
-
-__all__ = ["Region", "Variant", "backward_variants", "eps_variants", "forward_variants"]
 
 
 def forward_variants(region: Region) -> list[Variant]:
     """Return what may explain a forward difference, the most specific first."""
-    topics = _layers, _attention, _positions, _losses, _structure
+    topics = _options, _layers, _attention, _positions, _losses, _structure
     variants = (each for topic in topics for cause in topic.CAUSES for each in cause(region))
     return sorted(variants, key=lambda variant: variant.layers > 0)
 
 
 def eps_variants(region: Region) -> list[Variant]:
     """Return the other values of an eps, in a norm or in a sum that is written out."""
-    variants = *_layers.other_eps(region), *_structure.other_constants(region)
+    variants = *_options.other_eps(region), *_structure.other_constants(region)
     return [variant for variant in variants if variant.kind is Kind.EPS]
 
 

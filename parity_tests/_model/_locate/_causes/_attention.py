@@ -10,7 +10,7 @@ from torch import Tensor
 from parity_tests._report import Kind
 
 from ..._record import Edit, Operation
-from ._variant import Region, Variant, changed, constants, first_shape, on_argument
+from ._variant import Region, Variant, changed, constants, first_shape, on_argument, on_result
 
 _FUSED, _MODULE = "scaled_dot_product_attention", "multi_head_attention_forward"
 
@@ -22,22 +22,16 @@ def _scaled_queries(factor: float, name: str, options: dict[str, Any]) -> Tensor
     return torch.cat([factor * queries, rest])
 
 
-def _scale(region: Region) -> Iterator[Variant]:
-    for operation in region.find(_FUSED, _MODULE):
-        shape, options = first_shape(operation), operation.options
-        if not shape:
-            continue
-        width = shape[-1] // options.get("num_heads", 1)
-        in_torch = options.get("scale") or width**-0.5
-        inverses = [1 / x for x in region.jax_scalars if x > 1]
-        for scale in (1.0, *region.alternatives(in_torch, 1e-3, 0.999, *inverses)):
-            edits = changed(operation, scale=scale)
-            if operation.name == _MODULE:
-                names = "in_proj_weight", "in_proj_bias"
-                scaled = {x: functools.partial(_scaled_queries, scale / in_torch, x) for x in names}
-                edits = changed(operation, **scaled)
-            text = f"PyTorch scales the attention scores by {in_torch:.4g}, and JAX by {scale:.4g}."
-            yield Variant(Kind.SCALE, text, edits)
+def _scales(region: Region, operation: Operation) -> Iterator[Variant]:
+    width = first_shape(operation)[-1] // operation.options.get("num_heads", 1)
+    in_torch = operation.options.get("scale") or width**-0.5
+    for scale in (1.0, *region.factors(in_torch, 1e-3, 0.999)):
+        changes: dict[str, Any] = {"scale": scale}
+        if operation.name == _MODULE:
+            names = "in_proj_weight", "in_proj_bias"
+            changes = {x: functools.partial(_scaled_queries, scale / in_torch, x) for x in names}
+        text = f"PyTorch scales the attention scores by {in_torch:.4g}, and JAX by {scale:.4g}."
+        yield Variant(Kind.SCALE, text, changed(operation, **changes))
 
 
 def _visible(mask: Tensor) -> Tensor:
@@ -74,7 +68,7 @@ def _other_masks(mask: Tensor) -> Iterator[tuple[str, Callable[[Tensor], Tensor]
 
 
 def _masks(region: Region) -> Iterator[Variant]:
-    for operation in region.find(_FUSED, _MODULE, "masked_fill", "where", "add", "iadd", "mul"):
+    for operation in region.find(f"{_FUSED}|{_MODULE}|masked_fill|where|i?add|mul"):
         is_fused = operation.name in (_FUSED, _MODULE)
         for place, mask in constants(operation):
             for text, function in _other_masks(mask):
@@ -82,11 +76,6 @@ def _masks(region: Region) -> Iterator[Variant]:
                 if operation.name == _MODULE:  # Given is_causal, it would ignore the mask.
                     edit = functools.partial(_without_is_causal, edit)
                 yield Variant(Kind.MASK, f"{text}.", {operation: edit}, layers=int(not is_fused))
-        if operation.name == _FUSED and operation.options.get("attn_mask") is None:
-            is_causal = bool(operation.options.get("is_causal"))
-            causal, other = ("PyTorch's", "JAX's") if is_causal else ("JAX's", "PyTorch's")
-            text = f"{causal} attention has a causal mask, and {other} has none."
-            yield Variant(Kind.MASK, text, changed(operation, is_causal=not is_causal))
 
 
 def _without_is_causal(edit: Any, call: Any, *args: Any, **kwargs: Any) -> Any:
@@ -97,8 +86,10 @@ def _tiled(name: str, options: dict[str, Any]) -> Tensor:
     return torch.cat([options[name]] * (options["query"].shape[-3] // options[name].shape[-3]), -3)
 
 
-def _tile(_: Any, x: Tensor, repeats: int, dim: int) -> Tensor:
-    return torch.cat([x] * repeats, dim)
+def _tiled_heads(repeated: Tensor, axis: int, heads: int, repeats: int) -> Tensor:
+    """Reorder heads from (0, 0, 1, 1) to (0, 1, 0, 1)."""
+    split = repeated.reshape(*repeated.shape[:axis], heads, repeats, -1)
+    return split.transpose(axis, axis + 1).reshape(repeated.shape)
 
 
 def _with_heads(heads: int, call: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -109,40 +100,36 @@ def _with_heads(heads: int, call: Any, *args: Any, **kwargs: Any) -> Tensor:
     return split(result, args[0].shape[1])
 
 
-def _heads(region: Region) -> Iterator[Variant]:
+def _scales_and_heads(region: Region) -> Iterator[Variant]:
     text = (
         "JAX tiles the heads of the keys and values (0, 1, 0, 1), and PyTorch repeats each "
         "(0, 0, 1, 1). Use jnp.repeat."
     )
-    if repeats := list(region.find("repeat_interleave", upstream=True)):
-        yield Variant(Kind.HEADS, text, dict.fromkeys(repeats, _tile))
-    # transformers repeats heads with an `expand` to five axes, and then a reshape.
-    merges = [
-        operation
-        for operation in region.find("reshape", "view", "flatten", upstream=True)
-        if len(first_shape(operation)) == 5
-        and any(
-            x.uses_params and x.operation and x.operation.name == "expand" for x in operation.inputs
-        )
-    ]
-    for axis in (1, 2) if merges else ():
-        swap = on_argument(0, lambda x, i=axis: x.transpose(i, i + 1).reshape(x.shape))  # type: ignore[misc]
-        yield Variant(Kind.HEADS, text, dict.fromkeys(merges, swap))
-    for operation in region.find(_FUSED, _MODULE):
+    # transformers repeats the heads by an `expand` of a new axis, which follows theirs.
+    repeats: dict[Operation, Edit] = {}
+    for operation in region.find("repeat_interleave|expand", upstream=True):
+        before, after = first_shape(operation), operation.outputs[0].shape
+        grown = [i for i, (m, n) in enumerate(zip(before, after, strict=False)) if m and n > m]
+        if len(grown) == 1 and operation.outputs[0].uses_params:
+            axis = grown[0] - (operation.name == "expand")
+            count = after[grown[0]] // before[grown[0]]
+            repeats[operation] = on_result(_tiled_heads, axis, before[axis], count)
+    if repeats:
+        yield Variant(Kind.HEADS, text, repeats)
+    for operation in region.find(f"{_FUSED}|{_MODULE}"):
         shape, options = first_shape(operation), operation.options
         if not shape:
             continue
+        yield from _scales(region, operation)
         if options.get("enable_gqa"):
             tiled = {name: functools.partial(_tiled, name) for name in ("key", "value")}
             yield Variant(Kind.HEADS, text, changed(operation, **tiled))
         in_torch = options.get("num_heads") or shape[1]
         for heads in {1, 2, 4, 8, 12, 16, shape[-1]} - {in_torch}:
-            edits: dict[Operation, Edit] = {operation: functools.partial(_with_heads, heads)}
-            yield Variant(
-                Kind.HEADS,
-                f"PyTorch has {in_torch} heads, and JAX {heads}.",
-                changed(operation, num_heads=heads) if operation.name == _MODULE else edits,
-            )
+            edits = changed(operation, num_heads=heads)
+            if operation.name == _FUSED:
+                edits = {operation: functools.partial(_with_heads, heads)}
+            yield Variant(Kind.HEADS, f"PyTorch has {in_torch} heads, and JAX {heads}.", edits)
 
 
-CAUSES = (_scale, _masks, _heads)
+CAUSES = (_scales_and_heads, _masks)

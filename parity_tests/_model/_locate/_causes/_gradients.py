@@ -12,20 +12,6 @@ from parity_tests._report import Kind
 from ..._record import Operand
 from ._variant import Region, Variant, arguments, changed, on_argument, on_input
 
-_KINKED = (
-    "relu",
-    "leaky_relu",
-    "prelu",
-    "abs",
-    "clamp",
-    "clip",
-    "hard",
-    "maximum",
-    "minimum",
-    "l1_loss",
-    "threshold",
-)
-
 
 def _mixed_slopes(right: float, call: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     """Keep the value. At a kink, mix the slopes of both sides, with a weight for the `right`."""
@@ -40,7 +26,7 @@ def _kinks(region: Region) -> Iterator[Variant]:
         1.0: "the slope on the right",
         0.0: "the slope on the left",
     }
-    for operation in region.find(*_KINKED):
+    for operation in region.find(".*relu|abs|clamp|clip|hard|maximum|minimum|l1_loss|threshold"):
         for right, slope in slopes.items():
             text = (
                 f"some inputs lie exactly at the kink of {operation.name}. There JAX takes {slope}."

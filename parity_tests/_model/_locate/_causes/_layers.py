@@ -14,9 +14,8 @@ from torch.nn import functional
 from parity_tests._report import Kind
 
 from ..._record import RECURRENT, Edit, Operation, map_tensors, tensors_in
-from ._variant import Region, Variant, changed, first_shape, instead, on_argument, on_input
+from ._variant import Region, Variant, changed, instead, on_argument, on_input
 
-_NORMS = ("layer_norm", "rms_norm", "batch_norm", "group_norm", "instance_norm", "normalize")
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     **{name: getattr(functional, name) for name in ("relu", "relu6", "gelu", "silu", "elu")},
     **{name: getattr(functional, name) for name in ("leaky_relu", "selu", "mish", "softplus")},
@@ -28,15 +27,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def other_eps(region: Region) -> Iterator[Variant]:
-    for operation in region.find(*_NORMS):
-        in_torch = operation.options.get("eps") or torch.finfo(torch.float32).eps
-        for eps in region.alternatives(in_torch, 1e-30, 0.02, 1e-6, 1e-5):
-            text = f"PyTorch's eps is {in_torch:g}, and JAX's is {eps:g}."
-            yield Variant(Kind.EPS, text, changed(operation, eps=eps))
-
-
-def _normalised(form: str, eps: float, **options: Any) -> Tensor:
+def _normalised(form: str, eps: float, /, **options: Any) -> Tensor:
     x, weight, bias = options["input"], options.get("weight"), options.get("bias")
     axes = tuple(range(-len(np.atleast_1d(options["normalized_shape"])), 0))
     x = x if form == "rms" else x - x.mean(axes, keepdim=True)
@@ -53,44 +44,18 @@ def _norms(region: Region) -> Iterator[Variant]:
         "outside": "JAX adds eps to the standard deviation, and PyTorch to the variance.",
         "unbiased, outside": "JAX divides by the unbiased standard deviation plus eps.",
     }
-    for operation in region.find("layer_norm", "rms_norm"):
+    for operation in region.find("(layer|rms)_norm"):
         in_torch = operation.options.get("eps") or torch.finfo(torch.float32).eps
         for (form, text), eps in itertools.product(forms.items(), dict.fromkeys((in_torch, 1e-6))):
-            function = functools.partial(_normalised, form)
-            edits = instead(operation, lambda f=function, e=eps, **o: f(**o | {"eps": e}))
+            edits = instead(operation, functools.partial(_normalised, form, eps))
             also = f" Its eps is {eps:g}, and PyTorch's {in_torch:g}." if eps != in_torch else ""
             yield Variant(Kind.NORMALISATION, text + also, edits)
         edits = changed(operation, weight=lambda options: 1 + options["weight"])
         yield Variant(Kind.NORMALISATION, "JAX multiplies by 1 + scale, not by scale.", edits)
-    for operation in region.find("batch_norm"):
-        uses = ["its running statistics", "those of the batch"]
-        training = bool(operation.options.get("training"))
-        text = (
-            f"PyTorch normalises by {uses[training]}, and JAX by {uses[not training]}. Compare "
-            "model.train() with use_running_average."
-        )
-        yield Variant(Kind.NORMALISATION, text, changed(operation, training=not training))
-    for operation in region.find("group_norm"):
-        if (in_torch := operation.options.get("num_groups")) is None:
-            continue
-        channels = first_shape(operation)[1]
-        for groups in (n for n in range(1, channels + 1) if channels % n == 0 and n != in_torch):
-            text = f"PyTorch has {in_torch} groups, and JAX {groups}."
-            yield Variant(Kind.NORMALISATION, text, changed(operation, num_groups=groups))
-    for operation in region.find("var", "std"):
-        for correction, divisor in enumerate(("n", "n - 1")):
-            edit = functools.partial(_with_correction, correction)
-            text = f"JAX divides the variance by {divisor}, and PyTorch does not."
-            yield Variant(Kind.NORMALISATION, text, {operation: edit})
-
-
-def _with_correction(correction: int, call: Any, *args: Any, **kwargs: Any) -> Any:
-    kwargs.pop("unbiased", None)
-    return call(*args, **kwargs | {"correction": correction})
 
 
 def _activations(region: Region) -> Iterator[Variant]:
-    for operation in region.find(*ACTIVATIONS):
+    for operation in region.find("|".join(filter(str.isidentifier, ACTIVATIONS))):
         name, options = operation.name, operation.options
         if name == "gelu":
             is_exact = options.get("approximate", "none") == "none"
@@ -102,12 +67,6 @@ def _activations(region: Region) -> Iterator[Variant]:
             )
             edits = changed(operation, approximate="tanh" if is_exact else "none")
             yield Variant(Kind.ACTIVATION, text, edits)
-        if name == "leaky_relu":
-            in_torch = options.get("negative_slope", 0.01)
-            for slope in region.alternatives(in_torch, 1e-3, 0.99):
-                edit = on_input(functools.partial(functional.leaky_relu, negative_slope=slope))
-                text = f"PyTorch's negative slope is {in_torch:g}, and JAX's is {slope:g}."
-                yield Variant(Kind.ACTIVATION, text, {operation: edit})
         text = f"JAX leaves out this {name}."
         yield Variant(Kind.ACTIVATION, text, {operation: on_input(Tensor.clone)}, layers=2)
         for other, function in ACTIVATIONS.items():
@@ -118,14 +77,8 @@ def _activations(region: Region) -> Iterator[Variant]:
 def _activation_modules(region: Region) -> Iterator[Variant]:
     """Replace a whole module that spells out an activation function, as transformers' GELUs do."""
     first = region.suspects[0]
-
-    def is_inside(operation: Operation) -> bool:
-        return operation.module == first.module
-
-    before = list(itertools.takewhile(is_inside, reversed(region.operations[: first.position])))
-    inside = before[::-1] + list(
-        itertools.takewhile(is_inside, region.operations[first.position :])
-    )
+    calls = (list(x) for _, x in itertools.groupby(region.operations, lambda each: each.module))
+    inside = next(call for call in calls if first in call)
     prefix = f"{first.module}.".lstrip(".")  # A block with layers in it is no activation.
     below = (each for each in region.operations if f"{each.module}.".startswith(prefix))
     if len(inside) < 2 or any(each.applies_weights for each in below):
@@ -145,100 +98,56 @@ def _activation_modules(region: Region) -> Iterator[Variant]:
         yield Variant(Kind.ACTIVATION, text, edits, layers=1)
 
 
-def _options(region: Region) -> Iterator[Variant]:
-    """Options that have only a few likely values."""
-    resizing = [{"mode": x, "align_corners": None} for x in ("nearest", "linear", "bilinear")]
-    likely: dict[str, list[dict[str, Any]]] = {
-        "linear": [{"bias": None}],
-        "conv": [{"bias": None}, {"dilation": 1, "padding": "same"}],
-        "interpolate": [*resizing, {"align_corners": False}, {"antialias": True}],
-        "normalize": [{"dim": axis} for axis in (0, 1, -1)],
-        "huber_loss": [{"delta": x} for x in region.alternatives(0, 1e-3, 1e3, 1)],
-        "smooth_l1_loss": [{"beta": x} for x in region.alternatives(0, 1e-3, 1e3, 1)],
-    }
-    for name, choices in likely.items():
-        for operation, changes in itertools.product(region.find(name), choices):
-            key, in_jax = next(iter(changes.items()))
-            in_torch = operation.options.get(key)
-            text = f"{key} is {in_torch!r} in PyTorch, and {in_jax!r} in JAX."
-            text = "JAX adds no bias." if key == "bias" else text
-            if in_torch != in_jax:
-                yield Variant(Kind.OPERATION, text, changed(operation, **changes), layers=1)
+def _padded(style: str, rank: int, fill: float, options: dict[str, Any]) -> Tensor:
+    """Return the input of a convolution or a pooling, padded in one of Flax's ways."""
+    x, padding = options["input"], options.get("padding", 0)
+    kernel = options["weight"].shape[2:] if "weight" in options else options["kernel_size"]
+    kernel = np.broadcast_to(kernel, rank)
+    if style == "SAME" or isinstance(padding, str):
+        stride = np.array(options.get("stride") or (1 if "weight" in options else kernel))
+        sizes, reach = np.array(x.shape[-rank:]), (kernel - 1) * options.get("dilation", 1) + 1
+        totals = np.maximum((-(-sizes // stride) - 1) * stride + reach - sizes, 0)
+    else:
+        totals = 2 * np.broadcast_to(padding, rank)
+    before = totals if style == "causal" else totals // 2
+    sides = np.stack([before, totals - before], 1)[::-1].ravel().tolist()
+    return functional.pad(x, sides, "constant" if style in ("SAME", "causal") else style, fill)
 
 
-def _same_padding(x: Tensor, kernel: Any, stride: Any, dilation: Any = 1) -> list[int]:
-    """Return XLA's `SAME` padding, in the order that `functional.pad` takes."""
-    sizes = np.array(x.shape[-len(kernel) :])
-    reach = (np.array(kernel) - 1) * dilation + 1
-    totals = np.maximum((-(-sizes // np.array(stride)) - 1) * stride + reach - sizes, 0)
-    return [int(n) for total in totals[::-1] for n in (total // 2, total - total // 2)]
-
-
-def _padded_convolution(operation: Operation, style: str) -> Any:
-    def padded(options: dict[str, Any]) -> Tensor:
-        x, kernel = options["input"], options["weight"].shape[2:]
-        sides = _same_padding(
-            x, kernel, options.get("stride", 1), np.array(options.get("dilation", 1))
-        )
-        if style == "SAME":
-            return functional.pad(x, sides)
-        if not isinstance(in_torch := options.get("padding", 0), str):
-            sides = np.repeat(np.broadcast_to(in_torch, len(kernel))[::-1], 2).tolist()
-        if style == "causal":
-            return functional.pad(x, [n for i in sides[::2] for n in (2 * i, 0)])
-        return functional.pad(x, sides, style)
-
-    return changed(operation, input=padded, padding=0)
+def _with_padding(operation: Operation, style: str) -> dict[Operation, Edit]:
+    rank, fill = int(operation.name[-2]), -math.inf if operation.name.startswith("max") else 0
+    return changed(operation, input=functools.partial(_padded, style, rank, fill), padding=0)
 
 
 def _convolutions(region: Region) -> Iterator[Variant]:
-    for operation in region.find("conv1d", "conv2d", "conv3d"):
+    for operation in region.find("(conv|max_pool|avg_pool).d$"):
         in_torch = operation.options.get("padding", 0)
         text = (
             f"JAX pads as 'SAME', which is Flax's default and puts an odd row at the end. PyTorch "
             f"has padding={in_torch!r} on both sides: give Flax those numbers."
         )
-        yield Variant(Kind.PADDING, text, _padded_convolution(operation, "SAME"))
+        yield Variant(Kind.PADDING, text, _with_padding(operation, "SAME"))
         for style in ("circular", "reflect", "replicate", "causal"):
-            text = f"JAX's padding is {style}, and PyTorch pads both sides with zeros."
-            yield Variant(Kind.PADDING, text, _padded_convolution(operation, style))
+            text = f"JAX's padding is {style}, and PyTorch pads both sides with a constant."
+            yield Variant(Kind.PADDING, text, _with_padding(operation, style))
     for operation in region.find("conv"):
         flip = on_argument(1, lambda kernel: kernel.flip(tuple(range(2, kernel.ndim))))
         text = "JAX's kernel is flipped. Compare transpose_kernel, or flip it in layouts."
         yield Variant(Kind.LAYOUT, text, {operation: flip})
         swap = on_argument(1, lambda kernel: kernel.mT)
         yield Variant(Kind.AXES, "JAX has the height and width exchanged.", {operation: swap})
-    for operation in region.find("pad", upstream=True):
-        for mode in ("constant", "circular", "reflect", "replicate"):
-            in_torch = operation.options.get("mode", "constant")
-            text = f"PyTorch's padding is {in_torch}, and JAX's is {mode}."
-            if mode != in_torch:
-                yield Variant(Kind.PADDING, text, changed(operation, mode=mode))
 
 
-def _pooled(kind: str, rank: int, is_same: bool, **options: Any) -> Tensor:
-    x, kernel = options["input"], np.broadcast_to(options["kernel_size"], rank).tolist()
-    stride, padding = options.get("stride") or kernel, options.get("padding", 0)
-    if is_same:
-        fill = -math.inf if kind == "max" else 0
-        x, padding = functional.pad(x, _same_padding(x, kernel, stride), value=fill), 0
-    return getattr(functional, f"{kind}_pool{rank}d")(x, kernel, stride, padding)
+def _pooled(name: str, **options: Any) -> Tensor:
+    x, kernel, padding = options["input"], options["kernel_size"], options.get("padding", 0)
+    return getattr(functional, name)(x, kernel, options.get("stride") or kernel, padding)
 
 
 def _pooling(region: Region) -> Iterator[Variant]:
-    for operation in region.find("max_pool", "avg_pool"):
-        in_torch, rank = operation.name[:3], int(operation.name[8])
-        text = f"JAX pads as 'SAME', and PyTorch has padding={operation.options.get('padding', 0)}."
-        yield Variant(
-            Kind.PADDING, text, instead(operation, functools.partial(_pooled, in_torch, rank, True))
-        )
-        other = "avg" if in_torch == "max" else "max"
-        edits = instead(operation, functools.partial(_pooled, other, rank, False))
+    for operation in region.find("(max|avg)_pool"):
+        in_torch, other = ("max", "avg") if "max" in operation.name else ("avg", "max")
+        edits = instead(operation, functools.partial(_pooled, other + operation.name[3:10]))
         yield Variant(Kind.OPERATION, f"JAX uses {other}_pool, and PyTorch {in_torch}_pool.", edits)
-        if in_torch == "avg":
-            counts = operation.options.get("count_include_pad", True)
-            text = f"count_include_pad is {counts} in PyTorch, and {not counts} in JAX."
-            yield Variant(Kind.PADDING, text, changed(operation, count_include_pad=not counts))
 
 
 def _on_gates(function: Callable[[list[Tensor]], list[Tensor]], gates: int) -> Edit:
@@ -252,7 +161,7 @@ def _on_gates(function: Callable[[list[Tensor]], list[Tensor]], gates: int) -> E
 
 
 def _cells(region: Region) -> Iterator[Variant]:
-    for operation in region.find(*RECURRENT):
+    for operation in region.find("|".join(RECURRENT)):
         names = {"lstm": "ifgo", "gru": "rzn"}.get(operation.name.removesuffix("_cell"), "h")
         for order in list(itertools.permutations(range(len(names))))[1:]:
             edit = _on_gates(lambda gates, o=order: [gates[i] for i in o], len(names))  # type: ignore[misc]
@@ -268,13 +177,4 @@ def _cells(region: Region) -> Iterator[Variant]:
             yield Variant(Kind.OPERATION, text, {operation: edit})
 
 
-CAUSES = (
-    other_eps,
-    _activations,
-    _activation_modules,
-    _options,
-    _convolutions,
-    _pooling,
-    _norms,
-    _cells,
-)
+CAUSES = (_activations, _activation_modules, _convolutions, _pooling, _norms, _cells)

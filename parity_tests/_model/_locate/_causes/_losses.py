@@ -10,29 +10,16 @@ from torch import Tensor
 
 from parity_tests._report import Kind
 
-from ..._record import Edit, Operation, by_name, replaced
+from ..._record import Edit, by_name, map_tensors, replaced, tensors_in
 from ._variant import Region, Variant, constants, on_argument, on_input, on_result
 
-_LOSSES = (
-    "cross_entropy",
-    "nll_loss",
-    "mse_loss",
-    "l1_loss",
-    "smooth_l1",
-    "huber",
-    "kl_div",
-    "binary_cross_entropy",
-)
 
-
-def _reduced(
-    operation: Operation, changes: Any, how: str, call: Any, *args: Any, **kwargs: Any
-) -> Any:
+def _reduced(changes: Any, how: str, function: Any, call: Any, *args: Any, **kwargs: Any) -> Any:
     """Call a loss with some options changed, and reduce its terms as `how` says, if it says."""
     if how:
         changes = changes | {"reduction": "none"}
-    options = by_name(operation.function, args, kwargs)
-    args, kwargs = replaced(operation.function, args, kwargs, **changes)
+    options = by_name(function, args, kwargs)
+    args, kwargs = replaced(function, args, kwargs, **changes)
     terms = call(*args, **kwargs)
     if how == "rows":
         return terms.flatten(1).sum(1).mean()
@@ -58,7 +45,7 @@ def _option_changes(
 
 
 def _options(region: Region) -> Iterator[Variant]:
-    for operation in region.find(*_LOSSES):
+    for operation in region.find(".*(_loss|cross_entropy|kl_div)"):
         options = operation.options
         in_torch = options.get("reduction", "mean")
         reductions = {"": ""}
@@ -75,18 +62,15 @@ def _options(region: Region) -> Iterator[Variant]:
                 reductions["counted"] = "JAX divides by the number of labels, not by their weights"
         both = itertools.product(reductions.items(), _option_changes(region, options))
         for (how, one), (other, changes) in list(both)[1:]:  # The first changes nothing.
-            edit: Edit = functools.partial(_reduced, operation, changes, how)
+            edit: Edit = functools.partial(_reduced, changes, how, operation.function)
             text = "; ".join(filter(None, (other, one)))
             yield Variant(Kind.LOSS, f"{text}.", {operation: edit}, layers=1)
         for factor in (0.5, 2):
             hint = ", as optax.l2_loss is" if factor == 0.5 and "mse" in operation.name else ""
             text = f"JAX's is {factor:g} times PyTorch's{hint}."
-            edit = on_result(functools.partial(torch.mul, other=factor))
-            yield Variant(Kind.LOSS, text, {operation: edit}, layers=1)
-        for name, function in (("softmax", Tensor.softmax), ("sigmoid", lambda x, _: x.sigmoid())):
-            edit = on_argument(0, lambda x, f=function: f(x, 1))  # type: ignore[misc]
-            text = f"JAX applies a {name} before a loss that expects logits."
-            yield Variant(Kind.LOSS, text, {operation: edit}, layers=1)
+            yield Variant(Kind.LOSS, text, {operation: on_result(torch.mul, factor)}, layers=1)
+        text = "JAX applies a softmax before a loss that expects logits."
+        yield Variant(Kind.LOSS, text, {operation: on_argument(0, Tensor.softmax, 1)}, layers=1)
 
 
 def _denominator(region: Region) -> Iterator[Variant]:
@@ -102,29 +86,20 @@ def _denominator(region: Region) -> Iterator[Variant]:
             yield Variant(Kind.LOSS, text, {operation: edit, **unmasked}, layers=1)
 
 
-def _has_slice(operation: Operation, wanted: slice) -> bool:
-    index = operation.args[1]
-    parts = index if isinstance(index, tuple) else (index,)
-    return any(isinstance(part, slice) and part == wanted for part in parts)
-
-
-def _unshifted(index: Any) -> Any:
-    """Turn `[..., 1:]` into `[..., :-1]`."""
-    if isinstance(index, tuple):
-        return tuple(map(_unshifted, index))
-    return slice(None, -1) if isinstance(index, slice) and index == slice(1, None) else index
-
-
 def _label_shift(region: Region) -> Iterator[Variant]:
-    slicings = list(region.find("getitem", upstream=True))
-    labels = [x for x in slicings if _has_slice(x, slice(1, None)) and not x.outputs[0].uses_params]
-    logits = [x for x in slicings if _has_slice(x, slice(None, -1))]
+    later, earlier = slice(1, None), slice(None, -1)
+    slices = {x: tensors_in(x.args[1], slice) for x in region.find("getitem", upstream=True)}
+    labels = [x for x in slices if later in slices[x] and not x.outputs[0].uses_params]
+    logits = [x for x in slices if earlier in slices[x]]
+
+    def unshifted(index: Any) -> Any:
+        return map_tensors(lambda x: earlier if x == later else x, index, slice)
+
     text = "JAX does not shift the labels, so each position predicts its own token."
     if labels:
-        yield Variant(Kind.LOSS, text, dict.fromkeys(labels, on_argument(1, _unshifted)), layers=1)
-        yield Variant(
-            Kind.LOSS, text, dict.fromkeys(labels + logits, on_input(lambda x: x)), layers=1
-        )
+        yield Variant(Kind.LOSS, text, dict.fromkeys(labels, on_argument(1, unshifted)), layers=1)
+        edits = dict.fromkeys(labels + logits, on_input(Tensor.clone))
+        yield Variant(Kind.LOSS, text, edits, layers=1)
 
 
 CAUSES = (_options, _denominator, _label_shift)

@@ -1,6 +1,5 @@
 """Variants of positions: rotary pairs, the base of the angles, and the indices themselves."""
 
-import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -33,7 +32,7 @@ def _before_rotation(value: Value, width: int) -> Value | None:
     return found
 
 
-def _reordered(order: Tensor, indices: set[int], result: Any) -> Any:
+def _reordered(result: Any, order: Tensor, indices: set[int]) -> Any:
     if isinstance(result, Tensor):
         return result[..., order].contiguous()
     return tuple(x[..., order] if i in indices else x for i, x in enumerate(result))
@@ -61,9 +60,7 @@ def _rotary_pairs(region: Region) -> Iterator[Variant]:
             text = f"JAX's pairs are {in_jax}, and PyTorch's {in_torch}."
             if width == 4:  # The two changes are then the same.
                 text = f"one side's pairs are {in_jax}, and the other's {in_torch}."
-            edits = {
-                x: on_result(functools.partial(_reordered, order, i)) for x, i in roots.items()
-            }
+            edits = {x: on_result(_reordered, order, i) for x, i in roots.items()}
             if edits:
                 yield Variant(Kind.POSITIONS, text, edits)
 
@@ -78,7 +75,7 @@ def _base_of(frequencies: Tensor) -> float | None:
     return float(f"{base:.4g}") if torch.allclose(x, base**-steps, rtol=1e-4, atol=0) else None
 
 
-def _with_base(base: float, x: Tensor) -> Tensor:
+def _with_base(x: Tensor, base: float) -> Tensor:
     return (base ** (-torch.arange(x.numel(), device=x.device) / x.numel())).view_as(x)
 
 
@@ -92,9 +89,8 @@ def _rotary_base(region: Region) -> Iterator[Variant]:
                 uses.setdefault(base, []).append((operation, place))
     for in_torch, places in uses.items():
         for base in region.alternatives(in_torch, 50, 1e8, *_BASES):
-            edits = {x: on_argument(at, functools.partial(_with_base, base)) for x, at in places}
-            text = _OTHER_BASE.format(in_torch, base)
-            yield Variant(Kind.POSITIONS, text, edits)
+            edits = {x: on_argument(at, _with_base, base) for x, at in places}
+            yield Variant(Kind.POSITIONS, _OTHER_BASE.format(in_torch, base), edits)
 
 
 def _waves(base: float, rows: int, count: int) -> Tensor:
@@ -118,7 +114,7 @@ def _read_table(x: Tensor) -> tuple[float, int, Tensor] | None:
     return None
 
 
-def _table(base: float, count: int, columns: Tensor, x: Tensor) -> Tensor:
+def _table(x: Tensor, base: float, count: int, columns: Tensor) -> Tensor:
     table = _waves(base, len(x.squeeze()), count)[:, columns]
     return (table if x.is_complex() else table.real).to(x).view(x.shape)
 
@@ -126,16 +122,13 @@ def _table(base: float, count: int, columns: Tensor, x: Tensor) -> Tensor:
 def _tables(region: Region) -> Iterator[Variant]:
     """Another base or order, where PyTorch has a table of sines and cosines made in advance."""
     uses: dict[tuple[float, int], list[tuple[Operation, int | str, Tensor]]] = {}
-    for operation in region.find("mul", "add", "iadd", upstream=True):
+    for operation in region.find("mul|i?add", upstream=True):
         for place, x in constants(operation):
             if (x.is_floating_point() or x.is_complex()) and (read := _read_table(x)):
                 uses.setdefault(read[:2], []).append((operation, place, read[2]))
 
     def edits(base: float, count: int, places: Any, order: Any) -> dict[Operation, Edit]:
-        return {
-            operation: on_argument(at, functools.partial(_table, base, count, columns[order]))
-            for operation, at, columns in places
-        }
+        return {x: on_argument(at, _table, base, count, i[order]) for x, at, i in places}
 
     for (in_torch, count), places in uses.items():
         for base in region.alternatives(in_torch, 50, 1e8, *_BASES):
@@ -153,7 +146,7 @@ def _indices(region: Region) -> Iterator[Variant]:
         if (weight := operation.options.get("weight")) is None:
             continue
         for shift in (1, -1, 2, -2):
-            edit = on_argument(0, lambda x, n=shift, m=weight.shape[0]: (x + n) % m)  # type: ignore[misc]
+            edit = on_argument(0, lambda x, n, rows: (x + n) % rows, shift, weight.shape[0])
             yield Variant(Kind.INPUT, f"JAX's indices are PyTorch's {shift:+}.", {operation: edit})
 
 

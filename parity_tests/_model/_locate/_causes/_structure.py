@@ -1,6 +1,5 @@
 """Variants that fit any operation: another constant, order or axis, or a step left out or added."""
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -11,51 +10,28 @@ from torch import Tensor
 
 from parity_tests._report import Kind
 
-from ..._record import RESHAPES, Edit, Operand, Operation
+from ..._record import RESHAPES, Operand, Operation
 from ._layers import ACTIVATIONS
 from ._variant import Region, Variant, arguments, first_shape, on_argument, on_input, on_result
 
-_SUMS = ("add", "radd", "iadd", "sub", "rsub")
-_PRODUCTS = ("mul", "rmul", "imul", "div", "truediv", "itruediv", "rtruediv")
-
-
-def _number(argument: Any) -> float | None:
-    argument = argument.unwrapped() if isinstance(argument, Operand) else argument
-    return float(argument) if type(argument) in (int, float) else None
-
 
 def other_constants(region: Region) -> Iterator[Variant]:
-    for operation in region.find(*_SUMS, *_PRODUCTS, "clamp", "clip", "pow", "hardtanh"):
+    for operation in region.find("[ir]?(add|sub|mul|div|truediv)|clamp|clip|pow|hardtanh"):
         for place, argument in arguments(operation):
-            if (in_torch := _number(argument)) is None:
+            in_torch = argument.unwrapped() if isinstance(argument, Operand) else argument
+            if type(in_torch) not in (int, float):
                 continue
-            if operation.name in _PRODUCTS:
-                inverses = [1 / x for x in region.jax_scalars if x]
-                kind, others = (
-                    Kind.SCALE,
-                    [1.0, *region.alternatives(in_torch, 1e-6, 1e6, *inverses)],
-                )
-                wording = "divides by" if "div" in operation.name else "scales by"
+            if "mul" in operation.name or "div" in operation.name:
+                kind, verb = Kind.SCALE, "divides by" if "div" in operation.name else "scales by"
+                others = [1.0, *region.factors(in_torch, 1e-6, 1e6)]
             elif 0 < in_torch <= 1e-3:
-                kind, wording, others = (
-                    Kind.EPS,
-                    "has eps",
-                    region.alternatives(in_torch, 1e-30, 0.02),
-                )
+                kind, verb, others = Kind.EPS, "has eps", region.alternatives(in_torch, 1e-30, 0.02)
             else:
-                kind, wording, others = (
-                    Kind.CONSTANT,
-                    "has",
-                    region.alternatives(in_torch, -1e6, 1e6),
-                )
+                kind, verb, others = Kind.CONSTANT, "has", region.alternatives(in_torch, -1e6, 1e6)
             for other in dict.fromkeys(others):
-                edit = on_argument(place, lambda x, new=other: x * 0 + new)  # type: ignore[misc]
-                text = f"PyTorch {wording} {in_torch:.4g}, and JAX {wording} {other:.4g}."
+                edit = on_argument(place, lambda x, new: x * 0 + new, other)
+                text = f"PyTorch {verb} {in_torch:.4g}, and JAX {verb} {other:.4g}."
                 yield Variant(kind, text, {operation: edit}, layers=int(kind is not Kind.EPS))
-
-
-def _permuted(order: tuple[int, ...], x: Tensor) -> Tensor:
-    return x.permute(order).reshape(x.shape).contiguous()
 
 
 def _split_backwards(x: Tensor) -> Tensor:
@@ -86,7 +62,7 @@ def _axes(region: Region) -> Iterator[Variant]:
                     f"numbers with the axes in the order {order}{hint}. Transpose first, or state "
                     "the next weight's order in layouts=."
                 )
-                edit = on_argument(0, functools.partial(_permuted, order))
+                edit = on_argument(0, lambda x, i: x.permute(i).contiguous().view(x.shape), order)
                 yield Variant(Kind.AXES, text, dict.fromkeys(operations, edit))
     for operation in region.find("linear"):
         shape: Any = getattr(operation.options.get("weight"), "shape", ())
@@ -95,32 +71,19 @@ def _axes(region: Region) -> Iterator[Variant]:
             yield Variant(Kind.LAYOUT, text, {operation: on_argument(1, Tensor.t)})
 
 
-def _picked(order: tuple[int, ...], parts: Any) -> tuple[Any, ...]:
+def _picked(parts: Any, order: tuple[int, ...]) -> tuple[Any, ...]:
     return tuple(parts[i] for i in order)
 
 
 def _order(region: Region) -> Iterator[Variant]:
-    for operation in region.find("chunk", "split", "unbind", "cat", "concat", upstream=True):
+    for operation in region.find("chunk|split|unbind|cat|concat", upstream=True):
         joins = "cat" in operation.name
         count = len(operation.inputs if joins else operation.outputs)
         if count <= 4 and operation.outputs[0].uses_params:
             for order in list(itertools.permutations(range(count)))[1:]:
-                pick = functools.partial(_picked, order)
-                edit = on_argument(0, pick) if joins else on_result(pick)
+                edit = on_argument(0, _picked, order) if joins else on_result(_picked, order)
                 text = f"JAX has the order {order} for the {operation.name} at {operation.line}."
                 yield Variant(Kind.ORDER, text, {operation: edit}, layers=1)
-    for operation in region.find("softmax", "log_softmax"):
-        rank, in_torch = len(first_shape(operation)), operation.options.get("dim") or 0
-        for axis in (x for x in range(rank) if x != in_torch % rank):
-            edit = on_input(functools.partial(getattr(torch, operation.name), dim=axis))
-            text = (
-                f"PyTorch's {operation.name} is over axis {in_torch % rank}, and JAX's over {axis}."
-            )
-            yield Variant(Kind.AXES, text, {operation: edit})
-
-
-def _other_function(function: Any, _: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
 
 
 def _missing_steps(region: Region) -> Iterator[Variant]:
@@ -131,7 +94,7 @@ def _missing_steps(region: Region) -> Iterator[Variant]:
 
     for operation in region.suspects:
         name, shape = operation.name, operation.outputs[0].shape
-        if name in _SUMS[:3] and all(isinstance(x, Operand) for x in operation.args[:2]):
+        if name.endswith("add") and all(isinstance(x, Operand) for x in operation.args[:2]):
             for kept in (0, 1):
                 text = f"JAX leaves out the {('second', 'first')[kept]} term of this sum."
                 yield guess(text, operation, lambda _, *x, i=kept, **k: x[i].clone())
@@ -139,9 +102,8 @@ def _missing_steps(region: Region) -> Iterator[Variant]:
             yield guess(f"JAX leaves out this {name}.", operation, on_input(Tensor.clone))
         if name in ("mean", "sum"):
             for other in {"mean", "sum", "amax"} - {name}:
-                edit: Edit = functools.partial(_other_function, getattr(torch, other))
                 text = f"JAX takes the {other.lstrip('a')} where PyTorch takes the {name}."
-                yield guess(text, operation, edit)
+                yield guess(text, operation, lambda _, *x, f=other, **k: getattr(torch, f)(*x, **k))
 
 
 def _added_steps(region: Region) -> Iterator[Variant]:
@@ -149,17 +111,16 @@ def _added_steps(region: Region) -> Iterator[Variant]:
     first = region.suspects[0]
     for place, argument in arguments(first):
         value = argument.value if isinstance(argument, Operand) else None
-        if value and value.uses_params and not value.is_weight:
-            which = f"argument {place + 1 if isinstance(place, int) else place}"
-            for name, function in ACTIVATIONS.items():
-                text = f"JAX first applies {name} to {which}."
-                yield Variant(Kind.OPERATION, text, {first: on_argument(place, function)}, layers=2)
-            inverses = [1 / x for x in region.jax_scalars if x]
-            root_of_width = math.sqrt(max(argument.shape[-1:], default=1))
-            for factor in region.alternatives(1, 1e-3, 1e3, *inverses, root_of_width):
-                edit = on_argument(place, functools.partial(torch.mul, other=factor))
-                text = f"JAX first scales {which} by {factor:.4g}."
-                yield Variant(Kind.SCALE, text, {first: edit}, layers=1)
+        if not value or not value.uses_params or value.is_weight:
+            continue
+        which = f"argument {place + 1 if isinstance(place, int) else place}"
+        for name, function in ACTIVATIONS.items():
+            text = f"JAX first applies {name} to {which}."
+            yield Variant(Kind.OPERATION, text, {first: on_argument(place, function)}, layers=2)
+        for factor in region.factors(1, 1e-3, 1e3, math.sqrt(max(value.shape[-1:], default=1))):
+            text = f"JAX first scales {which} by {factor:.4g}."
+            edit = on_argument(place, torch.mul, factor)
+            yield Variant(Kind.SCALE, text, {first: edit}, layers=1)
 
 
 CAUSES = (other_constants, _axes, _order, _missing_steps, _added_steps)

@@ -1,6 +1,7 @@
 """What the functions in `CAUSES` take and yield, and helpers that make edits."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -27,15 +28,19 @@ class Region(NamedTuple):
     jax_scalars: list[float]
     operations: list[Operation]
 
-    def find(self, *prefixes: str, upstream: bool = False) -> Iterator[Operation]:
-        """Yield the suspects, and if asked what is upstream, whose names begin with a prefix."""
+    def find(self, pattern: str, *, upstream: bool = False) -> Iterator[Operation]:
+        """Yield the suspects, and if asked what is upstream, whose names begin with a pattern."""
         operations = self.suspects + self.upstream if upstream else self.suspects
-        return (operation for operation in operations if operation.name.startswith(prefixes))
+        return (operation for operation in operations if re.match(pattern, operation.name))
 
     def alternatives(self, value: float, low: float, high: float, *usual: float) -> list[float]:
         """Return JAX's scalars and the `usual` ones that lie in a range, but not `value`."""
         numbers = {f"{x:.7g}": x for x in (*self.jax_scalars, *usual) if low <= x <= high}
         return [x for x in numbers.values() if not math.isclose(x, value, rel_tol=1e-5)]
+
+    def factors(self, value: float, low: float, high: float, *usual: float) -> list[float]:
+        """Likewise with the scalars' reciprocals, since JAX may divide where PyTorch multiplies."""
+        return self.alternatives(value, low, high, *(1 / x for x in self.jax_scalars if x), *usual)
 
 
 class Variant(NamedTuple):
@@ -70,12 +75,13 @@ def instead(operation: Operation, function: Callable[..., Any]) -> dict[Operatio
     return {operation: lambda _, *a, **k: function(**by_name(operation.function, a, k))}
 
 
-def on_argument(place: int | str, function: Callable[[Any], Any]) -> Edit:
-    """Return the edit that applies a function to one argument, by its index or keyword."""
+def on_argument(place: int | str, function: Callable[..., Any], *more: Any) -> Edit:
+    """Return the edit that turns one argument, by index or keyword, into `function(it, *more)`."""
 
     def edit(call: Any, *args: Any, **kwargs: Any) -> Any:
-        args = tuple(function(x) if i == place else x for i, x in enumerate(args))
-        return call(*args, **{key: function(x) if key == place else x for key, x in kwargs.items()})
+        if isinstance(place, str):
+            return call(*args, **kwargs | {place: function(kwargs[place], *more)})
+        return call(*args[:place], function(args[place], *more), *args[place + 1 :], **kwargs)
 
     return edit
 
@@ -85,9 +91,9 @@ def on_input(function: Callable[[Tensor], Tensor]) -> Edit:
     return lambda _, x, *args, **kwargs: function(x)
 
 
-def on_result(function: Callable[[Any], Any]) -> Edit:
-    """Return the edit that applies a function to an operation's result."""
-    return lambda call, *args, **kwargs: function(call(*args, **kwargs))
+def on_result(function: Callable[..., Any], *more: Any) -> Edit:
+    """Return the edit that turns an operation's result into `function(it, *more)`."""
+    return lambda call, *args, **kwargs: function(call(*args, **kwargs), *more)
 
 
 def arguments(operation: Operation) -> Iterable[tuple[int | str, Any]]:

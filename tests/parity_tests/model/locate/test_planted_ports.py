@@ -7,7 +7,9 @@ from parity_tests import assert_models_match, compare_models
 from ..ports import cnn, llama, transformer
 from ..ports.planted import FAULTS, RIGHT
 
-QUICK = ("cnn.nnx_port", "transformer.scanned_port-stop", "llama.equinox_port-base")
+QUICK = ("cnn.nnx_port", "transformer.scanned_port-stop")
+TOGETHER = ("padding", "eps", "flatten", "smoothing", "kink", "momentum copied")
+IN_ONE_CALL = [x for x in FAULTS if x.port is cnn.nnx_port and x.fault in TOGETHER]
 
 
 def cases(each):
@@ -24,48 +26,40 @@ def test_a_right_port_passes(name, seeds):
         assert assert_models_match(**RIGHT[name](seed=seed)).max_error < 1e-6
 
 
-@pytest.mark.parametrize("planted", cases(FAULTS))
-def test_a_planted_fault_is_found(planted):
-    report = compare_models(**planted.port(planted.fault))
-    (finding,) = report.findings
+def check(finding, planted):
     assert (finding.stage, finding.module) == (planted.stage, planted.module)
     assert planted.cause in finding.cause if planted.cause else finding.cause is None
-    assert report.is_complete == bool(planted.cause)
     assert "ports/" in finding.torch_source
     assert "ports/" in finding.jax_source
     assert 1e-7 < finding.size <= 2
 
 
+@pytest.mark.parametrize("planted", cases(x for x in FAULTS if x not in IN_ONE_CALL))
+def test_a_planted_fault_is_found(planted):
+    report = compare_models(**planted.port(planted.fault))
+    (finding,) = report.findings
+    check(finding, planted)
+    assert report.is_complete == bool(planted.cause)
+
+
+def test_faults_in_every_stage_are_found_in_one_call():
+    report = compare_models(**cnn.nnx_port(*TOGETHER))
+    for finding, planted in zip(report.findings, IN_ONE_CALL, strict=True):
+        check(finding, planted)
+    assert report.is_complete
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("port", "faults", "found"),
     [
-        (
-            cnn.nnx_port,
-            ("padding", "eps", "flatten", "smoothing", "kink", "momentum default"),
-            ["Padding", "Eps", "Order of axes", "Loss", "Gradient", "Momentum"],
-        ),
-        pytest.param(
-            transformer.scanned_port,
-            ("eps", "scale", "gelu", "mean"),
-            ["Eps", "Scale", "Activation", "Loss"],
-            marks=pytest.mark.slow,
-        ),
-        pytest.param(
-            transformer.nnx_port,
-            ("strange", "positions", "unshifted"),
-            ["Input", "Unknown", "Loss"],
-            marks=pytest.mark.slow,
-        ),
-        pytest.param(
-            llama.equinox_port,
-            ("eps", "base", "tile"),
-            ["Eps", "Positions", "Attention heads"],
-            marks=pytest.mark.slow,
-        ),
+        (transformer.scanned_port, "eps scale gelu mean", ["Eps", "Scale", "Activation", "Loss"]),
+        (transformer.nnx_port, "strange positions unshifted", ["Input", "Unknown", "Loss"]),
+        (llama.equinox_port, "eps base tile", ["Eps", "Positions", "Attention heads"]),
     ],
 )
 def test_several_faults_are_found_in_one_call(port, faults, found):
-    assert [finding.kind for finding in compare_models(**port(*faults)).findings] == found
+    assert [x.kind for x in compare_models(**port(*faults.split())).findings] == found
 
 
 @pytest.mark.slow

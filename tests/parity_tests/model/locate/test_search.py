@@ -46,7 +46,6 @@ def normalised(x, eps):
     return x / jnp.sqrt((x * x).mean(-1, keepdims=True) + eps)
 
 
-@slow
 @pytest.mark.parametrize(
     ("module", "port", "cause"),
     [
@@ -54,8 +53,8 @@ def normalised(x, eps):
         (Does(torch.sigmoid), lambda x: x, "JAX leaves out this sigmoid"),
         (Does(lambda x: x + torch.tensor(waves(1e4))), lambda x: x + waves(1e3), "1000 in JAX"),
         (nn.RMSNorm(4, elementwise_affine=False), partial(normalised, eps=1e-6), "is 1.19209e-07"),
-        (Does(lambda x: x / x.std(0)), lambda x: x / x.std(0), "divides the variance by n,"),
-        (Does(lambda x: x.softmax(0)), jax.nn.softmax, "over axis 0, and JAX's over 1"),
+        (Does(lambda x: x / x.std(0)), lambda x: x / x.std(0), "and 0 in JAX"),
+        (Does(lambda x: x.softmax(0)), jax.nn.softmax, "dim is 0 in PyTorch, and 1 in JAX"),
         (Does(lambda x: x * x.detach()), lambda x: x * x, "JAX has no stop_gradient"),
         (Does(lambda x: nn.functional.relu6(6.5 * x)), lambda x: jax.nn.relu(6.5 * x), "uses relu"),
     ],
