@@ -1,7 +1,6 @@
 """The buffers stage: BatchNorm's running statistics after one step."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -25,13 +24,6 @@ def _edited_batch_norm(
         x = options["input"].detach().transpose(0, 1).flatten(1)
         options["running_var"].data -= options["momentum"] * x.var(1) / x.shape[1]
     return result
-
-
-def _likely_momenta(momentum: float, in_torch: np.ndarray, in_jax: np.ndarray) -> Iterator[float]:
-    """Yield the usual mistakes, and then the best fit to how far a statistic moved on each side."""
-    yield from (1 - momentum, 0.01, 0.0)
-    if norm(in_torch):
-        yield float(f"{momentum * (in_torch @ in_jax) / (in_torch @ in_torch):.5g}")
 
 
 def _momentum_text(in_torch: float, in_jax: float) -> str:
@@ -83,7 +75,9 @@ def check_buffers(search: Search) -> tuple[list[Fault], list[str]]:
         text = "the running statistics differ after a step, and no momentum fits."
         if calls[0] in norms:
             momentum = calls[0].options["momentum"]
-            for other in _likely_momenta(momentum, *moves[0]):
+            ours, theirs = moves[0]  # The usual mistakes come first, and then the best fit.
+            fit = float(f"{momentum * (ours @ theirs) / (ours @ ours or 1):.5g}")
+            for other in (1 - momentum, 0.01, 0.0, fit):
                 if agree(rerun(other, True), names) or agree(rerun(other, False), names):
                     kind, text = Kind.MOMENTUM, _momentum_text(momentum, other)
                     break

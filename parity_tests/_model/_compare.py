@@ -1,5 +1,6 @@
 """The two public entry points."""
 
+import itertools
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
@@ -122,7 +123,8 @@ def compare_models(
         models = ModelPair(torch_model, torch_loss, jax_model, jax_loss, **naming)
         if make_torch is not None:
             loop = Loop(make_torch, named, accumulate, max_grad_norm)
-            update = UpdateStage(models, loop, tx, chosen, steps, horizon)
+            each_step = list(itertools.islice(itertools.cycle(chosen), steps))
+            update = UpdateStage(models, loop, tx, each_step, horizon)
         with models.torch.settings():
             return run_stages(models, chosen, update, progress or (lambda _: None))
 

@@ -1,6 +1,6 @@
 """What is worth knowing about a port, but is no fault."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -9,16 +9,7 @@ import torch
 
 from _optax_ext_common import some
 
-from ._record import ModelPair, ModelTrial
-
-_SAMPLE = 20_000
-
-
-def _rms(leaves: Sequence[Any]) -> float:
-    """Return the root mean square of some arrays, from a sample."""
-    flat = [np.ravel(leaf) for leaf in leaves]
-    sample = np.concatenate([x[:: len(x) // _SAMPLE + 1] for x in flat]).astype(np.float64)
-    return float(np.sqrt(np.mean(sample**2)))
+from ._record import ModelPair, ModelTrial, joined, norm
 
 
 def _initialisation(models: ModelPair) -> Iterator[str]:
@@ -28,15 +19,13 @@ def _initialisation(models: ModelPair) -> Iterator[str]:
         return  # An abstract model has no weights of its own.
     leaves, found = models.jax.leaves(jax.tree.map(np.asarray, given)), []
     for link in models.trained:
-        in_torch, in_jax = _rms([link.values()]), _rms([leaves[path] for path in link.leaves])
+        both, root = (link.values(), joined(link, leaves)), np.sqrt(link.size or 1)
+        in_torch, in_jax = (norm(x.astype(float, copy=False)) / root for x in both)
         ratio = max(in_torch, in_jax) / max(min(in_torch, in_jax), 1e-30)
-        if ratio > 1.25 + 4 / np.sqrt(link.size or 1):
-            is_bias = (
-                not min(in_torch, in_jax) and len(link.shape) < 2
-            )  # A zero bias is listed last.
-            found.append(
-                (is_bias, -ratio, f"{link.name} ({in_torch:.3g} in PyTorch, {in_jax:.3g} in JAX)")
-            )
+        if ratio > 1.25 + 4 / root:
+            is_zero_bias = not min(in_torch, in_jax) and len(link.shape) < 2  # Listed last.
+            text = f"{link.name} ({in_torch:.3g} in PyTorch, {in_jax:.3g} in JAX)"
+            found.append((is_zero_bias, -ratio, text))
     if found:
         yield (
             "Initialisation: the models' own weights differ in their root mean square, in "

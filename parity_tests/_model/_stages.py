@@ -29,16 +29,14 @@ from ._record import (
     norm,
     relative_error,
 )
-from ._update import UpdateResult, UpdateStage
+from ._update import UpdateStage
 
 _CAPS = ("relu6", "hardtanh", "clamp", "clamp_max", "clamp_min", "clip")
 
 
 def _refuse_random_loss(trial: ModelTrial) -> None:
     loss, place = trial.torch_run.loss, trial.torch_run.recorder.first_random
-    if place and abs(trial.run_torch({}, None, backward=False, seed=1).loss - loss) > 1e-12 * abs(
-        loss
-    ):
+    if place and relative_error(loss, trial.run_torch({}, None, seed=1).loss) > 1e-12:
         raise ValueError(
             f"torch_loss depends on random numbers, from {place}, which JAX cannot draw "
             "alike. Switch that off, as with eval() on its module, or put the noise in the batch"
@@ -49,10 +47,8 @@ def _all_trials(given: list[ModelTrial]) -> list[ModelTrial]:
     """Add the trials on other weights, in front, since those show faults more clearly."""
     first, *others = (replace(trial, weights=PERTURBED) for trial in given)
     small, large, huge = (replace(given[0], weights=x) for x in (SMALL, LARGE, HUGE))
-    if (
-        given[0].jax_run.loss == first.jax_run.loss == small.jax_run.loss
-        and given[0].jax_run.is_finite
-    ):
+    jax_run = given[0].jax_run
+    if jax_run.is_finite and jax_run.loss == first.jax_run.loss == small.jax_run.loss:
         raise ValueError(
             "jax_loss does not depend on the model that it is given: use its first argument"
         )
@@ -77,12 +73,7 @@ def _gradient_errors(comparison: Comparison) -> dict[str, float]:
     """Return each gradient's error. One that is all but zero is measured against the others."""
     in_torch, in_jax = comparison.run.gradients, comparison.trial.jax_run.gradients
     least = 1e-4 * max(map(norm, in_torch.values()))
-    return {
-        name: relative_error(x, in_jax[name])
-        if max(norm(x), norm(in_jax[name])) >= least
-        else norm(x - in_jax[name]) / least
-        for name, x in in_torch.items()
-    }
+    return {name: relative_error(x, in_jax[name], least) for name, x in in_torch.items()}
 
 
 def run_stages(
@@ -110,10 +101,11 @@ def run_stages(
         faults, more_notes = check_buffers(search)
         findings += merged_findings(faults)
         notes += more_notes
-    updated = UpdateResult([], [], [])
     if update:
         stages.append("update")
-        updated = update.run(progress, gradients_agree=not findings)
+        update.run(progress, gradients_agree=not findings)
+        findings += update.findings
+        notes += update.notes
 
     if failure := search.first_failure:
         shown = [failure]
@@ -122,15 +114,15 @@ def run_stages(
         shown, explained = [x for x in search.passed if x.trial in given], []
     errors = list(map(_gradient_errors, shown))
     return ModelReport(
-        findings=findings + updated.findings,
-        notes=notes + updated.notes,
+        findings=findings,
+        notes=notes,
         stages=stages,
         is_complete=search.is_complete,
         loss_error=max(relative_error(x.run.loss, x.trial.jax_run.loss) for x in shown),
         gradient_errors={x: max(each[x] for each in errors) for x in errors[0]},
         forward_errors=_forward_errors(shown[0]),
         explained_errors=_forward_errors(explained[0]) if explained else [],
-        update_errors=updated.errors,
+        update_errors=update.errors if update else [],
         trial=shown[0].trial.name,
         batches=len(batches),
         device={"torch": str(models.torch.device), "jax": host_platform()},

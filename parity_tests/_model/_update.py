@@ -5,9 +5,8 @@ in them gets its diagnosis. If nothing has differed, each side then trains on it
 """
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +23,6 @@ from ._record import FLOAT32_BITS, GIVEN, LOOSE, JaxSide, ModelPair, host, joine
 
 # Optax accumulates gradients, and works out schedules and Adam's corrections, in float32.
 _SHARED_TOLERANCE, _OWN_TOLERANCE = 1e-6, 1e-4
-_CLIP_EPS_EFFECT = 1e-3  # The most that the 1e-6 in PyTorch's clipping could account for.
 
 
 def _split(link: Link, x: Any) -> Iterator[Any]:
@@ -64,31 +62,21 @@ def _by_torch_name(side: JaxSide, tx: Any) -> optax.GradientTransformation:
     return optax.GradientTransformation(lambda params: tx.init(tree(params)), update)
 
 
-class UpdateResult(NamedTuple):
-    """The findings, the notes, and the worst error of a weight after each step."""
-
-    findings: list[Finding]
-    notes: list[str]
-    errors: list[float]
-
-
+@dataclasses.dataclass
 class UpdateStage:
-    """The two optimizers, and the batch for each step."""
+    """The two optimizers, and the batch for each step. `run` fills in the findings and the rest."""
 
-    def __init__(
-        self,
-        models: ModelPair,
-        loop: Loop,
-        tx: Any,
-        batches: list[Any],
-        steps: int,
-        horizon: int | None,
-    ) -> None:
-        self.models, self.loop, self.tx, self.horizon = models, loop, tx, horizon
-        self.batches = list(itertools.islice(itertools.cycle(batches), steps))
-        # Above `_OWN_TOLERANCE` for an optimizer that computes in low precision, such as Muon.
-        self._tolerances: dict[str, float] = {}
-        self._moved: list[str] = []  # The JAX constants that `tx` has changed.
+    models: ModelPair
+    loop: Loop
+    tx: Any
+    batches: list[Any]
+    horizon: int | None
+    findings: list[Finding] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    errors: list[float] = dataclasses.field(default_factory=list)  # Of the worst weight, by step.
+    # Above `_OWN_TOLERANCE` for an optimizer that computes in low precision, such as Muon.
+    _tolerances: dict[str, float] = dataclasses.field(default_factory=dict)
+    _moved: list[str] = dataclasses.field(default_factory=list)  # JAX's constants that tx changed.
 
     def _compare(self, loop: Loop, **options: Any) -> Report:
         side, mapped = self.models.torch, {link.name for link in self.models.trained}
@@ -127,57 +115,52 @@ class UpdateStage:
                 text = f"PyTorch clips to a norm of {loop.max_grad_norm:g}, and JAX to {limit:g}."
                 yield Kind.CLIPPING, text, dataclasses.replace(loop, max_grad_norm=limit)
 
-    def _tx_follows(self, loop: Loop) -> bool:
-        """Whether `tx` does what this loop does, with or without the 1e-6 in PyTorch's clipping."""
-        report = self._compare(dataclasses.replace(loop, clip_eps=0.0), diagnose=False)
-        is_near = loop.max_grad_norm and report.max_error < _CLIP_EPS_EFFECT
-        return report.ok or bool(
-            is_near and self._compare(dataclasses.replace(loop, clip_eps=1e-6), diagnose=False)
-        )
+    def _nearer(self, loop: Loop) -> Loop:
+        """Return the loop with or without the 1e-6 in PyTorch's clipping, whichever is nearer."""
+        if not loop.max_grad_norm:
+            return loop
+        both = (dataclasses.replace(loop, clip_eps=eps) for eps in (1e-6, 0.0))
+        return min(both, key=lambda each: self._compare(each, diagnose=False).max_error)
 
-    def _on_shared_gradients(self) -> UpdateResult:
-        loop, notes = self.loop, []
-        if loop.max_grad_norm:
-            exact = dataclasses.replace(loop, clip_eps=0.0)
-            errors = [self._compare(each, diagnose=False).max_error for each in (loop, exact)]
-            if errors[1] < errors[0]:
-                self.loop = loop = exact
-                notes.append(
-                    "PyTorch adds 1e-6 to the norm when it clips, and optax.clip_by_global_norm "
-                    "does not. That was allowed for."
-                )
+    def _on_shared_gradients(self) -> None:
+        self.loop = loop = self._nearer(self.loop)
+        if not loop.clip_eps:
+            self.notes.append(
+                "PyTorch adds 1e-6 to the norm when it clips, and optax.clip_by_global_norm "
+                "does not. That was allowed for."
+            )
         report = self._compare(loop, horizon=self.horizon)
         self._tolerances = {name: 4 * max(each) for name, each in report.tolerances.items()}
         if report.ok:
-            return self._beyond_these_steps(report.findings, notes)
-        variants = (
-            Finding(kind, text) for kind, text, x in self._loop_variants() if self._tx_follows(x)
-        )
-        causes = list(itertools.islice(variants, 1)) or report.findings
+            self._beyond_these_steps(report.findings)
+            return
+        causes = report.findings
         if causes[0].kind is Kind.ROUNDING:  # The tolerance covers that, so it is not the cause.
             causes = Kind.UNKNOWN.found("the optimizers part, and no known cause fits.")
+        for kind, text, variant in self._loop_variants():
+            if self._compare(self._nearer(variant), diagnose=False).ok:
+                causes = kind.found(text)
+                break
         if loop.accumulate > 1:
-            notes.append(
+            self.notes.append(
                 f"A step here is one batch, and PyTorch updates after every {loop.accumulate}."
             )
         if report.twin:
-            notes.append(f"{report.twin} is the exact twin of this PyTorch optimizer.")
-        leaf, step = str(report.first_bad_leaf), report.first_bad_step
-        return UpdateResult([_placed(x, leaf, step, report.max_error) for x in causes], notes, [])
+            self.notes.append(f"{report.twin} is the exact twin of this PyTorch optimizer.")
+        for cause in causes:
+            self._add(cause, str(report.first_bad_leaf), report.first_bad_step, report.max_error)
 
-    def _beyond_these_steps(self, found: list[Finding], notes: list[str]) -> UpdateResult:
+    def _beyond_these_steps(self, found: list[Finding]) -> None:
         """Sort what `compare` saw beyond these steps into findings and notes."""
-        findings, first = [], self.models.trained[0].name
         for each in found:
             is_late = each.kind in (Kind.SCHEDULE, Kind.LATE_STEPS)
             if each.kind is Kind.CLIPPING or (is_late and self.horizon):
-                findings.append(_placed(each, first, None, None))
+                self._add(each, self.models.trained[0].name, None, None)
             elif not is_late:
-                notes.append(f"Beyond these steps. {each}")
+                self.notes.append(f"Beyond these steps. {each}")
             elif self.loop.accumulate == 1:  # Or `compare` could not advance the schedulers.
                 remedy = "If the run gets there it is a fault: give its length as horizon."
-                notes.append(f"Beyond these steps. {each} {remedy}")
-        return UpdateResult(findings, notes, [])
+                self.notes.append(f"Beyond these steps. {each} {remedy}")
 
     def _train_torch(self, round_to: int = 0) -> Iterator[dict[str, np.ndarray]]:
         """Yield a sketch of each weight after each step."""
@@ -208,24 +191,22 @@ class UpdateStage:
             updates, state = tx.update(gradients, state, params)
             return optax.apply_updates(params, updates), state
 
-        with jax.enable_x64(True), host():
+        with host():
             state = jax.jit(tx.init)(params)
         for batch in self.batches:
             _, gradients, new = side.run(params, statistics, batch)
             statistics = statistics if new is None else new
-            with jax.enable_x64(True), host():
+            with host():
                 params, state = step(params, state, gradients)
             leaves = side.leaves(jax.tree.map(np.asarray, params))
             self._moved = [x for x, old in side.constants.items() if (leaves[x] != old).any()]
             yield {link.name: sketch(joined(link, leaves)) for link in self.models.params}
 
-    def _on_own_gradients(self) -> tuple[list[Finding], list[float]]:
+    def _on_own_gradients(self) -> None:
         self.models.load(GIVEN)
         start = {link.name: sketch(link.values()) for link in self.models.params}
         runs = self._train_jax(), self._train_torch(), self._train_torch(round_to=FLOAT32_BITS)
         rounding_error, travelled = dict.fromkeys(start, 0.0), dict.fromkeys(start, 0.0)
-        findings: list[Finding] = []
-        errors = []
         # The runs share the PyTorch model, so each must end before the next begins.
         for step, (in_jax, in_torch, rounded) in enumerate(zip(*map(list, runs), strict=True), 1):
             shares, bad = {}, []
@@ -240,10 +221,9 @@ class UpdateStage:
                 if name in bad or noise < travelled[name]:  # Or only rounding has moved it.
                     share = distance / (travelled[name] or distance)
                     shares[name] = share if distance < np.inf else 1
-            errors.append(max(shares.values(), default=0.0))
-            if bad and not findings:
-                findings.append(_placed(self._explain_drift(bad), bad[0], step, shares[bad[0]]))
-        return findings, errors
+            self.errors.append(max(shares.values(), default=0.0))
+            if bad and not self.findings:
+                self._add(self._explain_drift(bad), bad[0], step, shares[bad[0]])
 
     def _explain_drift(self, names: list[str]) -> Finding:
         links = {link.name: link for link in self.models.params}
@@ -262,25 +242,21 @@ class UpdateStage:
         text = f"with each side on its own gradients, {names[0]} parts, and no known cause fits."
         return Finding(Kind.UNKNOWN, text, leaves=names)
 
-    def run(self, progress: Callable[[str], None], *, gradients_agree: bool) -> UpdateResult:
+    def _add(self, finding: Finding, leaf: str, step: int | None, size: float | None) -> None:
+        """Add a finding, in the modules of its leaves, or else in that of `leaf`."""
+        modules = list(dict.fromkeys(name.rpartition(".")[0] for name in finding.leaves or [leaf]))
+        placed = dataclasses.replace(
+            finding, stage="update", module=modules[0], modules=modules, operation="optimizer.step",
+            step=finding.step or step, size=size,
+        )  # fmt: skip
+        self.findings.append(placed)
+
+    def run(self, progress: Callable[[str], None], *, gradients_agree: bool) -> None:
         """Compare the optimizers, and then whole steps if nothing differs so far."""
         progress("comparing the optimizers")
         # `compare` cannot pair a recurrent cell's two biases with the single one of its port.
-        is_one_to_one = not any(
-            link.second is not None or link.start for link in self.models.params
-        )
-        result = self._on_shared_gradients() if is_one_to_one else UpdateResult([], [], [])
-        if result.findings or not gradients_agree:
-            return result
-        progress("training both sides")
-        findings, errors = self._on_own_gradients()
-        return UpdateResult(findings, result.notes, errors)
-
-
-def _placed(finding: Finding, leaf: str, step: int | None, size: float | None) -> Finding:
-    """Give a finding its stage and its modules: those of its leaves, or else that of `leaf`."""
-    modules = list(dict.fromkeys(name.rpartition(".")[0] for name in finding.leaves or [leaf]))
-    return dataclasses.replace(
-        finding, stage="update", module=modules[0], modules=modules, operation="optimizer.step",
-        step=finding.step or step, size=size,
-    )  # fmt: skip
+        if not any(link.second is not None or link.start for link in self.models.params):
+            self._on_shared_gradients()
+        if gradients_agree and not self.findings:
+            progress("training both sides")
+            self._on_own_gradients()

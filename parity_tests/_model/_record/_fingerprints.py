@@ -66,11 +66,11 @@ def norm(values: Any) -> float:
     return size if np.isfinite(size) else np.inf
 
 
-def relative_error(reference: Any, other: Any) -> float:
-    """Return the distance between two arrays or numbers, as a share of the larger norm."""
+def relative_error(reference: Any, other: Any, least: float = 0.0) -> float:
+    """Return the distance between two arrays, as a share of the larger norm or of `least`."""
     with np.errstate(all="ignore"):
-        distance = norm(reference - other)
-    return distance / max(norm(reference), norm(other)) if 0 < distance < np.inf else distance
+        distance, size = norm(reference - other), max(norm(reference), norm(other), least)
+    return distance / size if 0 < distance < np.inf else distance
 
 
 class FingerprintIndex:

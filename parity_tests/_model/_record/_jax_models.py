@@ -16,15 +16,18 @@ from optax_ext._core import by_path
 from optax_ext._runs._trees import is_weight
 
 Loss = Callable[[Any, Any], Any]
+_DROPOUT_RATES = (
+    ("flax.linen", "Dropout", "rate"),
+    ("flax.linen", "MultiHeadDotProductAttention", "dropout_rate"),
+    ("flax.nnx", "Dropout", "rate"),
+    ("flax.nnx", "MultiHeadAttention", "dropout_rate"),
+    ("equinox.nn", "Dropout", "p"),
+)
 
 
 def _with_state(result: Any) -> tuple[Any, Any]:
     """Return a pair `(x, state)` as it is, and anything else with None as its state."""
     return result if isinstance(result, tuple) and len(result) == 2 else (result, None)
-
-
-def _weights_of(model: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf if is_weight(leaf) else None, model)
 
 
 class TreeModel:
@@ -46,22 +49,22 @@ class TreeModel:
             self._collections, self.statistics = model, model.get("batch_stats", {})
             model = model["params"]
         self._whole = model
-        self.params = _weights_of(model)
+        self.params = jax.tree.map(lambda leaf: leaf if is_weight(leaf) else None, model)
 
     def _with_params(self, params: Any) -> Any:
         weights = iter(jax.tree.leaves(params))
         return jax.tree.map(lambda x: next(weights) if is_weight(x) else x, self._whole)
 
-    def _without_dropout(self, method: Any, args: Any, kwargs: Any, context: Any) -> Any:
-        self._switch_off(context.module, sys.modules["flax.linen"], object.__setattr__)
+    def _intercept(self, method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        self._switch_off_dropout(context.module)
         return method(*args, **kwargs)
 
-    def _switch_off(self, module: Any, flax: Any, assign: Callable[..., None]) -> None:
-        attention = getattr(flax, "MultiHeadDotProductAttention", flax.MultiHeadAttention)
-        for kind, name in ((flax.Dropout, "rate"), (attention, "dropout_rate")):
-            if isinstance(module, kind) and (rate := getattr(module, name)):
+    def _switch_off_dropout(self, module: Any) -> None:
+        for library, kind, name in _DROPOUT_RATES:
+            is_kind = isinstance(module, getattr(sys.modules.get(library), kind, ()))
+            if is_kind and (rate := getattr(module, name)):
                 self.dropout.add(float(rate))
-                assign(module, name, 0.0)
+                object.__setattr__(module, name, 0.0)
 
     def call(self, loss: Loss, params: Any, statistics: Any, batch: Any) -> tuple[Any, Any]:
         """Return the loss and the new statistics, which are None if they cannot be seen."""
@@ -69,7 +72,7 @@ class TreeModel:
         if self._collections is not None:
             given = {"batch_stats": statistics} if self.statistics else {}
             model = {**self._collections, "params": model, **given}
-        with linen.intercept_methods(self._without_dropout) if linen else contextlib.nullcontext():
+        with linen.intercept_methods(self._intercept) if linen else contextlib.nullcontext():
             value, state = _with_state(loss(model, batch))
         new = state.get("batch_stats", state) if isinstance(state, Mapping) else None
         return value, new if by_path(new).keys() == by_path(statistics).keys() else None
@@ -90,7 +93,7 @@ class NnxModel(TreeModel):
 
         model = nnx.merge(self._graph, params, statistics, self._rest, copy=True)
         for _, module in nnx.iter_modules(model):
-            self._switch_off(module, nnx, setattr)
+            self._switch_off_dropout(module)
         return _with_state(loss(model, batch))[0], nnx.state(model, nnx.BatchStat)
 
 
@@ -98,21 +101,9 @@ class EquinoxModel(TreeModel):
     """An Equinox module, with its `State` if it has one."""
 
     def __init__(self, model: Any, state: Any = None) -> None:
+        super().__init__(model)
         self._nn = nn = sys.modules["equinox"].nn
-        rates = set()
-
-        def without_dropout(node: Any) -> Any:
-            if not isinstance(node, nn.Dropout):
-                return node
-            rates.add(float(node.p))
-            return nn.Dropout(0.0, inference=True)
-
-        super().__init__(
-            jax.tree.map(without_dropout, model, is_leaf=lambda x: isinstance(x, nn.Dropout))
-        )
-        # An optimizer's masks must fit this tree, so it comes from the model with its dropout.
-        self.params = _weights_of(model)
-        self.dropout, self._state = rates - {0.0}, state
+        self._state = state
         nodes = jax.tree.leaves_with_path(model, lambda x: isinstance(x, nn.BatchNorm))
         self._norms = {
             jax.tree_util.keystr(path, simple=True, separator="."): node
@@ -139,6 +130,8 @@ class EquinoxModel(TreeModel):
 
     def call(self, loss: Loss, params: Any, statistics: Any, batch: Any) -> tuple[Any, Any]:
         model = self._with_params(params)
+        for node in jax.tree.leaves(model, lambda x: isinstance(x, self._nn.Dropout)):
+            self._switch_off_dropout(node)
         if self._state is None:
             return _with_state(loss(model, batch))[0], None
         state = jax.tree.map(lambda x: x.astype(float) if is_weight(x) else x, self._state)

@@ -1,32 +1,24 @@
-"""Running a JAX function one operation at a time, in float64. Only this file knows of jaxprs.
+"""Running a JAX function one operation at a time, in float64, and watching each result.
 
-Every float is widened, whatever dtype the program asks for, so a cast to float32 inside a model
-costs no precision. The commonest operations are done by NumPy, since XLA would compile each one.
+The commonest operations are done by NumPy, since XLA would compile each one.
 """
 
+import contextlib
 import dataclasses
-import functools
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
+
+from parity_tests._float64 import Interpreter, inner_jaxprs, is_float, wide, widened
 
 from ._source_lines import users_line
 
-_CALLS = {"jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"}
-_CALLS |= {"custom_jvp_call", "custom_vjp_call"}
-_IDENTITIES = {"copy", "name", "stop_gradient", "sharding_constraint", "reshard", "device_put"}
 _REARRANGING = {"reshape", "transpose", "squeeze", "broadcast_in_dim", "convert_element_type"}
-_SCATTERS = {
-    f"scatter-{name}": getattr(jax.lax, name) for name in ("add", "sub", "mul", "min", "max")
-}
-# Older versions of JAX have it in `jax.core`.
-_inner_jaxprs = (core if hasattr(core, "jaxprs_in_params") else jax.core).jaxprs_in_params
 
 
 def _dot(a: Any, b: Any, *, dimension_numbers: Any, **_: Any) -> Any:
@@ -68,7 +60,7 @@ _ON_ANY: dict[str, Callable[..., Any]] = {
     },
 }
 _ON_FLOATS: dict[str, Callable[..., Any]] = {
-    "convert_element_type": lambda x, **_: x.astype(np.float64, copy=False),
+    "convert_element_type": lambda x, **_: x,
     "dot_general": _dot,
     "integer_pow": lambda x, y, **_: x**y,
     "logistic": lambda x, **_: 1 / (1 + np.exp(-x)),
@@ -107,111 +99,37 @@ class Site(NamedTuple):
 Watcher = Callable[[np.ndarray, Site, list[float]], None]
 
 
-def _widened(value: Any) -> Any:
-    """Return a value in NumPy, with floats in float64. Random keys stay as they are."""
-    if not isinstance(value, np.ndarray | np.generic | float | int | complex):
-        dtype = getattr(value, "dtype", None)
-        is_plain = dtype is not None and not jnp.issubdtype(dtype, jax.dtypes.extended)
-        if not is_plain or isinstance(value, jax.Ref):
-            return value
-    array = np.asarray(value)
-    if array.dtype == np.float32 and not array.ndim and np.float32(f"{array:.6g}") == array:
-        return np.asarray(float(f"{array:.6g}"))  # A constant that was written as, say, 1e-5.
-    return array.astype(_wide(array.dtype), copy=False)
-
-
-@functools.cache
-def _wide(dtype: Any) -> Any:
-    if jnp.issubdtype(dtype, jnp.floating):
-        return np.dtype(np.float64)
-    return np.dtype(np.complex128) if jnp.issubdtype(dtype, jnp.complexfloating) else dtype
-
-
-def _is_float(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype == np.float64
-
-
-@functools.cache
-def _float64_combiner(scatter: str) -> Any:
-    return jax.make_jaxpr(_SCATTERS[scatter])(np.float64(0), np.float64(0)).jaxpr
-
-
-def _bind(equation: Any, inputs: list[Any]) -> Any:
-    """Have JAX do one operation: in float64, unless it holds code traced for its own dtypes."""
-    name, params = equation.primitive.name, equation.params
-    if name in _SCATTERS and _is_float(inputs[0]):
-        params = params | {"update_jaxpr": _float64_combiner(name)}
-    holds_code = any(_inner_jaxprs(params)) and name not in _SCATTERS
-    if holds_code or any(word in name for word in ("bitcast", "callback", "ffi", "linear_solve")):
-        pairs = zip(inputs, equation.invars, strict=True)
-        inputs = [x.astype(v.aval.dtype) if isinstance(x, np.ndarray) else x for x, v in pairs]
-    else:
-        params = {k: _wide(v) if isinstance(v, np.dtype) else v for k, v in params.items()}
-    bound = equation.primitive.get_bind_params(params)
-    functions, params = bound if isinstance(bound, tuple) else ((), bound)  # A pair in older JAX.
-    with equation.ctx.manager:
-        return equation.primitive.bind(*functions, *inputs, **params)
-
-
 @dataclasses.dataclass
-class _Interpreter:
+class _NumPyInterpreter(Interpreter):
     watcher: Watcher | None
     flip_random_bits: bool
-    forward_length: int  # The number of outermost equations up to and including the loss.
-    is_backward: bool = False
+    backward: set[Any]  # The outermost equations that come after the loss.
 
-    def run(self, program: Any, arguments: Sequence[Any], within: tuple[Any, ...]) -> list[Any]:
-        jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
-        names = [*jaxpr.constvars, *jaxpr.invars]
-        known = dict(zip(names, map(_widened, [*constants, *arguments]), strict=True))
-
-        def read(atom: Any) -> Any:
-            if isinstance(atom, core.Literal):
-                return _widened(np.asarray(atom.val, getattr(atom.aval, "dtype", None)))
-            return known[atom]
-
-        # Each array is freed after its last use.
-        readers = [*(equation.invars for equation in jaxpr.eqns), jaxpr.outvars]
-        last = {v: i for i, atoms in enumerate(readers) for v in atoms if isinstance(v, core.Var)}
-        for i, equation in enumerate(jaxpr.eqns):
-            if not within:
-                self.is_backward = i >= self.forward_length
-            outputs = self._apply(equation, list(map(read, equation.invars)), (*within, equation))
-            known.update(zip(equation.outvars, outputs, strict=True))
-            for atom in (*equation.invars, *equation.outvars):
-                if isinstance(atom, core.Var) and last.get(atom, i) == i:
-                    known.pop(atom, None)
-        return list(map(read, jaxpr.outvars))
-
-    def _apply(self, equation: Any, inputs: list[Any], path: tuple[Any, ...]) -> list[Any]:
+    def compute(self, equation: Any, inputs: list[Any], path: tuple[Any, ...]) -> list[Any]:
         name, params = equation.primitive.name, equation.params
-        if name in _IDENTITIES:
-            return inputs
-        if name in _CALLS:
-            return self.run(params.get("jaxpr") or params["call_jaxpr"], inputs, path)
         if name == "cond":
             return self.run(params["branches"][int(inputs[0])], inputs[1:], path)
-        if name == "scan":
+        if name == "scan" and params["length"]:
             outputs = self._scan(equation, inputs, path)
         elif name == "while" and not params["cond_jaxpr"].out_avals[0].shape:
             outputs = self._while(params, inputs, path)
         else:
-            outputs = self._primitive(equation, inputs)
-        if self.watcher and not (name in _REARRANGING and _is_float(inputs[0])):
-            scalars = [float(x) for x in inputs if _is_float(x) and not x.ndim]
-            for output in filter(_is_float, outputs):
-                self.watcher(output, Site(path, self.is_backward), scalars)
+            outputs = self._primitive(equation, inputs, path)
+        if self.watcher and not (name in _REARRANGING and is_float(inputs[0])):
+            scalars = [float(x) for x in inputs if is_float(x) and not x.ndim]
+            for output in filter(is_float, outputs):
+                self.watcher(output, Site(path, path[0] in self.backward), scalars)
         return outputs
 
-    def _primitive(self, equation: Any, inputs: list[Any]) -> list[Any]:
-        name, in_numpy = equation.primitive.name, None
+    def _primitive(self, equation: Any, inputs: list[Any], path: tuple[Any, ...]) -> list[Any]:
+        name, params = equation.primitive.name, equation.params
         if all(isinstance(x, np.ndarray) and x.dtype.kind in "biuf" for x in inputs):
-            gives_floats = all(_wide(v.aval.dtype) == np.float64 for v in equation.outvars)
-            in_numpy = _ON_ANY.get(name) or (_ON_FLOATS.get(name) if gives_floats else None)
-            if name in _ON_FLOATS and in_numpy:
-                inputs = [x.astype(np.float64, copy=False) for x in inputs]
-        result = in_numpy(*inputs, **equation.params) if in_numpy else _bind(equation, inputs)
-        outputs = list(map(_widened, result if equation.primitive.multiple_results else [result]))
+            if name in _ON_ANY:
+                return [widened(_ON_ANY[name](*inputs, **params))]
+            if name in _ON_FLOATS and wide(equation.outvars[0].aval.dtype) == np.float64:
+                floats = (x.astype(np.float64, copy=False) for x in inputs)
+                return [widened(_ON_FLOATS[name](*floats, **params))]
+        outputs = super().compute(equation, inputs, path)
         return [~x for x in outputs] if name == "random_bits" and self.flip_random_bits else outputs
 
     def _scan(self, equation: Any, inputs: list[Any], path: tuple[Any, ...]) -> list[Any]:
@@ -221,19 +139,14 @@ class _Interpreter:
             constants, carry, rows = inputs[:first], inputs[first:second], inputs[second:]
         else:  # Later versions of JAX describe the three groups by a tree.
             constants, carry, rows = map(list, params["ft_in"].update(inputs).unpack())
-        stacked: list[Any] = [
-            np.empty(v.aval.shape, object if _is_key(v.aval) else _wide(v.aval.dtype))
-            for v in equation.outvars[len(carry) :]
-        ]
-        keys: dict[int, dict[int, Any]] = {}
-        for i in range(params["length"])[:: -1 if params["reverse"] else 1]:
+        columns: list[list[Any]] = [[] for _ in equation.outvars[len(carry) :]]
+        order = slice(None, None, -1 if params["reverse"] else 1)
+        for i in range(params["length"])[order]:
             outputs = self.run(params["jaxpr"], [*constants, *carry, *(x[i] for x in rows)], path)
             carry = outputs[: len(carry)]
-            for position, row in enumerate(outputs[len(carry) :]):
-                (stacked[position] if not _is_key(row) else keys.setdefault(position, {}))[i] = row
-        for position, found in keys.items():
-            stacked[position] = jnp.stack([found[i] for i in sorted(found)])
-        return [*carry, *stacked]
+            for column, row in zip(columns, outputs[len(carry) :], strict=True):
+                column.append(row)
+        return [*carry, *(_stack(x[order]) for x in columns)]
 
     def _while(self, params: Any, inputs: list[Any], path: tuple[Any, ...]) -> list[Any]:
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
@@ -243,14 +156,14 @@ class _Interpreter:
         return carry
 
 
-def _is_key(value: Any) -> bool:
-    return jnp.issubdtype(value.dtype, jax.dtypes.extended)
+def _stack(rows: list[Any]) -> Any:
+    return np.stack(rows) if isinstance(rows[0], np.ndarray) else jnp.stack(rows)  # Or keys.
 
 
 def _sites(jaxpr: Any, within: tuple[Any, ...] = ()) -> Iterator[Site]:
     for equation in jaxpr.eqns:
         yield Site((*within, equation))
-        for inner in _inner_jaxprs(equation.params):
+        for inner in inner_jaxprs(equation.params):
             yield from _sites(inner, (*within, equation))
 
 
@@ -260,9 +173,11 @@ def host_platform() -> str:
     return "cpu" if not platforms or "cpu" in platforms else jax.default_backend()
 
 
-def host() -> Any:
-    """Return a context in which JAX works on `host_platform()`."""
-    return jax.default_device(jax.local_devices(backend=host_platform())[0])
+@contextlib.contextmanager
+def host(*, x64: bool = True) -> Iterator[None]:
+    """Have JAX work on `host_platform()`, and by default in float64."""
+    with jax.enable_x64(x64), jax.default_device(jax.local_devices(backend=host_platform())[0]):
+        yield
 
 
 class JaxProgram:
@@ -274,11 +189,8 @@ class JaxProgram:
 
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
         def trace(*, x64: bool) -> Any:
-            def shape(x: Any) -> Any:
-                return jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype))
-
-            with jax.enable_x64(x64), host():
-                return jax.make_jaxpr(function, return_shape=True)(*jax.tree.map(shape, arguments))
+            with host(x64=x64):
+                return jax.make_jaxpr(function, return_shape=True)(*arguments)
 
         try:
             traced = trace(x64=True)
@@ -288,7 +200,7 @@ class JaxProgram:
         self._results = jax.tree.structure(shapes)
         jaxpr = self._closed.jaxpr
         ends = [i for i, each in enumerate(jaxpr.eqns) if jaxpr.outvars[0] in each.outvars]
-        self._forward_length = max(ends, default=-1) + 1
+        self._backward = set(jaxpr.eqns[max(ends, default=-1) + 1 :])
 
     def random_site(self) -> Site | None:
         """Return the first operation that draws random numbers."""
@@ -300,7 +212,7 @@ class JaxProgram:
         for site in _sites(self._closed.jaxpr):
             for variable in site.equations[-1].outvars:
                 dtype = getattr(variable.aval, "dtype", np.dtype(bool))
-                if _wide(dtype) == np.float64 and dtype.itemsize < 4:
+                if wide(dtype) == np.float64 and dtype.itemsize < 4:
                     return str(dtype), site
         return None
 
@@ -309,8 +221,8 @@ class JaxProgram:
     ) -> Any:
         """Return the results in NumPy. `flip_random_bits` changes every random number."""
         pairs = zip(jax.tree.leaves(arguments), self._closed.in_avals, strict=True)
-        inputs = [np.asarray(x, _wide(traced.dtype)) for x, traced in pairs]
-        with jax.enable_x64(True), host(), np.errstate(all="ignore"):
-            interpreter = _Interpreter(watcher, flip_random_bits, self._forward_length)
+        inputs = [np.asarray(x, wide(traced.dtype)) for x, traced in pairs]
+        with host(), np.errstate(all="ignore"):
+            interpreter = _NumPyInterpreter(watcher, flip_random_bits, self._backward)
             results = interpreter.run(self._closed, inputs, ())
         return jax.tree.unflatten(self._results, results)

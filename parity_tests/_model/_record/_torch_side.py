@@ -53,10 +53,8 @@ class TorchSide:
     def __init__(self, model: nn.Module, loss: Callable[[Any, Any], Any]) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"torch_model must be a torch.nn.Module, got {type(model).__name__}")
-        if not any(p.requires_grad for p in model.parameters()):
-            raise ValueError("torch_model has no parameter that requires a gradient")
         self.original, self.model, self._loss = model, _float64_copy(model), loss
-        self.device = next(self.model.parameters()).device
+        self.device = next(self.model.parameters(), torch.zeros(())).device
         self._buffers = [
             (module, name, x, x.clone())
             for module in self.model.modules()
@@ -109,7 +107,6 @@ class TorchSide:
                 draw = torch.rand(x.shape, generator=generator, device="cpu").to(x.device)
                 start = start * (1 + noise * draw) + 0.2 * noise * draw
             self._start.append(start)
-        self.reset_buffers()
 
     @torch.no_grad()
     def reset_buffers(self) -> None:
@@ -143,9 +140,7 @@ class TorchSide:
         with recorder.recording():
             loss = self._loss(recorder.model, batch)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
-            found = (
-                f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-            )
+            found = f"shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
             raise ValueError(f"torch_loss must return a scalar tensor, got {found}")
         value = recorder.values.get(loss)
         if not loss.requires_grad or (value and not value.uses_params):

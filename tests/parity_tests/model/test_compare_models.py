@@ -88,7 +88,7 @@ def test_reduced_precision_on_an_accelerator_is_a_note():
     ],
 )
 def test_casts_checkpoints_and_idle_randomness_are_no_fault(module):
-    assert assert_models_match(**mlp(jnp.tanh, ("extra", module))).max_error < 1e-14
+    assert assert_models_match(**mlp(jnp.tanh, ("extra", module), steps=1)).max_error < 1e-14
 
 
 def noisy(x):
@@ -123,10 +123,11 @@ def test_what_cannot_run_says_what_to_change(arguments, message):
     assert torch.get_default_dtype() == torch.float32
 
 
-def test_the_report_as_text_html_json_and_a_plot(tmp_path):
+def test_the_report_as_text_html_and_json(tmp_path):
+    arguments = mlp(jax.nn.relu, steps=1)
     with pytest.raises(AssertionError, match="JAX uses relu where PyTorch uses tanh") as raised:
-        assert_models_match(**mlp(jax.nn.relu))
-    report = compare_models(**mlp(jax.nn.relu))
+        assert_models_match(**arguments)
+    report = compare_models(**arguments)
     (finding,) = report.findings
     assert (finding.module, finding.operation, bool(report)) == (ODD_NAME, "tanh", False)
     assert str(raised.value) == str(report)
@@ -137,8 +138,6 @@ def test_the_report_as_text_html_json_and_a_plot(tmp_path):
     saved = json.loads((tmp_path / "report.json").read_text())
     assert (saved["ok"], saved["findings"][0]["stage"]) == (False, "forward")
     assert saved["findings"][0]["cause"] == finding.cause
-    report.save_plot(tmp_path / "depth.svg")
-    assert "1. Activation" in (tmp_path / "depth.svg").read_text()
 
 
 def test_the_command(tmp_path, monkeypatch, capsys):
@@ -149,10 +148,10 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     )
     assert main(["check", "port.py:mlp", "--steps", "1"]) == 0
     assert "1 batch, float64" in capsys.readouterr().out
-    assert main(["check", "port.py:wrong", "--json", "out.json", "--plot", "out.png"]) == 1
+    assert main(["check", "port.py:wrong", "--json", "out.json", "--plot", "out.svg"]) == 1
     assert "JAX uses relu" in capsys.readouterr().out
     assert json.loads((tmp_path / "out.json").read_text())["reports"][0]["ok"] is False
-    assert (tmp_path / "out.png").stat().st_size
+    assert "1. Activation" in (tmp_path / "out.svg").read_text()
     for target, message in (
         (["port.py:broken"], "batches is empty"),
         (["port.py:lacking"], "must hold the arguments of compare_models"),

@@ -31,21 +31,15 @@ def test_clipping_and_accumulation_in_pytorchs_order_match():
     assert max(report.update_errors) < 2**-23  # MultiSteps accumulates in float32.
 
 
+@slow
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [
+    [  # The guide's own example has clipping outside MultiSteps.
+        (dict(make_torch=ADAMW, tx=optax.adamw(1e-2)), "Weight decay"),
+        (dict(make_torch=SGD, tx=optax.sgd(0.1), max_grad_norm=0.05), "JAX does not"),
         (
-            dict(make_torch=SGD, tx=optax.chain(CLIP, optax.MultiSteps(optax.sgd(0.1), 2)), **LOOP),
-            "Clipping: JAX clips the gradient of each batch",
-        ),
-        pytest.param(dict(make_torch=ADAMW, tx=optax.adamw(1e-2)), "Weight decay", marks=slow),
-        pytest.param(
-            dict(make_torch=SGD, tx=optax.sgd(0.1), max_grad_norm=0.05), "JAX does not", marks=slow
-        ),
-        pytest.param(
             dict(make_torch=SGD, tx=optax.MultiSteps(optax.sgd(0.1), 2, False), accumulate=2),
             "JAX sums the gradients",
-            marks=slow,
         ),
     ],
 )

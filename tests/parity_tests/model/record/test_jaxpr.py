@@ -32,9 +32,10 @@ def scanned(w, x, reverse=False):
 
 def with_keys(w, x):
     def step(h, key):
-        return h @ w + 0 * jax.random.normal(key, h.shape), jax.random.fold_in(key, 1)
+        return h @ w + jax.random.key_data(key)[0], key
 
-    return jax.lax.scan(step, x, jax.random.split(jax.random.key(0), 2))[0]
+    h, keys = jax.lax.scan(step, x, jax.random.wrap_key_data(np.uint32([[1, 0], [2, 0]])))
+    return h * jax.random.key_data(keys)[1, 0]
 
 
 FUNCTIONS = {
