@@ -14,7 +14,7 @@ import numpy as np
 import optax
 import torch
 
-from optax_ext.interop._links import Link
+from optax_ext.interop import Link
 from parity_tests._optimizer import compare, optimizers_and_schedulers, step_scheduler
 from parity_tests._report import Finding, Kind, Report
 

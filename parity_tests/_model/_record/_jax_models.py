@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from optax_ext._core import by_path
-from optax_ext._runs._trees import is_weight
+from optax_ext._runs import is_weight
 
 Loss = Callable[[Any, Any], Any]
 _DROPOUT_RATES = (

@@ -10,8 +10,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from optax_ext._core import by_path, from_paths
-from optax_ext.interop._links import Link, map_model
-from optax_ext.interop._problems import Problems
+from optax_ext.interop import Link, Problems, map_model
 
 from ._batches import is_numeric, map_batch
 from ._jax_models import Loss, taken_apart
