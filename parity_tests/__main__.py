@@ -74,19 +74,16 @@ def _withdraw_verdict(args: argparse.Namespace) -> None:
 def _run(args: argparse.Namespace) -> bool:
     if args.command == "check":
         _withdraw_verdict(args)
-    from parity_tests._cli._targets import find_pairs  # It loads JAX, which takes a while.
-
-    total_steps = getattr(args, "total_steps", None)
-    pairs = find_pairs(getattr(args, "names", []), getattr(args, "config", []), total_steps)
-    require("parity_tests", "rich")
-    from parity_tests._cli import _commands
+    require("parity_tests", "torch", "rich")
+    from parity_tests import _cli  # It loads the frameworks, which takes a while.
 
     if args.command == "list":
-        _commands.list_pairs(pairs)
+        _cli.list_pairs(_cli.find_targets())
         return True
+    targets = _cli.find_targets(args.names, args.config, args.total_steps)
     settings = {key: value for key in _SETTINGS if (value := getattr(args, key)) is not None}
     is_all = not args.names and not args.config
-    return _commands.check(pairs, settings, args.json, args.plot, fold=is_all)
+    return _cli.check(targets, settings, args.json, args.plot, fold=is_all)
 
 
 @contextlib.contextmanager

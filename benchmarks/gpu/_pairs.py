@@ -6,7 +6,7 @@ from collections.abc import Collection
 import torch
 
 from benchmarks.gpu._jobs import Job, Record
-from parity_tests._optimizer import jax_device
+from parity_tests._optimizer._stepping import jax_device
 from parity_tests.pairs import load_pairs
 
 pairs = functools.cache(load_pairs)

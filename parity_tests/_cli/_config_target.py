@@ -4,11 +4,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from _optax_ext_common import require, some
-from _optax_ext_common.config import flatten, is_for_trainer, is_unfollowed, squash
+from _optax_ext_common import some
+from _optax_ext_common.config import flatten, is_unfollowed, squash
 from parity_tests._config_file import read_config
 from parity_tests._optimizer import Pair
 from parity_tests._report import printable
+from parity_tests.pairs import pair_from_config
 
 
 def config_target(target: str, total_steps: int | None = None) -> Pair:
@@ -17,12 +18,9 @@ def config_target(target: str, total_steps: int | None = None) -> Pair:
     if os.path.exists(target) or not os.path.isfile(path):  # A file's own name may hold a colon.
         path, section = target, ""
     whole = read_config(path)
-    require("parity_tests", "torch")
-    from ._config_pairs import our_pair, trainer_pair
-
     try:
         config, keys = _section(whole, section) if section else (whole, ())
-        pair, summary = (trainer_pair if is_for_trainer(config) else our_pair)(config, total_steps)
+        pair, summary = pair_from_config(config, total_steps)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{target}: {error}") from error
     print(printable(f"{target}: {summary}"))

@@ -7,11 +7,7 @@ import numpy as np
 from rich.text import Text
 
 from parity_tests._optimizer import FLOAT64_TOLERANCE
-from parity_tests._report import Report
-
-
-def counted(count: int, noun: str) -> str:
-    return f"1 {noun}" if count == 1 else f"{count} {noun}s"
+from parity_tests._report import Report, counted
 
 
 def _flat(history: Mapping[str, list[float]]) -> np.ndarray:
@@ -70,8 +66,6 @@ class Result:
             return Text(f"MISMATCH from step {min(self.late)}", "bold red")
         if findings:
             return Text(f"match, with {counted(findings, 'finding')}", "bold yellow")
-        return (
-            Text("match, short of the horizon", "yellow")
-            if self.falls_short
-            else Text("match", "green")
-        )
+        if self.falls_short:
+            return Text("match, short of the horizon", "yellow")
+        return Text("match", "green")

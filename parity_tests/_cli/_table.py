@@ -6,9 +6,9 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
-from parity_tests._report import printable
+from parity_tests._report import counted, printable
 
-from ._result import Result, counted
+from ._result import Result
 
 
 def plain_table(*columns: Column | str) -> Table:
@@ -32,10 +32,7 @@ def folded(results: list[Result]) -> list[Result]:
         else:
             apart.append(result)
     libraries = [
-        Result(
-            f"{library} ({counted(len(own), 'pair')})",
-            [x for r in own for x in r.reports],
-        )
+        Result(f"{library} ({counted(len(own), 'pair')})", [x for r in own for x in r.reports])
         for library, own in twins.items()
     ]
     return [*sorted(optimizers, key=lambda result: result.name == "config"), *libraries, *apart]

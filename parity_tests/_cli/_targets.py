@@ -1,37 +1,35 @@
-"""Find the pairs and the ports that the command line names."""
+"""Find the optimizers and the models that the command line names."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from _optax_ext_common import require
-from parity_tests._optimizer import Case, Pair
-from parity_tests._report import Report
+from parity_tests._model import compare_models
+from parity_tests._optimizer import Pair
 from parity_tests.pairs import left_out, load_pairs
 
 from ._config_target import config_target
 from ._folders import Folder, import_file
-from ._ports import Port, checked_port
 
 _OWN_HORIZON = 10_000  # Our own pairs have nothing that begins later.
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _UsersPair(Pair):
-    """Runs among the modules of its own folder, which its functions may import late."""
+class Target(NamedTuple):
+    """A pair of optimizers, or the arguments of `compare_models`.
 
-    pair: Pair
-    folder: Folder
+    It runs in the context `modules`, where a user's functions can import what is beside their file.
+    """
 
-    def compare(self, case: Case, **settings: Any) -> Report:
-        with self.folder.active():
-            return self.pair.compare(case, **settings)
+    value: Pair | Mapping[str, Any]
+    modules: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
 
 
-def _users_pair(target: str, folder_at: Callable[[Path], Folder]) -> Pair | Port:
+def _users_target(target: str, folder_at: Callable[[Path], Folder]) -> Target:
     """Load `module:name`, looking in the working folder too, or `file.py:name`."""
     module, _, name = target.rpartition(":")
     if not module or not name:
@@ -47,11 +45,7 @@ def _users_pair(target: str, folder_at: Callable[[Path], Folder]) -> Pair | Port
             loaded = import_file(file) if file else importlib.import_module(module)
         except (Exception, SystemExit) as error:
             raise ValueError(f"cannot import {module}: {type(error).__name__}: {error}") from error
-        pair = _as_target(getattr(loaded, name, None), target)
-    if isinstance(pair, Mapping):
-        return checked_port(pair, target, folder)
-    sides = pair.make_torch, pair.make_optax
-    return _UsersPair(*sides, cases=pair.cases, settings=pair.settings, pair=pair, folder=folder)
+        return Target(_as_target(getattr(loaded, name, None), target), folder.active)
 
 
 def _as_target(found: Any, target: str) -> Pair | Mapping[str, Any]:
@@ -65,26 +59,32 @@ def _as_target(found: Any, target: str) -> Pair | Mapping[str, Any]:
             raise ValueError(f"{target}() raised {type(error).__name__}: {error}") from error
     if type(found) in (tuple, list) and len(found) == 2:
         found = Pair(*found)
-    if not isinstance(found, Pair | Mapping):
+    if isinstance(found, Pair):
+        return found
+    if not isinstance(found, Mapping):
         raise ValueError(
             f"{target} must be a parity_tests.Pair, a tuple (make_torch, tx), a dict of the "
             f"arguments of compare_models or a function that returns one, "
             f"got {type(found).__name__}"
         )
+    try:
+        inspect.signature(compare_models).bind(**found)
+    except TypeError as error:
+        raise ValueError(f"{target} must hold the arguments of compare_models: {error}") from None
     return found
 
 
-def _looking_ahead_once(pair: Pair) -> Pair:
+def _own_target(pair: Pair) -> Target:
     """Our cases are many and alike, so the first looks ahead and the others do not."""
     horizons = [_OWN_HORIZON] + [0] * (len(pair.cases) - 1)
     cases = [
         dataclasses.replace(case, settings={"horizon": horizon, **case.settings})
         for case, horizon in zip(pair.cases, horizons, strict=True)
     ]
-    return dataclasses.replace(pair, cases=cases)
+    return Target(dataclasses.replace(pair, cases=cases))
 
 
-def _own_pairs(name: str) -> dict[str, Pair]:
+def _own_targets(name: str) -> dict[str, Target]:
     """Return the pair of that name, and those under it: torch_optim has torch_optim.adam."""
     pairs = load_pairs()
     chosen = {key: pair for key, pair in pairs.items() if f"{key}.".startswith(f"{name.lower()}.")}
@@ -94,23 +94,24 @@ def _own_pairs(name: str) -> dict[str, Pair]:
         raise ValueError(
             f"there is no pair {name!r}; give my_module:my_pair or one of {', '.join(pairs)}"
         )
-    return {key: _looking_ahead_once(pair) for key, pair in chosen.items()}
+    return {key: _own_target(pair) for key, pair in chosen.items()}
 
 
-def find_pairs(
-    names: Sequence[str], configs: Sequence[str], total_steps: int | None = None
-) -> dict[str, Pair | Port]:
-    """Return the pairs for these names and config files; or all of ours if there are none."""
+def find_targets(
+    names: Sequence[str] = (), configs: Sequence[str] = (), total_steps: int | None = None
+) -> dict[str, Target]:
+    """Return the targets for these names and config files; or all our pairs if there are none."""
     if total_steps and not configs:
         raise ValueError(
             "--total-steps goes with --config; to set the length of a check, use --steps"
         )
-    pairs: dict[str, Pair | Port] = {path: config_target(path, total_steps) for path in configs}
-    require("parity_tests", "torch")
+    targets = {path: Target(config_target(path, total_steps)) for path in configs}
     folder_at = functools.cache(Folder)
     for name in names:
         is_users = ":" in name or name.endswith(".py")
-        pairs |= {name: _users_pair(name, folder_at)} if is_users else _own_pairs(name)
-    for cause in () if pairs else left_out().values():
+        targets |= {name: _users_target(name, folder_at)} if is_users else _own_targets(name)
+    if targets:
+        return targets
+    for cause in left_out().values():
         print(f"Left out: {cause}")
-    return pairs or {name: _looking_ahead_once(pair) for name, pair in load_pairs().items()}
+    return {name: _own_target(pair) for name, pair in load_pairs().items()}

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from parity_tests._optimizer import optimizers_and_schedulers, step_scheduler
+from parity_tests._torch_objects import optimizers_and_schedulers, step_scheduler
 
 
 @dataclasses.dataclass(frozen=True)

@@ -15,8 +15,9 @@ import optax
 import torch
 
 from optax_ext.interop import Link
-from parity_tests._optimizer import compare, optimizers_and_schedulers, step_scheduler
+from parity_tests._optimizer import compare
 from parity_tests._report import Finding, Kind, Report
+from parity_tests._torch_objects import optimizers_and_schedulers, step_scheduler
 
 from ._loop import Loop
 from ._record import FLOAT32_BITS, GIVEN, LOOSE, JaxSide, ModelPair, host, joined, norm, sketch

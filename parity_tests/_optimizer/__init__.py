@@ -18,56 +18,8 @@ Terms, for `torch.optim.SGD(lr=0.1)` against `optax.sgd(0.2)`:
 - A *twin* is this project's Optax port of a PyTorch optimizer: `optax_ext.torch_optim.sgd`.
 """
 
-from typing import TYPE_CHECKING, Any
-
-from ._compare import DEFAULT_STEPS, DTYPES, assert_parity, compare
+from ._compare import DEFAULT_STEPS, DTYPES, assert_parity, check_number, compare
 from ._compiling import quick_options
 from ._errors import FLOAT64_TOLERANCE
-from ._flat import FlatLayout
 from ._pair import Case, Pair
-from ._problem import LARGE_LEAVES, LEAVES, Arrays, Gradients, bowl, starting_point
-
-if TYPE_CHECKING:
-    from ._stepping import (
-        OptaxRunner,
-        Sides,
-        TorchRunner,
-        gradient_at,
-        jax_device,
-        optimizers_and_schedulers,
-        step_scheduler,
-    )
-
-__all__ = [
-    "DEFAULT_STEPS",
-    "DTYPES",
-    "FLOAT64_TOLERANCE",
-    "LARGE_LEAVES",
-    "LEAVES",
-    "Arrays",
-    "Case",
-    "FlatLayout",
-    "Gradients",
-    "OptaxRunner",
-    "Pair",
-    "Sides",
-    "TorchRunner",
-    "assert_parity",
-    "bowl",
-    "compare",
-    "gradient_at",
-    "jax_device",
-    "optimizers_and_schedulers",
-    "quick_options",
-    "starting_point",
-    "step_scheduler",
-]
-
-
-def __getattr__(name: str) -> Any:
-    """Load the names from `_stepping` on first use, since they need PyTorch and JAX."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from . import _stepping
-
-    return getattr(_stepping, name)
+from ._problem import LARGE_LEAVES, LEAVES, Arrays, bowl, starting_point

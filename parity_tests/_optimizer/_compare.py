@@ -3,7 +3,6 @@
 import itertools
 import math
 import numbers
-import platform
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from _optax_ext_common import require
-from parity_tests._report import Report
+from parity_tests._report import Report, versions
 
 from ._errors import FLOAT64_TOLERANCE
 from ._problem import LARGE_LEAVES, LEAVES, Gradients, bowl, starting_point
@@ -30,7 +29,8 @@ def _dtype_name(dtype: Any) -> str:
     return name
 
 
-def _check_number(name: str, value: Any, kind: Any, least: int) -> None:
+def check_number(name: str, value: Any, least: int, kind: Any = numbers.Integral) -> None:
+    """Refuse an argument that is not a finite number of this kind, or is below `least`."""
     if isinstance(value, bool) or not isinstance(value, kind) or not least <= value < math.inf:
         noun = "an integer" if kind is numbers.Integral else "a finite number"
         raise ValueError(f"{name} must be {noun} of at least {least}, got {value!r}")
@@ -104,13 +104,11 @@ def compare(
         True
     """
     require("parity_tests", "torch")
-    import jax
-    import optax
-    import torch
+    from parity_tests._torch_objects import forked_rng, seed_torch
 
     from ._ahead import Outlook, look_ahead, untested_features
     from ._diagnose import find_causes
-    from ._model_gradients import ModelProblem, forked_rng, seed_torch
+    from ._model_gradients import ModelProblem
     from ._run import run
     from ._stepping import Sides, check_device, quantizes
     from ._twin import twin_to_suggest
@@ -123,11 +121,11 @@ def compare(
     if not (hasattr(tx, "init") and hasattr(tx, "update")):
         raise TypeError(f"tx must be an Optax transformation, such as optax.adam(1e-3), got {tx!r}")
     count = DEFAULT_STEPS if steps is None else steps
-    _check_number("steps", count, numbers.Integral, 1)
-    _check_number("horizon", 0 if horizon is None else horizon, numbers.Integral, 0)
-    _check_number("seed", seed, numbers.Integral, 0)
-    _check_number("tolerance", 0 if tolerance is None else tolerance, numbers.Real, 0)
-    _check_number("min_tolerance", min_tolerance, numbers.Real, 0)
+    check_number("steps", count, 1)
+    check_number("horizon", 0 if horizon is None else horizon, 0)
+    check_number("seed", seed, 0)
+    check_number("tolerance", 0 if tolerance is None else tolerance, 0, numbers.Real)
+    check_number("min_tolerance", min_tolerance, 0, numbers.Real)
     if len({model is None, loss is None, batches is None}) > 1:
         raise ValueError("model, loss and batches go together: give all three or none")
     if model is not None and (leaves is not None or gradients is not None):
@@ -183,10 +181,7 @@ def compare(
         measured_in=outcome.reported.dtype,
         seed=seed,
         device={"torch": str(device), "jax": str(outcome.main.runners.optax.jax_device)},
-        versions={
-            "python": platform.python_version(),
-            **{module.__name__: str(module.__version__) for module in (torch, jax, optax, np)},
-        },
+        versions=versions(),
         recorded_steps=history.steps[history.steps > 0].tolist(),
         errors=history.by_leaf(history.errors),
         tolerances=history.by_leaf(history.tolerances),

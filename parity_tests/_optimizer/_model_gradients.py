@@ -8,22 +8,9 @@ from typing import Any
 
 import torch
 
+from parity_tests._torch_objects import forked_rng, seed_torch
+
 from ._problem import Arrays, Gradients
-
-
-def seed_torch(seed: int, device: torch.device) -> None:
-    """Seed the generators of the CPU and of `device`, and no others."""
-    torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
-        state = torch.Generator(device).manual_seed(seed).get_state()
-        torch.get_device_module(device).set_rng_state(state, device)
-
-
-def forked_rng(device: torch.device) -> Any:
-    """Return a context that restores the generators of the CPU and of `device`."""
-    if device.type == "cpu":
-        return torch.random.fork_rng([])
-    return torch.random.fork_rng([device], device_type=device.type)
 
 
 def _numpy(tensor: torch.Tensor) -> Any:

@@ -2,17 +2,7 @@
 
 from ._model_report import ModelReport
 from ._model_results import Point
+from ._progress import Progress, terminal_progress
 from ._report import Report
 from ._results import Finding, Kind, counted, printable
-from ._shown import write_json
-
-__all__ = [
-    "Finding",
-    "Kind",
-    "ModelReport",
-    "Point",
-    "Report",
-    "counted",
-    "printable",
-    "write_json",
-]
+from ._shown import save_plot, versions, write_json

@@ -1,11 +1,8 @@
 """The result of a comparison, as data, text, HTML and JSON."""
 
 import dataclasses
-import os
 
 import numpy as np
-
-from _optax_ext_common import require
 
 from ._results import Results, counted, printable
 from ._shown import Shown, tagged, wrapped
@@ -42,13 +39,6 @@ class Report(Results, Shown):
         errors: For each leaf, its error at each recorded step.
         tolerances: For each leaf, its tolerance at each recorded step.
     """
-
-    def save_plot(self, path: str | os.PathLike[str]) -> None:
-        """Draw each leaf's error against the step, with the tolerance. The suffix is the format."""
-        require("parity_tests", "matplotlib")
-        from ._plot import save_plot
-
-        save_plot({"": self}, path)
 
     def _notes(self) -> list[str]:
         notes = [f"Worst error: {self.max_error:.1e} of the distance travelled."]

@@ -1,14 +1,32 @@
-"""What every report can do: be true or false, and be saved as JSON."""
+"""What every report can do: be true or false, and be saved as JSON or a plot."""
 
 import html
 import json
 import os
+import platform
+import sys
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from _optax_ext_common import require
+
 from ._results import printable
+
+
+def versions() -> dict[str, str]:
+    """Return the versions of Python and of the libraries, which a check has loaded."""
+    libraries = {x: str(sys.modules[x].__version__) for x in ("torch", "jax", "optax", "numpy")}
+    return {"python": platform.python_version(), **libraries}
+
+
+def save_plot(reports: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
+    """Save one panel for each report, under its title."""
+    require("parity_tests", "matplotlib")
+    from . import _plot
+
+    _plot.save_plot(reports, path)
 
 
 def write_json(data: Any, path: str | os.PathLike[str]) -> None:
@@ -48,3 +66,7 @@ class Shown:
     def save_json(self, path: str | os.PathLike[str]) -> None:
         """Write `to_dict()` to `path`."""
         write_json(self.to_dict(), path)
+
+    def save_plot(self, path: str | os.PathLike[str]) -> None:
+        """Draw the errors against the step, or along a model's depth. The suffix is the format."""
+        save_plot({"": self}, path)

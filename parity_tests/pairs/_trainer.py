@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from parity_tests.pairs._common import is_installed
+from ._common import Params, is_installed
 
 # Leaves of a PyTorch model, by name. `ln_1` is an nn.LayerNorm, and the others are plain modules.
 LEAVES = {
@@ -29,7 +29,7 @@ def missing_packages() -> str | None:
     return f"{' and '.join(missing)}: pip install 'optax-ext[hub]'" if missing else None
 
 
-def _model(params: Mapping[str, torch.nn.Parameter]) -> torch.nn.Module:
+def _model(params: Params) -> torch.nn.Module:
     model = torch.nn.Module()
     for name, param in params.items():
         *parents, leaf = name.split(".")
@@ -59,7 +59,7 @@ def _trainer_class() -> Any:
 
 
 def trainer_objects(
-    params: Mapping[str, torch.nn.Parameter], args: Mapping[str, Any], total_steps: Any = None
+    params: Params, args: Mapping[str, Any], total_steps: Any = None
 ) -> tuple[Any, Any]:
     """The optimizer, which clips as the Trainer's loop does, and the scheduler."""
     import transformers

@@ -1,12 +1,17 @@
 """The config factory. A case's options are the config."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 import optax_ext
+import torch_ref
 from parity_tests._optimizer import Case, Pair
-from parity_tests.pairs import _common as common
-from parity_tests.pairs.torch_optim import MUON_BOUND
+
+from . import _common as common
+from .torch_optim import MUON_BOUND
 
 # One leaf decays. Of the others, one is exempt for its axes and two for their names.
 _LEAVES = {"kernel": (6, 4), "gain": (5,), "bias_table": (2, 3), "LayerNorm": (3, 2)}
@@ -28,9 +33,16 @@ _TWINS: dict[str, dict[str, Any]] = {
     "adafactor": dict(weight_decay=0.1, optimizer_kwargs=dict(eps=[1e-10, 0.01], d=2)),
 }
 
+
+def optimizer_and_scheduler(params: common.Params, config: Mapping[str, Any]) -> Any:
+    """What torch_ref's factories build from a config."""
+    optimizer = torch_ref.get_optimizer(torch.nn.ParameterDict(params), config)
+    return optimizer, torch_ref.get_scheduler(optimizer, config)
+
+
 PAIRS = {
     "config": Pair(
-        lambda params, **config: common.optimizer_and_scheduler(params, config),
+        lambda params, **config: optimizer_and_scheduler(params, config),
         lambda **config: optax_ext.get_optimizer(config),
         settings={"named": True, "leaves": _LEAVES},
         cases=[

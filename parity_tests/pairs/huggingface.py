@@ -1,36 +1,14 @@
 """The twins in optax_ext.huggingface, against transformers itself. Options are the twins'."""
 
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from optax_ext import huggingface, torch_optim
 from parity_tests._optimizer import Case, Pair
-from parity_tests.pairs._common import FEW_LEAVES, FLOAT32_STATE, matrices, packed
-from parity_tests.pairs._trainer import LEAVES, missing_packages, trainer_objects
 
-Params = Mapping[str, torch.nn.Parameter]
-
-
-def _adafactor(
-    params: Params,
-    weight_decay_mask: Callable[[Params], Mapping[str, bool]] | None = None,
-    state_dtype: Any = None,
-    pack: bool = False,
-    **options: Any,
-) -> Any:
-    import transformers
-
-    names = {"learning_rate": "lr", "b1": "beta1"}
-    options = {names.get(key, key): value for key, value in options.items()}
-    if "eps1" in options:
-        options["eps"] = options.pop("eps1"), options.pop("eps2")
-    decays = weight_decay_mask(params) if weight_decay_mask else dict.fromkeys(params, True)
-    groups = [
-        {"params": [p]} | ({} if decays[k] else {"weight_decay": 0}) for k, p in params.items()
-    ]
-    return transformers.Adafactor(groups, **options)
+from ._common import FEW_LEAVES, MASKED_DECAY, case, float32_state, packed, torch_factory
+from ._trainer import LEAVES, missing_packages, trainer_objects
 
 
 def _scheduled_sgd(params: Any, name: str, learning_rate: float, **options: Any) -> Any:
@@ -41,10 +19,8 @@ def _scheduled_sgd(params: Any, name: str, learning_rate: float, **options: Any)
 
 
 def _schedule(name: str, **kwargs: Any) -> Case:
-    lengths = dict(num_warmup_steps=11, num_training_steps=60)
-    return Case(
-        name, dict(name=name, learning_rate=0.1, **lengths, scheduler_specific_kwargs=kwargs)
-    )
+    options = dict(name=name, learning_rate=0.1, num_warmup_steps=11, num_training_steps=60)
+    return case(name, **options, scheduler_specific_kwargs=kwargs)
 
 
 def _arguments(description: str, total_steps: int | None = None, **args: Any) -> Case:
@@ -54,30 +30,21 @@ def _arguments(description: str, total_steps: int | None = None, **args: Any) ->
 
 _PAIRS = {
     "adafactor": Pair(
-        _adafactor,
+        torch_factory("transformers.Adafactor"),
         huggingface.adafactor,
         cases=[
             Case("defaults"),
-            Case(
+            case(
                 "a given rate, momentum and masked decay",
-                dict(
-                    learning_rate=0.02,
-                    relative_step=False,
-                    eps1=1e-4,
-                    eps2=0.2,
-                    clip_threshold=0.8,
-                    decay_rate=-0.5,
-                    b1=0.9,
-                    weight_decay=0.1,
-                    weight_decay_mask=matrices,
-                ),
+                **dict(MASKED_DECAY, learning_rate=0.02, relative_step=False, b1=0.9),
+                **dict(eps1=1e-4, eps2=0.2, clip_threshold=0.8, decay_rate=-0.5),
             ),
-            Case(
+            case(
                 "its own warm-up, unscaled",
-                dict(warmup_init=True, scale_parameter=False, weight_decay=0.1),
-                settings=FEW_LEAVES,
+                FEW_LEAVES,
+                **dict(warmup_init=True, scale_parameter=False, weight_decay=0.1),
             ),
-            Case("float32 state", dict(b1=0.5, state_dtype="float32"), settings=FLOAT32_STATE),
+            float32_state(b1=0.5),
             packed(b1=0.9),
         ],
         settings={

@@ -1,8 +1,8 @@
 """The twins in optax_ext.torch_optim, against torch.optim itself. Options are the twins'."""
 
-import inspect
 import math
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,9 +12,8 @@ from torch.optim import lr_scheduler
 
 from optax_ext import torch_optim
 from parity_tests._optimizer import Case, Pair
-from parity_tests.pairs._common import matrices, packed
 
-Params = Mapping[str, torch.Tensor]
+from ._common import MASKED_DECAY, Params, case, defaults, float32_state, packed, torch_factory
 
 # The option `cycle=True` lets CyclicLR drive the rate and the momentum, which reaches zero.
 _RATE_CYCLE: dict[str, Any] = dict(base_lr=1e-3, max_lr=1e-2, step_size_up=8)
@@ -23,8 +22,6 @@ _MOMENTUM_CYCLE: dict[str, Any] = dict(base_momentum=0.0, max_momentum=0.9, step
 # worst error in 13 seeds was 9e-3.
 MUON_BOUND = 2e-2
 _MATRICES = {"tall": (24, 17), "zero": (5, 5), "tiny": (3, 4)}
-
-
 _SMALL = {"leaves": {"tall": (6, 4), "zero": (), "tiny": (2, 3)}}
 # Decay that is added to a gradient of 1e-7 drowns it. An adaptive optimizer then jitters around
 # zero, chaotically: PyTorch parts from its own run after a change of one bit. So such cases have
@@ -32,46 +29,16 @@ _SMALL = {"leaves": {"tall": (6, 4), "zero": (), "tiny": (2, 3)}}
 _NOT_TINY = {"leaves": {"tall": (6, 4), "zero": (5,)}}
 
 
-def _case(description: str, **options: Any) -> Case:
-    return Case(description, options, settings=_SMALL)
-
-
 def _ascent(**options: Any) -> Case:
-    options |= dict(maximize=True, weight_decay=0.1, weight_decay_mask=matrices)
-    cycled = ", cycled" if "cycle" in options else ""
-    return Case(f"ascent with masked decay{cycled}", options, settings=_NOT_TINY)
-
-
-def _float32_state(**options: Any) -> Case:
-    options |= dict(state_dtype="float32")
-    return Case("float32 state", options, settings={**_NOT_TINY, "min_tolerance": 1e-5})
+    description = f"ascent with masked decay{', cycled' if 'cycle' in options else ''}"
+    return case(description, _NOT_TINY, **options, **MASKED_DECAY, maximize=True)
 
 
 def _optimizer(name: str, *cases: Case, **settings: Any) -> Pair:
-    kind, twin = getattr(torch.optim, name), getattr(torch_optim, name.lower())
-    defaults = {key: value.default for key, value in inspect.signature(kind).parameters.items()}
+    twin = getattr(torch_optim, name.lower())
 
-    def make_torch(
-        params: Params,
-        cycle: bool = False,
-        weight_decay_mask: Callable[[Params], Mapping[str, bool]] | None = None,
-        state_dtype: Any = None,
-        like_torchao: bool = False,
-        pack: bool = False,
-        **options: Any,
-    ) -> Any:
-        options["lr"] = options.pop("learning_rate", defaults["lr"])
-        for key, parts in {"betas": ("b1", "b2"), "eps": ("eps1", "eps2")}.items():
-            if options.keys() & parts:
-                options[key] = tuple(map(options.pop, parts, defaults[key]))
-        groups: list[dict[str, Any]] = [{"params": list(params.values())}]
-        if weight_decay_mask:
-            decays = weight_decay_mask(params)
-            groups = [
-                {"params": [p], **({} if decays[key] else {"weight_decay": 0})}
-                for key, p in params.items()
-            ]
-        optimizer = kind(groups, **options)
+    def make_torch(params: Params, cycle: bool = False, **options: Any) -> Any:
+        optimizer = torch_factory(f"torch.optim.{name}")(params, **options)
         if cycle:
             return optimizer, lr_scheduler.CyclicLR(optimizer, **_RATE_CYCLE | _MOMENTUM_CYCLE)
         return optimizer
@@ -79,7 +46,7 @@ def _optimizer(name: str, *cases: Case, **settings: Any) -> Pair:
     def make_optax(cycle: bool = False, **options: Any) -> Any:
         if cycle:
             options["learning_rate"] = torch_optim.cyclic_lr(**_RATE_CYCLE)
-            key = "b1" if "betas" in defaults else "momentum"
+            key = "b1" if "b1" in defaults(twin) else "momentum"
             options[key] = torch_optim.cyclic_momentum(**_MOMENTUM_CYCLE)
         return twin(**options)
 
@@ -99,26 +66,35 @@ class _HeldOneCycleLR(lr_scheduler.OneCycleLR):
         super().step(epoch)
 
 
-def _rate(name: str, kind: Callable[..., Any], *cases: Case, **fixed: Any) -> Pair:
-    """A schedule for the rate of plain SGD."""
+def _rate(kind: type, *cases: Case, **fixed: Any) -> dict[str, Pair]:
+    """A schedule for the rate of plain SGD. The twin of `StepLR` is `step_lr`, and so on."""
+    name = re.sub("(?<=[a-z])(?=[A-Z])", "_", kind.__name__.removeprefix("_Held")).lower()
 
     def make_torch(params: Any, learning_rate: float = 0.0, **options: Any) -> Any:
         optimizer = torch.optim.SGD(params, lr=learning_rate)
         return optimizer, kind(optimizer, **fixed, **options)
 
-    twin = getattr(torch_optim, name)
-    return Pair(make_torch, lambda **options: torch_optim.sgd(twin(**options)), cases=cases)
+    def make_optax(**options: Any) -> Any:
+        return torch_optim.sgd(getattr(torch_optim, name)(**options))
+
+    return {name: Pair(make_torch, make_optax, cases=cases, settings=_SMALL)}
 
 
-def _momentum(name: str, kind: Callable[..., Any], *cases: Case, **flat: Any) -> Pair:
+def _momentum(name: str, kind: Callable[..., Any], *cases: Case, **flat: Any) -> dict[str, Pair]:
     """A schedule for the momentum of SGD. The options `flat` hold the rate at 0.01."""
 
     def make_torch(params: Any, **options: Any) -> Any:
         optimizer = torch.optim.SGD(params, momentum=0.5)
         return optimizer, kind(optimizer, max_lr=0.01, **flat, **options)
 
-    twin = getattr(torch_optim, name)
-    return Pair(make_torch, lambda **o: torch_optim.sgd(0.01, momentum=twin(**o)), cases=cases)
+    def make_optax(**options: Any) -> Any:
+        return torch_optim.sgd(0.01, momentum=getattr(torch_optim, name)(**options))
+
+    return {name: Pair(make_torch, make_optax, cases=cases, settings=_SMALL)}
+
+
+def _from_a_tenth(description: str, **options: Any) -> Case:
+    return case(description, learning_rate=0.1, **options)
 
 
 def _sequential() -> Pair:
@@ -138,8 +114,8 @@ def _sequential() -> Pair:
         (lr_scheduler.CosineAnnealingLR, torch_optim.cosine_annealing_lr, dict(T_max=80)),
         (lr_scheduler.ExponentialLR, torch_optim.exponential_lr, dict(gamma=0.99)),
     ]
-    case = _case("warm-up, cosine, restart", schedulers=schedulers, milestones=[10, 70])
-    return Pair(make_torch, make_optax, cases=[case])
+    only = case("warm-up, cosine, restart", _SMALL, schedulers=schedulers, milestones=[10, 70])
+    return Pair(make_torch, make_optax, cases=[only])
 
 
 def _plateau() -> Pair:
@@ -167,7 +143,7 @@ def _plateau() -> Pair:
             return grads, report(state, metric(step)) if step % 3 == 2 else state
 
         hooks = {"torch_hook": torch_hook, "optax_hook": optax_hook}
-        return Case(description, options | {"by_hooks": True}, settings=_SMALL | hooks)
+        return case(description, hooks, **options, by_hooks=True)
 
     report = jax.jit(torch_optim.report_metric)
     halving: dict[str, Any] = dict(factor=0.5, patience=2)
@@ -175,7 +151,7 @@ def _plateau() -> Pair:
         Case(
             "defaults, with a metric that stands still at every step",
             dict(optimizer="AdamW", learning_rate=0.01),
-            settings={**_SMALL, "update_args": {"value": 1.0}},
+            settings={"update_args": {"value": 1.0}},
         ),
         by_epochs(
             "Adafactor, whose rate is capped by 1/√n, down to min_lr",
@@ -189,7 +165,7 @@ def _plateau() -> Pair:
             **dict(mode="max", threshold_mode="abs", threshold=0.1),
         ),
     ]
-    return Pair(make_torch, make_optax, cases=cases)
+    return Pair(make_torch, make_optax, cases=cases, settings=_SMALL)
 
 
 def _clipping(name: str, *cases: Case) -> Pair:
@@ -203,14 +179,18 @@ def _clipping(name: str, *cases: Case) -> Pair:
         optimizer.register_step_pre_hook(before_step)
         return optimizer
 
-    return Pair(make_torch, lambda **o: optax.chain(twin(**o), torch_optim.sgd(0.01)), cases=cases)
+    def make_optax(**options: Any) -> Any:
+        return optax.chain(twin(**options), torch_optim.sgd(0.01))
+
+    return Pair(make_torch, make_optax, cases=cases, settings=_SMALL)
 
 
 _ADAM: dict[str, Any] = dict(learning_rate=0.01, b1=0.8, b2=0.95, eps=1e-6)
 # Float state ignores the second.
 _AMSGRAD: dict[str, Any] = dict(amsgrad=True, like_torchao=True)
 _DECOUPLED: dict[str, Any] = dict(_ADAM, weight_decay=0.1, decoupled_weight_decay=True)
-_CYCLED = (_ascent(cycle=True), _float32_state(), packed())
+_STORAGE = (float32_state(_NOT_TINY), packed())
+_CYCLED = (_ascent(cycle=True), *_STORAGE)
 _TRIANGLES: dict[str, dict[str, Any]] = {
     "defaults": {},
     "halving, asymmetric": dict(step_size_up=7, step_size_down=12, mode="triangular2"),
@@ -226,42 +206,39 @@ _THREE_LINES: dict[str, Any] = dict(
 _PAIRS = {
     "sgd": _optimizer(
         "SGD",
-        _case("dampened", learning_rate=0.05, momentum=0.9, dampening=0.3, weight_decay=0.1),
-        _case("cycled", cycle=True, dampening=0.3, weight_decay=0.1),
+        case("dampened", learning_rate=0.05, momentum=0.9, dampening=0.3, weight_decay=0.1),
+        case("cycled", cycle=True, dampening=0.3, weight_decay=0.1),
         _ascent(learning_rate=1e-4, momentum=0.9, nesterov=True),
-        _float32_state(momentum=0.9),
+        float32_state(_NOT_TINY, momentum=0.9),
         packed(momentum=0.9),
     ),
-    "adam": _optimizer("Adam", _case("AMSGrad, decoupled", **_DECOUPLED, **_AMSGRAD), *_CYCLED),
-    "adamw": _optimizer("AdamW", _case("AMSGrad", **_ADAM, **_AMSGRAD), *_CYCLED),
-    "adamax": _optimizer("Adamax", _case("other numbers", **_ADAM), *_CYCLED),
-    "nadam": _optimizer("NAdam", _case("decoupled", **_DECOUPLED, momentum_decay=0.1), *_CYCLED),
-    "radam": _optimizer("RAdam", _case("decoupled", **_DECOUPLED), *_CYCLED),
+    "adam": _optimizer("Adam", case("AMSGrad, decoupled", **_DECOUPLED, **_AMSGRAD), *_CYCLED),
+    "adamw": _optimizer("AdamW", case("AMSGrad", **_ADAM, **_AMSGRAD), *_CYCLED),
+    "adamax": _optimizer("Adamax", case("other numbers", **_ADAM), *_CYCLED),
+    "nadam": _optimizer("NAdam", case("decoupled", **_DECOUPLED, momentum_decay=0.1), *_CYCLED),
+    "radam": _optimizer("RAdam", case("decoupled", **_DECOUPLED), *_CYCLED),
     "rmsprop": _optimizer(
         "RMSprop",
-        _case("centered", learning_rate=1e-3, alpha=0.9, eps=1e-6, momentum=0.8, centered=True),
+        case("centered", learning_rate=1e-3, alpha=0.9, eps=1e-6, momentum=0.8, centered=True),
         *_CYCLED,
     ),
     "adagrad": _optimizer(
         "Adagrad",
-        _case("slowing", learning_rate=0.1, lr_decay=0.01, initial_accumulator_value=0.1, eps=1e-3),
+        case("slowing", learning_rate=0.1, lr_decay=0.01, initial_accumulator_value=0.1, eps=1e-3),
         _ascent(),
-        _float32_state(),
-        packed(),
+        *_STORAGE,
     ),
     "adadelta": _optimizer(
         "Adadelta",
-        _case("other numbers", learning_rate=0.5, rho=0.99, eps=1e-4),
+        case("other numbers", learning_rate=0.5, rho=0.99, eps=1e-4),
         _ascent(rho=0.0),
-        _float32_state(),
-        packed(),
+        *_STORAGE,
     ),
     "adafactor": _optimizer(
         "Adafactor",
-        _case("capped by 1/√n", learning_rate=0.1, beta2_decay=-0.5, eps2=0.1, d=1.2),
+        case("capped by 1/√n", learning_rate=0.1, beta2_decay=-0.5, eps2=0.1, d=1.2),
         _ascent(learning_rate=1e-3, eps1=0.1),
-        _float32_state(),
-        packed(),
+        *_STORAGE,
         leaves={"conv": (3, 2, 4, 5), "zero": (), "bias": (7,), "tiny": (3, 4)},
     ),
     "muon": _optimizer(
@@ -291,68 +268,49 @@ _PAIRS = {
         leaves=_MATRICES,
         min_tolerance=MUON_BOUND,
     ),
-    "step_lr": _rate(
-        "step_lr", lr_scheduler.StepLR, _case("halving", learning_rate=0.1, step_size=49, gamma=0.5)
-    ),
-    "multi_step_lr": _rate(
-        "multi_step_lr",
+    **_rate(lr_scheduler.StepLR, _from_a_tenth("halving", step_size=49, gamma=0.5)),
+    **_rate(
         lr_scheduler.MultiStepLR,
-        _case("out of order, repeated", learning_rate=0.1, milestones=[90, 0, 30, 30], gamma=0.5),
+        _from_a_tenth("out of order, repeated", milestones=[90, 0, 30, 30], gamma=0.5),
     ),
-    "constant_lr": _rate(
-        "constant_lr",
-        lr_scheduler.ConstantLR,
-        _case("a tenth at first", learning_rate=0.1, factor=0.1, total_iters=49),
-    ),
-    "linear_lr": _rate(
-        "linear_lr",
+    **_rate(lr_scheduler.ConstantLR, _from_a_tenth("a tenth at first", factor=0.1, total_iters=49)),
+    **_rate(
         lr_scheduler.LinearLR,
-        _case("falling", learning_rate=0.1, start_factor=0.9, end_factor=0.1, total_iters=49),
+        _from_a_tenth("falling", start_factor=0.9, end_factor=0.1, total_iters=49),
     ),
-    "exponential_lr": _rate(
-        "exponential_lr", lr_scheduler.ExponentialLR, _case("slow", learning_rate=0.1, gamma=0.99)
+    **_rate(lr_scheduler.ExponentialLR, _from_a_tenth("slow", gamma=0.99)),
+    **_rate(lr_scheduler.PolynomialLR, _from_a_tenth("a root", total_iters=98, power=0.5)),
+    **_rate(
+        lr_scheduler.CosineAnnealingLR, _from_a_tenth("down and up again", T_max=49, eta_min=0.001)
     ),
-    "polynomial_lr": _rate(
-        "polynomial_lr",
-        lr_scheduler.PolynomialLR,
-        _case("a root", learning_rate=0.1, total_iters=98, power=0.5),
-    ),
-    "cosine_annealing_lr": _rate(
-        "cosine_annealing_lr",
-        lr_scheduler.CosineAnnealingLR,
-        _case("down and up again", learning_rate=0.1, T_max=49, eta_min=0.001),
-    ),
-    "cosine_annealing_warm_restarts": _rate(
-        "cosine_annealing_warm_restarts",
+    **_rate(
         lr_scheduler.CosineAnnealingWarmRestarts,
-        _case("even", learning_rate=0.1, T_0=49),
-        _case("tripling", learning_rate=0.1, T_0=3, T_mult=3, eta_min=0.001),
+        _from_a_tenth("even", T_0=49),
+        _from_a_tenth("tripling", T_0=3, T_mult=3, eta_min=0.001),
     ),
-    "cyclic_lr": _rate(
-        "cyclic_lr",
+    **_rate(
         lr_scheduler.CyclicLR,
-        *(_case(text, base_lr=0.01, max_lr=0.1, **shape) for text, shape in _TRIANGLES.items()),
+        *(case(text, base_lr=0.01, max_lr=0.1, **shape) for text, shape in _TRIANGLES.items()),
         cycle_momentum=False,
     ),
-    "cyclic_momentum": _momentum(
+    **_momentum(
         "cyclic_momentum",
         lr_scheduler.CyclicLR,
-        *(_case(text, **shape) for text, shape in _TRIANGLES.items()),
-        _case("other ends", base_momentum=0.3, max_momentum=0.7, step_size_up=10),
+        *(case(text, **shape) for text, shape in _TRIANGLES.items()),
+        case("other ends", base_momentum=0.3, max_momentum=0.7, step_size_up=10),
         base_lr=0.01,
     ),
-    "one_cycle_lr": _rate(
-        "one_cycle_lr",
+    **_rate(
         _HeldOneCycleLR,
-        _case("defaults", max_lr=0.1, total_steps=150),
-        _case("three lines", max_lr=0.1, div_factor=5, final_div_factor=10, **_THREE_LINES),
+        case("defaults", max_lr=0.1, total_steps=150),
+        case("three lines", max_lr=0.1, div_factor=5, final_div_factor=10, **_THREE_LINES),
         cycle_momentum=False,
     ),
-    "one_cycle_momentum": _momentum(
+    **_momentum(
         "one_cycle_momentum",
         _HeldOneCycleLR,
-        _case("defaults", total_steps=150),
-        _case("three lines", base_momentum=0.3, max_momentum=0.7, **_THREE_LINES),
+        case("defaults", total_steps=150),
+        case("three lines", base_momentum=0.3, max_momentum=0.7, **_THREE_LINES),
         div_factor=1,
         final_div_factor=1,
     ),
@@ -360,10 +318,10 @@ _PAIRS = {
     "reduce_lr_on_plateau": _plateau(),
     "clip_grad_norm": _clipping(
         "clip_grad_norm",
-        _case("clipping about half of the steps", max_norm=0.5),
-        _case("the largest entry", max_norm=0.2, norm_type=math.inf),
-        _case("another norm", max_norm=0.5, norm_type=1.5),
+        case("clipping about half of the steps", max_norm=0.5),
+        case("the largest entry", max_norm=0.2, norm_type=math.inf),
+        case("another norm", max_norm=0.5, norm_type=1.5),
     ),
-    "clip_grad_value": _clipping("clip_grad_value", _case("some entries", clip_value=0.1)),
+    "clip_grad_value": _clipping("clip_grad_value", case("some entries", clip_value=0.1)),
 }
 PAIRS = {f"torch_optim.{name}": pair for name, pair in _PAIRS.items()}

@@ -1,6 +1,7 @@
 """Running one side alone."""
 
-from parity_tests._optimizer import FlatLayout, gradient_at
+from parity_tests._optimizer._flat import FlatLayout
+from parity_tests._optimizer._stepping import gradient_at
 
 
 def trajectory(runner_class, sides, start, gradients, steps, device="cpu"):

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from parity_tests._optimizer import OptaxRunner, Sides, TorchRunner
+from parity_tests._optimizer._stepping import OptaxRunner, Sides, TorchRunner
 from parity_tests.pairs._common import TORCH_NAMES, hessian_every, matrices
 from parity_tests.suite.one_side import trajectory
 from parity_tests.suite.ours import PAIRS

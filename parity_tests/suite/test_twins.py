@@ -15,7 +15,8 @@ from benchmarks.porting_table import PORTS, errors
 from optax_ext import torch_optim
 from optax_ext.torch_optim import _muon
 from parity_tests import Case, assert_parity, compare
-from parity_tests._optimizer import Sides, TorchRunner, bowl, starting_point
+from parity_tests._optimizer import bowl, starting_point
+from parity_tests._optimizer._stepping import Sides, TorchRunner
 from parity_tests.pairs.torch_optim import PAIRS
 from parity_tests.suite.older_versions import muon_adjusts_by
 from parity_tests.suite.one_side import trajectory

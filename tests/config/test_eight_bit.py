@@ -12,7 +12,7 @@ import optax_ext
 import torch_ref
 from optax_ext import huggingface
 from parity_tests.__main__ import main
-from parity_tests._cli._targets import find_pairs
+from parity_tests._cli import find_targets
 from parity_tests.pairs import torchao as torchao_pairs
 
 pytest.importorskip("torchao.optim")
@@ -51,7 +51,7 @@ def test_only_the_command_asks_for_torchaos_rounding(config, monkeypatch, tmp_pa
     )
     optax_ext.get_optimizer(config)
     (tmp_path / "c.json").write_text(json.dumps(config))
-    find_pairs([], [str(tmp_path / "c.json")])
+    find_targets([], [str(tmp_path / "c.json")])
     assert asked == [False, True]
 
 
@@ -127,7 +127,7 @@ def test_a_config_with_nothing_to_check_against_is_not_passed(check):
 def test_without_torchao_what_needs_it_says_so(check, capsys, monkeypatch):
     monkeypatch.setattr(torchao_pairs, "NEEDS", "torchao: pip install torchao")
     monkeypatch.setitem(sys.modules, "torchao.optim", None)
-    assert not any("torchao" in name for name in find_pairs([], []))
+    assert not any("torchao" in name for name in find_targets())
     assert "Left out: the torchao pairs need torchao" in capsys.readouterr().out
     for text in (OURS, TRAINERS):
         code, output = check(text)

@@ -11,21 +11,12 @@ import numpy as np
 import optax_ext
 from optax_ext._core import SMALL
 from parity_tests._report import Finding, Kind
+from parity_tests._torch_objects import metric_of, watches_a_metric
 
 from .._diagnose import HALF_DTYPES, find_clipping, find_eight_bit_storage, find_lost_steps
 from .._flat import Shapes
 from .._run import PairedRun
-from .._stepping import (
-    EPS,
-    GRADIENT_NORM,
-    OptimizerError,
-    Runners,
-    Skipper,
-    StepCheck,
-    StepResult,
-    metric_of,
-    watches_a_metric,
-)
+from .._stepping import EPS, GRADIENT_NORM, OptimizerError, Runners, Skipper, StepCheck, StepResult
 from ._late_steps import find_divergence
 
 _TOLERANCE = 1e-4  # For the gap of one step. It leaves room for scalars in float32.

@@ -30,9 +30,7 @@ def find_lost_steps(runners: Runners, dtype: str) -> list[Finding] | None:
 
     The result is None if no weight is large enough, as when the update grows with the weight.
     """
-    limit = (
-        EPS[dtype] / 8
-    )  # Times a power of two, an eighth of the spacing of the weights above it.
+    limit = EPS[dtype] / 8  # An eighth of the spacing of the weights between 1 and 2.
     longest = np.abs(_updates(runners.torch, 0.0, fixed=True)).max()
     if not 0 < longest < np.inf:
         return None

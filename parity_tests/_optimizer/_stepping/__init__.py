@@ -12,5 +12,4 @@ from ._runner import GradientAt, OptimizerError, Runner, Sides, gradient_at
 from ._runners import SIDES, Runners, quantizes
 from ._skipping import FIRST_STEPS, Skipper, growing_scale
 from ._step_check import GRADIENT_NORM, StepCheck, StepResult
-from ._torch_objects import metric_of, optimizers_and_schedulers, step_scheduler, watches_a_metric
 from ._torch_runner import TorchRunner

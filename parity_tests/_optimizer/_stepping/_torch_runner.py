@@ -9,10 +9,11 @@ import jax
 import numpy as np
 import torch
 
+from parity_tests._torch_objects import optimizers_and_schedulers, step_scheduler
+
 from ._eight_bit import is_torchao
 from ._precision import EPS, TorchDtypes, coarsest, rounded
 from ._runner import GradientAt, Runner
-from ._torch_objects import optimizers_and_schedulers, step_scheduler
 
 
 def _grouped(params: dict[str, Any], groups: Mapping[str, Mapping[str, Any]]) -> list[Any]:

@@ -8,8 +8,8 @@ import pytest
 
 from _optax_ext_common.config import DEFAULTS
 from parity_tests.__main__ import main
+from parity_tests._cli import find_targets
 from parity_tests._cli._config_target import config_target
-from parity_tests._cli._targets import find_pairs
 from parity_tests.pairs import _trainer, huggingface
 
 FOLDER = Path(__file__).with_name("trainer_configs")
@@ -145,7 +145,7 @@ def test_the_flag_gives_our_own_configs_their_length(file):
 
 
 def test_without_transformers_its_pairs_are_left_out_and_that_is_said(no_transformers, capsys):
-    names = find_pairs([], [])
+    names = find_targets()
     assert "lion" in names
     assert not any("huggingface" in name for name in names)
     line = "the huggingface pairs need transformers: pip install 'optax-ext[hub]'\n"

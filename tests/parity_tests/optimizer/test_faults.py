@@ -16,9 +16,8 @@ import optax_ext
 from benchmarks.timm_files import from_timm
 from optax_ext import torch_optim
 from parity_tests import compare
-from parity_tests._optimizer import Sides
 from parity_tests._optimizer._diagnose._probes import Probes
-from parity_tests._optimizer._stepping import Runners
+from parity_tests._optimizer._stepping import Runners, Sides
 from parity_tests._report import Kind
 from parity_tests.suite.older_versions import MULTI_STEPS_TAKES_A_DTYPE
 from tests.parity_tests.faults import ADAM, CORRECT, FAULTS, Row, clip, labels, scheduled

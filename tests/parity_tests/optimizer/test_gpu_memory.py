@@ -6,7 +6,7 @@ import jax
 import pytest
 import torch
 
-from parity_tests._optimizer import jax_device
+from parity_tests._optimizer._stepping import jax_device
 
 VARIABLE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 

@@ -8,13 +8,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from _optax_ext_common.config import Arguments, options_of, read_arguments, read_recipe, setting_of
+from _optax_ext_common.config import (
+    Arguments,
+    is_for_trainer,
+    options_of,
+    read_arguments,
+    read_recipe,
+    setting_of,
+)
 from optax_ext import _config
 from optax_ext.huggingface import build_optimizer, lengths, optimizer_options
 from parity_tests._optimizer import LARGE_LEAVES, LEAVES, Arrays, Case, Pair, bowl, starting_point
-from parity_tests.pairs import _trainer, torchao
-from parity_tests.pairs._common import hessian_every, optimizer_and_scheduler
-from parity_tests.pairs.torch_optim import MUON_BOUND
+from parity_tests._report import counted
+
+from . import _trainer, torchao
+from ._common import hessian_every
+from .config import optimizer_and_scheduler
+from .torch_optim import MUON_BOUND
 
 # With matrices that only their names exempt from decay.
 _LEAVES = {**LEAVES, "LayerNorm_scale": (2, 3), "position_bias": (3, 2)}
@@ -22,7 +32,12 @@ _FLOATS = ("learning_rate", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_
 _EIGHT_BIT = "checked with torchao's rounding of the state"
 
 
-def our_pair(config: Mapping[Any, Any], total_steps: int | None) -> tuple[Pair, str]:
+def pair_from_config(config: Mapping[Any, Any], total_steps: int | None) -> tuple[Pair, str]:
+    """Return the pair, and the recipe in words."""
+    return (_trainer_pair if is_for_trainer(config) else _our_pair)(config, total_steps)
+
+
+def _our_pair(config: Mapping[Any, Any], total_steps: int | None) -> tuple[Pair, str]:
     """What the two `get_optimizer`s build, with Hessian updates or a closure if it needs them."""
     config = {**config, "--total-steps": total_steps}  # It is read as one more spelling.
     recipe = read_recipe(config)
@@ -54,7 +69,7 @@ def our_pair(config: Mapping[Any, Any], total_steps: int | None) -> tuple[Pair, 
     return Pair(make_torch, tx, cases=[Case(type(optimizer).__name__)], settings=settings), summary
 
 
-def trainer_pair(config: Mapping[Any, Any], total_steps: int | None) -> tuple[Pair, str]:
+def _trainer_pair(config: Mapping[Any, Any], total_steps: int | None) -> tuple[Pair, str]:
     """What Hugging Face's Trainer builds, and its twin."""
     arguments = read_arguments(config, is_file=True)
     options = optimizer_options(arguments)
@@ -79,7 +94,7 @@ def _require_torchao() -> None:
 
 
 def _ignored(count: int) -> str:
-    return f"; {count} unrelated {'key' if count == 1 else 'keys'} ignored" if count else ""
+    return f"; {counted(count, 'unrelated key')} ignored" if count else ""
 
 
 def _settings(leaves: Mapping[str, Any], total: int | None, limit: float) -> dict[str, Any]:

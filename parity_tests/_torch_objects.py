@@ -1,4 +1,4 @@
-"""The optimizers and schedulers that `make_torch` returns, and how each kind is stepped."""
+"""How both checkers handle PyTorch's optimizers, schedulers and random generators."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -51,3 +51,18 @@ def step_scheduler(scheduler: Any, done: int, update_args: Mapping[str, Any]) ->
         scheduler.step()
     elif (metric := metric_of(update_args)) is not None:
         scheduler.step(metric)
+
+
+def seed_torch(seed: int, device: torch.device) -> None:
+    """Seed the generators of the CPU and of `device`, and no others."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        state = torch.Generator(device).manual_seed(seed).get_state()
+        torch.get_device_module(device).set_rng_state(state, device)
+
+
+def forked_rng(device: torch.device) -> Any:
+    """Return a context that restores the generators of the CPU and of `device`."""
+    if device.type == "cpu":
+        return torch.random.fork_rng([])
+    return torch.random.fork_rng([device], device_type=device.type)
