@@ -2,22 +2,17 @@
 
 import itertools
 import math
-import numbers
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from _optax_ext_common import require
+from parity_tests._optimizer import check_number
 from parity_tests._report import ModelReport
 
 if TYPE_CHECKING:  # JAX loads late, so that the command can catch an interrupt meanwhile.
     import optax
 
 DEFAULT_STEPS = 5
-
-
-def _check_count(name: str, value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < 1:
-        raise ValueError(f"{name} must be an integer of at least 1, got {value!r}")
 
 
 def compare_models(
@@ -97,13 +92,14 @@ def compare_models(
         if not callable(loss):
             raise TypeError(f"{name} must be a function of (model, batch), got {loss!r}")
     if horizon is not None:
-        _check_count("horizon", horizon)
+        check_number("horizon", horizon, 1)
         if accumulate > 1:
             raise ValueError(
                 "steps cannot be skipped under accumulate; in place of horizon, give steps"
             )
-    _check_count("accumulate", accumulate)
-    _check_count("steps", steps := DEFAULT_STEPS * accumulate if steps is None else steps)
+    check_number("accumulate", accumulate, 1)
+    steps = DEFAULT_STEPS * accumulate if steps is None else steps
+    check_number("steps", steps, accumulate)
     if (make_torch is None) != (tx is None):
         raise ValueError("make_torch and tx go together: give both or neither")
     if make_torch is None and (named or accumulate > 1 or horizon or max_grad_norm is not None):
@@ -114,8 +110,6 @@ def compare_models(
         )
     if max_grad_norm is not None and not 0 < max_grad_norm < math.inf:
         raise ValueError(f"max_grad_norm must be a positive number, got {max_grad_norm!r}")
-    if steps < accumulate:
-        raise ValueError(f"with accumulate={accumulate}, steps must be at least that, got {steps}")
 
     with torch.inference_mode(False), torch.random.fork_rng([]):  # A DataLoader draws a seed.
         chosen, update = first_batches(batches, steps), None

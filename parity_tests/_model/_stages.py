@@ -1,16 +1,10 @@
 """Running the stages in order, and gathering their results into a report."""
 
-import platform
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import jax
-import numpy as np
-import optax
-import torch
-
-from parity_tests._report import ModelReport, Point
+from parity_tests._report import ModelReport, Point, versions
 
 from ._buffers import check_buffers
 from ._locate import Matching, Search, merged_findings
@@ -126,8 +120,5 @@ def run_stages(
         trial=shown[0].trial.name,
         batches=len(batches),
         device={"torch": str(models.torch.device), "jax": host_platform()},
-        versions={
-            "python": platform.python_version(),
-            **{module.__name__: str(module.__version__) for module in (torch, jax, optax, np)},
-        },
+        versions=versions(),
     )

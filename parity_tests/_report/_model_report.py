@@ -1,9 +1,8 @@
 """The result of comparing two models, as text and HTML."""
 
 import dataclasses
-import os
 
-from _optax_ext_common import require, some
+from _optax_ext_common import some
 
 from ._model_results import ModelResults
 from ._results import Finding, printable
@@ -51,13 +50,6 @@ class ModelReport(ModelResults, Shown):
         device: Where each side ran.
         versions: The versions of Python and the libraries.
     """
-
-    def save_plot(self, path: str | os.PathLike[str]) -> None:
-        """Draw the error along the depth of the model. The suffix is the format."""
-        require("parity_tests", "matplotlib")
-        from ._plot import save_plot
-
-        save_plot({"": self}, path)
 
     def _summary(self) -> str:
         worst = max(self.gradient_errors.values())

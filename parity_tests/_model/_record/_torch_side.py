@@ -1,14 +1,17 @@
 """A private copy of the PyTorch model in float64, and its loss."""
 
-import contextlib
 import copy
 import math
 import typing
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.backends import cudnn
+
+from parity_tests._torch_objects import forked_rng, seed_torch
 
 from ._batches import is_numeric, map_batch
 from ._operations import Value
@@ -68,22 +71,17 @@ class TorchSide:
         for module in self.drop_path:
             module.eval()
 
-    @contextlib.contextmanager
+    @contextmanager
     def settings(self) -> Iterator[None]:
         """Work in float64 with gradients on, and then put back what the user had."""
-        before = torch.get_default_dtype(), torch.backends.cudnn.enabled
-        gpus = {p.device.index for p in self.model.parameters() if p.is_cuda}
-        with torch.random.fork_rng(list(gpus), device_type="cuda"), torch.enable_grad():
+        no_autocast = torch.autocast(self.device.type, enabled=False)
+        with forked_rng(self.device), torch.enable_grad(), no_autocast, ExitStack() as undo:
+            undo.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(torch.float64)
-            if gpus:  # Its recurrent layers give no gradient in evaluation mode.
-                torch.backends.cudnn.enabled = False
-            try:
-                with torch.autocast(self.device.type, enabled=False):
-                    yield
-            finally:
-                torch.set_default_dtype(before[0])
-                if gpus:
-                    torch.backends.cudnn.enabled = before[1]
+            if self.device.type == "cuda":  # cuDNN's recurrent layers give no gradient in eval().
+                undo.callback(setattr, cudnn, "enabled", cudnn.enabled)
+                cudnn.enabled = False
+            yield
 
     @torch.no_grad()
     def load(self, weights: WeightSet, shared: set[Tensor | None]) -> None:
@@ -133,10 +131,7 @@ class TorchSide:
             return x
 
         batch = map_batch(tensor, batch)
-        torch.default_generator.manual_seed(seed)
-        if self.device.type == "cuda":
-            with torch.cuda.device(self.device):
-                torch.cuda.manual_seed(seed)
+        seed_torch(seed, self.device)
         with recorder.recording():
             loss = self._loss(recorder.model, batch)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
