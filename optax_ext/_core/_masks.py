@@ -57,7 +57,7 @@ def decay_mask(params: PyTree, *, stack: Stack | None = None) -> PyTree:
         holds "bias", or if its lower-cased path holds "norm".
 
     >>> import jax.numpy as jnp
-    >>> decay_mask({"kernel": jnp.ones((2, 2)), "LayerNorm": {"scale": jnp.ones((2, 2))}})
+    >>> decay_mask({"kernel": jnp.ones((2, 2)), "LayerNorm": {"scale": jnp.ones(2)}})
     {'LayerNorm': {'scale': False}, 'kernel': True}
     """
 

@@ -47,7 +47,7 @@ def test_the_tpu_compiler_is_found_but_never_installed(tmp_path, monkeypatch):
         _compilers.locate("tpu")
     (tmp_path / "libtpu").mkdir()
     (tmp_path / "libtpu" / "__init__.py").touch()
-    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
     assert _compilers.locate("tpu") == tmp_path
 
 

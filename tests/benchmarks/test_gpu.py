@@ -30,6 +30,7 @@ def test_every_case_and_every_optimizer_has_a_job():
     assert {job.arguments["name"] for job in _moves.jobs(None, "cuda")} == set(TABLE)
 
 
+@pytest.mark.slow
 def test_steps_are_timed_beside_stock_optax_and_both_kernels(tmp_path, capsys):
     code, data = run(tmp_path / "gpu.json", "torch_optim.adamw --stages steps --models base")
     (record,) = data["records"]

@@ -25,6 +25,7 @@ def test_a_sweep_grows_until_its_best_rate_is_inside(best):
     assert {best / 2, best * 2} <= set(result.trials)
 
 
+@pytest.mark.slow
 def test_the_table_says_where_a_run_loses_or_its_sweep_ends(monkeypatch, tmp_path):
     near, far = (sweep(n, bowl(b), 1.0, seeds=3) for n, b in [("near", 1), ("far", 512)])
     monkeypatch.setattr(_experiments, "papers", lambda *_: {"a": [near, far], "b": [near]})

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.sharding import AxisType
 
 import optax_ext
 from benchmarks.optimizer_table import TABLE
@@ -62,12 +63,28 @@ TRANSFORMS = {
 }
 
 
-every_optimizer = pytest.mark.parametrize("name", OPTIMIZERS)
-every_transform = pytest.mark.parametrize("name", TRANSFORMS)
+# Each is built like an optimizer that the quick tests cover, so the slow tests take them.
+_ALIKE = {"sophia", "huggingface.adafactor"} | {
+    f"torch_optim.{name}"
+    for name in ("adam", "adamax", "nadam", "radam", "rmsprop", "adagrad", "adadelta")
+}
+
+
+def each_of(names):
+    cases = [pytest.param(x, marks=pytest.mark.slow if x in _ALIKE else ()) for x in names]
+    return pytest.mark.parametrize("name", cases)
+
+
+every_optimizer = each_of(OPTIMIZERS)
+every_transform = each_of(TRANSFORMS)
 # A `scale_by_` form is its optimizer's own rule, so one of them stands for all.
-every_rule = pytest.mark.parametrize(
-    "name", [name for name in TRANSFORMS if "scale_by_" not in name or name == "scale_by_lion"]
-)
+every_rule = each_of(x for x in TRANSFORMS if "scale_by_" not in x or x == "scale_by_lion")
+both_axis_types = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+SPECS = {"thin": jax.P(None, "x"), "wide": jax.P("x", None)}  # For `make_params`.
+
+
+def make_mesh(kind=AxisType.Auto, size=4):
+    return jax.make_mesh((size,), ("x",), (kind,), devices=jax.devices()[:size])
 
 
 def make_params(dtype=None):
@@ -109,6 +126,15 @@ def run(tx, params, steps=3, state=None):
     for _ in range(steps):
         params, state = advance(params, state)
     return params, state
+
+
+def descend(tx, params, steps, gradient):
+    """`run` for many steps, in one program."""
+
+    def advance(carry, _):
+        return step(tx, *carry, gradient(carry[0])), None
+
+    return jax.jit(lambda p: jax.lax.scan(advance, (p, tx.init(p)), length=steps)[0])(params)
 
 
 @functools.cache

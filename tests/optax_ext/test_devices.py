@@ -13,18 +13,21 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optax_ext
 from benchmarks.optimizer_table import TABLE
 from tests.optax_ext.problem import (
     OPTIMIZERS,
+    SPECS,
     TRANSFORMS,
     assert_same_path,
     assert_sharded_like,
+    both_axis_types,
     every_optimizer,
     every_rule,
+    make_mesh,
     make_params,
     plain_run,
     run,
@@ -32,12 +35,6 @@ from tests.optax_ext.problem import (
 )
 
 pytestmark = pytest.mark.usefixtures("x64")
-SPECS = {"thin": P(None, "x"), "wide": P("x", None)}
-both_axis_types = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-
-
-def make_mesh(kind=AxisType.Auto, size=4):
-    return jax.make_mesh((size,), ("x",), (kind,), devices=jax.devices()[:size])
 
 
 def sharded_params(mesh, specs=SPECS):

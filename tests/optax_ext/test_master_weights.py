@@ -10,19 +10,13 @@ import optax_ext
 from tests.optax_ext.problem import (
     OPTIMIZERS,
     assert_identical,
+    descend,
     make_params,
     run,
     step,
 )
 
 pytestmark = pytest.mark.real_compiler
-
-
-def descend(tx, params, steps, gradient):
-    def advance(carry, _):
-        return step(tx, *carry, gradient(carry[0])), None
-
-    return jax.jit(lambda p: jax.lax.scan(advance, (p, tx.init(p)), length=steps)[0])(params)
 
 
 def test_prodigys_d_grows_in_bfloat16():

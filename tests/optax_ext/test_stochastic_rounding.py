@@ -12,15 +12,17 @@ from jax.sharding import PartitionSpec as P
 import optax_ext
 from tests.optax_ext.problem import (
     OPTIMIZERS,
+    SPECS,
     alike_params,
     assert_identical,
+    both_axis_types,
+    descend,
+    make_mesh,
     make_params,
     run,
     step,
     types,
 )
-from tests.optax_ext.test_devices import SPECS, both_axis_types, make_mesh
-from tests.optax_ext.test_master_weights import descend
 
 
 def rounding(tx, seed=0):

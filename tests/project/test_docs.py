@@ -14,10 +14,15 @@ PAGES = {
 SLOW = {
     "docs/check/debugging-a-port.md",
     "docs/check/kinds.md",
+    "docs/check/mismatch.md",
+    "docs/check/optimizer.md",
     "docs/move/eight-bit.md",
     "docs/move/lightning.md",
     "docs/move/mapping.md",
+    "docs/move/run.md",
     "docs/move/trainer.md",
+    "docs/train/jax.md",
+    "docs/train/memory.md",
     "docs/train/trainers.md",
 }
 
@@ -31,7 +36,7 @@ def code_blocks(page):
 
 @pytest.mark.parametrize(
     "page",
-    [pytest.param(x, marks=[pytest.mark.slow] * (x in SLOW)) for x in PAGES if code_blocks(x)],
+    [pytest.param(x, marks=pytest.mark.slow if x in SLOW else ()) for x in PAGES if code_blocks(x)],
 )
 # The warnings are Lightning's.
 @pytest.mark.filterwarnings("ignore:(GPU available|.*does not have many workers|.*LeafSpec)")

@@ -18,6 +18,7 @@ from tests.optax_ext.problem import (
     every_transform,
     gradient,
     make_params,
+    plain_run,
     run,
     step,
     types,
@@ -79,10 +80,8 @@ def test_state_is_float32_unless_less_is_asked_for(name):
 @every_optimizer
 def test_bfloat16_state_stays_near_the_float32_run(name):
     params = make_params()
-    found, wanted = (
-        run(OPTIMIZERS[name](RATE, state_dtype=d), params)[0] for d in ("bfloat16", None)
-    )
-    assert_same_path(found, wanted, params, 0.05)
+    found, _ = run(OPTIMIZERS[name](RATE, state_dtype="bfloat16"), params)
+    assert_same_path(found, plain_run(name), params, 0.05)
 
 
 @every_optimizer
@@ -116,13 +115,11 @@ def test_the_mask_chooses_the_leaves_that_decay(name):
     np.testing.assert_array_equal(end["wide"], params["wide"])
 
 
-def test_a_transformation_built_before_x64_is_switched_on_is_exact_after():
-    early = [TRANSFORMS[name]() for name in TRANSFORMS]
+@every_transform
+def test_a_transformation_built_before_x64_is_switched_on_is_exact_after(name):
+    def program(tx):
+        return jax.jit(lambda p: step(tx, p, tx.init(p))).lower(make_params()).as_text()
+
+    early = TRANSFORMS[name]()
     with jax.enable_x64(True):
-        params = make_params()
-        for tx, name in zip(early, TRANSFORMS, strict=True):
-            programs = [
-                jax.jit(lambda p, tx=t: step(tx, p, tx.init(p))).lower(params).as_text()
-                for t in (tx, TRANSFORMS[name]())
-            ]
-            assert programs[0] == programs[1], name
+        assert program(early) == program(TRANSFORMS[name]())

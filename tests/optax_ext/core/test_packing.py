@@ -28,6 +28,7 @@ from tests.optax_ext.problem import (
     assert_identical,
     assert_same_path,
     gradient,
+    make_mesh,
     reordered_bound,
     run,
     step,
@@ -270,17 +271,13 @@ class Weights(nnx.Module):
             setattr(self, name, nnx.Param(jnp.copy(value), **sharding))
 
 
-def mesh_of(kind):
-    return jax.make_mesh((4,), ("x",), (kind,))
-
-
 @each_form
 def test_nnx_optimizer_leaves_a_sharded_variable_alone(name):
     @nnx.jit
     def advance(model, optimizer):
         optimizer.update(model, gradient(nnx.state(model)))
 
-    with jax.set_mesh(mesh_of(AxisType.Auto)):
+    with jax.set_mesh(make_mesh(AxisType.Auto)):
         optimizer = nnx.Optimizer(model := Weights(), TRANSFORMS[name](pack=True), wrt=nnx.Param)
         for _ in range(3):
             advance(model, optimizer)
@@ -316,7 +313,7 @@ SPECS = {key: P("x") if key in "bce" else P() for key in MASK}
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @each_form
 def test_on_a_mesh_the_packing_is_the_same_under_jit_and_outside_it(name, kind):
-    tx, mesh = TRANSFORMS[name](pack=True), mesh_of(kind)
+    tx, mesh = TRANSFORMS[name](pack=True), make_mesh(kind)
     params = jax.device_put(alike_params(), {k: NamedSharding(mesh, x) for k, x in SPECS.items()})
     with jax.set_mesh(mesh):
         end, state = run(tx, params)
@@ -330,7 +327,7 @@ def test_on_a_mesh_the_packing_is_the_same_under_jit_and_outside_it(name, kind):
 
 
 def test_repack_keeps_the_sharding_of_a_packed_leaf():
-    sharding = NamedSharding(mesh_of(AxisType.Auto), P("x"))
+    sharding = NamedSharding(make_mesh(AxisType.Auto), P("x"))
     params = jax.device_put([jnp.ones((4, 2)), jnp.ones((4, 2))], sharding)
     plain = repack(packed := lion().init(params), lion(pack=False).init(params))
     assert [x.sharding for x in plain.mu] == [sharding, sharding]
@@ -339,7 +336,9 @@ def test_repack_keeps_the_sharding_of_a_packed_leaf():
 
 def test_shard_map_packs_the_replicated_leaves_and_refuses_a_pack_of_both_kinds():
     tx = optax_ext.xadam(RATE, axis_name="x", pack=True)
-    mapped = partial(jax.shard_map, mesh=mesh_of(AxisType.Auto), in_specs=(SPECS,), out_specs=SPECS)
+    mapped = partial(
+        jax.shard_map, mesh=make_mesh(AxisType.Auto), in_specs=(SPECS,), out_specs=SPECS
+    )
     end = jax.jit(mapped(lambda p: step(tx, p, tx.init(p))[0]))(params := alike_params())
     assert_same_path(end, run(optax_ext.xadam(RATE), params, 1)[0], params)
 
@@ -356,7 +355,7 @@ def test_shard_map_follows_a_state_that_was_packed_outside_it():
     state_specs = jax.tree.map(lambda x: P(None, "x") if x.shape == (2, 16, 17) else P(), state)
     both = specs, state_specs
     mapped = jax.shard_map(
-        partial(step, tx), mesh=mesh_of(AxisType.Auto), in_specs=both, out_specs=both
+        partial(step, tx), mesh=make_mesh(AxisType.Auto), in_specs=both, out_specs=both
     )
     end, _ = jax.jit(mapped)(params, state)
     assert_same_path(end, run(optax_ext.xadam(RATE), params, 1)[0], params)

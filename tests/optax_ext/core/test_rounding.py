@@ -11,9 +11,15 @@ import pytest
 import optax_ext
 from optax_ext._core._noise import Stream, first_key, next_key, noise_from_values, step_coefficients
 from optax_ext._core._rounding import random_update, randomly_rounded
-from tests.optax_ext.problem import alike_params, assert_identical, make_params
-from tests.optax_ext.test_devices import SPECS, both_axis_types, make_mesh
-from tests.optax_ext.test_master_weights import descend
+from tests.optax_ext.problem import (
+    SPECS,
+    alike_params,
+    assert_identical,
+    both_axis_types,
+    descend,
+    make_mesh,
+    make_params,
+)
 
 pytestmark = pytest.mark.real_compiler
 LARGEST = float(jnp.finfo(jnp.bfloat16).max)
