@@ -277,7 +277,7 @@ def test_nnx_optimizer_leaves_a_sharded_variable_alone(name):
     def advance(model, optimizer):
         optimizer.update(model, gradient(nnx.state(model)))
 
-    with jax.set_mesh(make_mesh(AxisType.Auto)):
+    with jax.set_mesh(make_mesh()):
         optimizer = nnx.Optimizer(model := Weights(), TRANSFORMS[name](pack=True), wrt=nnx.Param)
         for _ in range(3):
             advance(model, optimizer)
@@ -327,7 +327,7 @@ def test_on_a_mesh_the_packing_is_the_same_under_jit_and_outside_it(name, kind):
 
 
 def test_repack_keeps_the_sharding_of_a_packed_leaf():
-    sharding = NamedSharding(make_mesh(AxisType.Auto), P("x"))
+    sharding = NamedSharding(make_mesh(), P("x"))
     params = jax.device_put([jnp.ones((4, 2)), jnp.ones((4, 2))], sharding)
     plain = repack(packed := lion().init(params), lion(pack=False).init(params))
     assert [x.sharding for x in plain.mu] == [sharding, sharding]
@@ -336,9 +336,7 @@ def test_repack_keeps_the_sharding_of_a_packed_leaf():
 
 def test_shard_map_packs_the_replicated_leaves_and_refuses_a_pack_of_both_kinds():
     tx = optax_ext.xadam(RATE, axis_name="x", pack=True)
-    mapped = partial(
-        jax.shard_map, mesh=make_mesh(AxisType.Auto), in_specs=(SPECS,), out_specs=SPECS
-    )
+    mapped = partial(jax.shard_map, mesh=make_mesh(), in_specs=(SPECS,), out_specs=SPECS)
     end = jax.jit(mapped(lambda p: step(tx, p, tx.init(p))[0]))(params := alike_params())
     assert_same_path(end, run(optax_ext.xadam(RATE), params, 1)[0], params)
 
@@ -354,9 +352,7 @@ def test_shard_map_follows_a_state_that_was_packed_outside_it():
     state, specs = tx.init(params), SPECS | {"c": P()}
     state_specs = jax.tree.map(lambda x: P(None, "x") if x.shape == (2, 16, 17) else P(), state)
     both = specs, state_specs
-    mapped = jax.shard_map(
-        partial(step, tx), mesh=make_mesh(AxisType.Auto), in_specs=both, out_specs=both
-    )
+    mapped = jax.shard_map(partial(step, tx), mesh=make_mesh(), in_specs=both, out_specs=both)
     end, _ = jax.jit(mapped)(params, state)
     assert_same_path(end, run(optax_ext.xadam(RATE), params, 1)[0], params)
 
