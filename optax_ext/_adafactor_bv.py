@@ -200,8 +200,6 @@ def adafactor_bv(
         momentum_dtype: The dtype of m, its name, or "8bit".
         eps: By default 1e-30, or 1e-7 for a float16 gradient.
         weight_decay: λ, a number or a schedule.
-        weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
-        mask: Optax's name for `weight_decay_mask`.
         clipping_threshold: The largest root mean square of a leaf's direction.
         unscaled_wd: Decay by λθ, not by γλθ.
         caution: Drop the coordinates where m and g disagree in sign, and rescale the rest.
@@ -211,9 +209,7 @@ def adafactor_bv(
             default float32, or float64 for float64 parameters.
         axis_name: Under `shard_map`, pass () if each device has a model of its own. A shard of a
             leaf is refused, since the step needs all of it.
-        pack: Stack small leaves of one shape, in the state too, for a model that has many.
-        rounding: "stochastic" rounds a new bfloat16 or float16 weight up or down at random, so
-            that small steps add up. "nearest" rounds it as the source does.
+        weight_decay_mask, mask, pack, rounding: As for `lion`.
 
     >>> state = adafactor_bv(1e-3).init(jnp.ones((32, 64)))
     >>> state.v_row.shape, state.v_col.shape, state.mu.dtype.name

@@ -73,19 +73,14 @@ def adamw_scale(
         b2: The decay of the second moment.
         eps: Added to the root.
         weight_decay: A number or a schedule. It is decoupled, and scaled like the step.
-        weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
-        mask: Optax's name for `weight_decay_mask`.
         amsgrad: Divide by the largest second moment so far.
-        maximize: Climb the gradient.
         scale_lr: If False, this is plain AdamW.
         compound: Multiply by the product of all factors so far, as the source does. That soon
             stops training; it is here so that an old run can be repeated.
         state_dtype: The dtype of the moments, or "8bit". By default float32, or float64 for float64
             parameters.
         axis_name: Under `shard_map`, the axes over which the parameters are sharded.
-        pack: Stack small leaves of one shape, in the state too, for a model that has many.
-        rounding: "stochastic" rounds a new bfloat16 or float16 weight up or down at random, so
-            that small steps add up. "nearest" rounds it as the source does.
+        weight_decay_mask, mask, maximize, pack, rounding: As for `lion`.
 
     >>> tx, params = adamw_scale(), jnp.full(4, 2.0)
     >>> float(tx.update(params, tx.init(params), params)[1].factor)

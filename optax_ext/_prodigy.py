@@ -125,8 +125,6 @@ def prodigy(
         b3: β₃; by default √β₂.
         eps: Added to the root, times d.
         weight_decay: λ, a number or a schedule.
-        weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
-        mask: Optax's name for `weight_decay_mask`.
         decouple: If False, λθ is added to the gradient instead.
         use_bias_correction: Multiply a by Adam's bias correction.
         safeguard_warmup: Use d in place of a in s, so that a warm-up does not inflate d.
@@ -138,9 +136,7 @@ def prodigy(
         state_dtype: The dtype of m, v and s; θ₀ is never rounded. By default float32, or float64
             for float64 parameters. "8bit" quantises m and v.
         axis_name: Under `shard_map`, the axes over which the parameters are sharded.
-        pack: Stack small leaves of one shape, in the state too, for a model that has many.
-        rounding: "stochastic" rounds a new bfloat16 or float16 weight up or down at random, so
-            that small steps add up. "nearest" rounds it as the source does.
+        weight_decay_mask, mask, pack, rounding: As for `lion`.
 
     >>> tx, params = prodigy(), jnp.array([1.0, -2.0])
     >>> state = tx.init(params)

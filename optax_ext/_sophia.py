@@ -149,14 +149,9 @@ def sophia_g(
         batch_size: The number of examples or tokens behind a `gauss_newton_bartlett` estimate;
             1 for `hutchinson`.
         weight_decay: λ, a number or a schedule.
-        weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
-        mask: Optax's name for `weight_decay_mask`.
-        maximize: Climb the gradient.
         state_dtype: The dtype of m and h, or "8bit". By default float32, or float64 for float64
             parameters.
-        pack: Stack small leaves of one shape, in the state too, for a model that has many.
-        rounding: "stochastic" rounds a new bfloat16 or float16 weight up or down at random, so
-            that small steps add up. "nearest" rounds it as the source does.
+        weight_decay_mask, mask, maximize, pack, rounding: As for `lion`.
 
     >>> tx, params = sophia_g(0.5, weight_decay=0.0), jnp.ones(2)
     >>> tx.update(jnp.array([3.0, -0.1]), tx.init(params), params)[0].tolist()

@@ -133,8 +133,6 @@ def xadam(
         b2: β₂.
         eps: Added to the root.
         weight_decay: λ, a number or a schedule.
-        weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
-        mask: Optax's name for `weight_decay_mask`.
         max_grad_norm: The largest norm of the whole gradient; 0 or less turns clipping off.
         with_radam: Multiply γ by RAdam's factor. The first few steps then only fill the moments.
         radam_th: The length ρ of the variance's average at which RAdam starts to step.
@@ -142,9 +140,7 @@ def xadam(
         state_dtype: The dtype of m and v, or "8bit". By default float32, or float64 for float64
             parameters.
         axis_name: Under `shard_map`, the axes over which the parameters are sharded.
-        pack: Stack small leaves of one shape, in the state too, for a model that has many.
-        rounding: "stochastic" rounds a new bfloat16 or float16 weight up or down at random, so
-            that small steps add up. "nearest" rounds it as the source does.
+        weight_decay_mask, mask, pack, rounding: As for `lion`.
 
     >>> tx, params = xadam(1e-3, b1=0.0), jnp.ones(1)
     >>> tx.update(jnp.array([8.0]), tx.init(params), params, grad_scale=16.0)[1].mu.tolist()

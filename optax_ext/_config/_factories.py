@@ -11,7 +11,7 @@ from _optax_ext_common.config import IMPLEMENTATION, OPTIONS, Recipe, options_of
 from optax_ext import torch_optim
 from optax_ext._adafactor_bv import adafactor_bv
 from optax_ext._adamw_scale import adamw_scale
-from optax_ext._core import PyTree, apparent_stacks, by_path, decay_mask
+from optax_ext._core import PyTree, decay_mask, refusing_stacks
 from optax_ext._lion import lion
 from optax_ext._prodigy import prodigy
 from optax_ext._sam import sam
@@ -85,7 +85,7 @@ def build_optimizer(recipe: Recipe, *, like_torchao: bool = False) -> Transforma
     else:
         tx = factory(schedule, **options)
     if name in ("muon", "adafactor", "adafactor_bv"):
-        tx = _refusing_stacks(name, tx)
+        tx = refusing_stacks(name, tx)
     if "max_grad_norm" in recipe:
         tx = _after(torch_optim.clip_grad_norm(recipe["max_grad_norm"], axis_name=axis_name), tx)
     return sam(tx, **for_sam, axis_name=axis_name) if name == "sam_adamw" else tx
@@ -156,21 +156,6 @@ def _muon_with_adamw(
         "adamw": torch_optim.adamw(schedule, b1=b1, b2=b2, **for_adamw),
     }
     return optax.partition(groups, labels)
-
-
-def _refusing_stacks(name: str, tx: Transformation) -> Transformation:
-    """For an optimizer that would take a stack of layers for one of PyTorch's tensors."""
-
-    def init(params: PyTree) -> Any:
-        leaves = by_path(params)
-        if stacked := [path for path in apparent_stacks(params) if leaves[path].ndim > 2]:
-            raise ValueError(
-                f"{min(stacked)} holds stacked layers, but {name} must see each layer alone, as "
-                "in PyTorch. Name them, as in optax_ext.per_layer(tx, stack={'layers': 0})"
-            )
-        return tx.init(params)
-
-    return tx._replace(init=init)
 
 
 def _after(clip: Transformation, tx: Transformation) -> Transformation:

@@ -7,7 +7,7 @@ transformation of it, with masks, packing, 8-bit state and rounding. The other f
 from ._adam import adam_step, normalized, rectification, running_max, second_moment
 from ._blocks import BLOCK, scales_shape
 from ._codes import decode
-from ._curves import LAST_STEP, between, powers, real, steps
+from ._curves import LAST_STEP, between, powers, real, since, steps
 from ._derivatives import rsqrt, sqrt, times
 from ._factored import factored_zeros, mean_square_along, rms, statistic
 from ._fusion import in_one_kernel, stored
@@ -64,4 +64,4 @@ from ._scalars import (
     total,
     weak,
 )
-from ._stacks import Stack, apparent_stacks, checked_stack, layer_axes
+from ._stacks import Stack, apparent_stacks, checked_stack, layer_axes, refusing_stacks

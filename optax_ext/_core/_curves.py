@@ -28,6 +28,12 @@ def real(x: ArrayLike) -> jax.Array:
     return jnp.asarray(x).astype(float)
 
 
+def since(t: jax.Array, step: float) -> jax.Array:
+    """t − step, subtracted as integers so that float32 keeps a short distance from a late step."""
+    whole = min(max(math.floor(step), 0), LAST_STEP)
+    return real(t - whole) - (step - whole)
+
+
 def powers(base: Scalar, exponent: ArrayLike) -> jax.Array:
     """baseᵏ. Written plainly, float32's rounding of the base would be multiplied by k."""
     k = real(exponent)

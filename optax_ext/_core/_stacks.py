@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from ._leaves import PyTree, unbox
-from ._paths import dotted
+from ._paths import by_path, dotted
 
 Stack = Mapping[str, int]
 # The gain of a normalization layer, as Flax and Equinox name it.
@@ -75,3 +75,20 @@ def apparent_stacks(params: PyTree) -> set[str]:
                 found.update(subtree)
                 break
     return {dotted(path) for path in found}
+
+
+def refusing_stacks(
+    name: str, tx: optax.GradientTransformationExtraArgs
+) -> optax.GradientTransformationExtraArgs:
+    """For an optimizer that would take a stack of layers for one of PyTorch's tensors."""
+
+    def init(params: PyTree) -> Any:
+        leaves = by_path(params)
+        if stacked := [path for path in apparent_stacks(params) if leaves[path].ndim > 2]:
+            raise ValueError(
+                f"{min(stacked)} holds stacked layers, but {name} must see each layer alone, as "
+                "in PyTorch. Name them, as in optax_ext.per_layer(tx, stack={'layers': 0})"
+            )
+        return tx.init(params)
+
+    return tx._replace(init=init)

@@ -116,13 +116,11 @@ def adafactor(
         relative_step: Whether γ is the default one. The source must be told. Here it follows from
             `learning_rate`, and if it is given the two must agree.
         warmup_init: Make the default γ min(1e-6·n, 1/√n).
-        weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
-        mask: Optax's name for `weight_decay_mask`.
         state_dtype: The dtype of the state, or "8bit". By default float32, or float64 for float64
             parameters.
         axis_name: Under `shard_map`, pass () if each device has a model of its own. A shard of a
             leaf is refused, since the step needs all of it.
-        pack: Stack small leaves of one shape, in the state too, for a model that has many.
+        weight_decay_mask, mask, pack: As for `torch_optim.adam`.
 
     >>> tx, params = adafactor(), jnp.array([3.0, -3.0])
     >>> [round(float(x), 5) for x in tx.update(params, tx.init(params), params)[0]]

@@ -8,7 +8,7 @@ import optax
 
 from _optax_ext_common.config import Arguments, read_arguments
 from optax_ext import torch_optim
-from optax_ext._core import BLOCK, AxisName, Mask, PyTree, apparent_stacks, choice, integer, number
+from optax_ext._core import BLOCK, AxisName, Mask, choice, integer, number, refusing_stacks
 from optax_ext._torchao import rounding_weights_at_random, with_torchaos_state
 from optax_ext.huggingface._adafactor import adafactor
 from optax_ext.huggingface._decay import trainer_decay_mask
@@ -28,18 +28,8 @@ def _adamw_8bit(
 
 
 def _adafactor(*args: Any, **options: Any) -> optax.GradientTransformationExtraArgs:
-    """As the Trainer sets it. It would take a stack of layers for one of PyTorch's tensors."""
-    tx = adafactor(*args, scale_parameter=False, **options)
-
-    def init(params: PyTree) -> Any:
-        if stacked := apparent_stacks(params):
-            raise ValueError(
-                f"{min(stacked)} holds stacked layers, but adafactor must see each layer alone, as "
-                "in PyTorch. Name them, as in optax_ext.per_layer(tx, stack={'layers': 0})"
-            )
-        return tx.init(params)
-
-    return tx._replace(init=init)
+    """As the Trainer sets it."""
+    return refusing_stacks("adafactor", adafactor(*args, scale_parameter=False, **options))
 
 
 # Each optimizer's twin, and the keys of `optim_args` that reach it.

@@ -16,7 +16,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from optax_ext._core import LAST_STEP, Scalar, choice, number, real, static
+from optax_ext._core import LAST_STEP, Scalar, choice, number, real, since, static
 
 Curve = Callable[[jax.Array], Scalar]
 
@@ -32,14 +32,8 @@ def _length(name: str, value: Any) -> float:
     return _known(name, value, f"[0, {LAST_STEP}]")
 
 
-def _since(t: jax.Array, step: float) -> jax.Array:
-    """t − step, subtracted as integers so that float32 keeps a short distance from a late step."""
-    whole = min(max(math.floor(step), 0), LAST_STEP)
-    return real(t - whole) - (step - whole)
-
-
 def _switch(before: Curve, step: float, after: Curve) -> Curve:
-    return lambda t: jnp.where(_since(t, step) < 0, before(t), after(t))
+    return lambda t: jnp.where(since(t, step) < 0, before(t), after(t))
 
 
 def _warmed(warmup: float, after: Curve) -> Curve:
@@ -56,7 +50,7 @@ def _wave(start: float, length: float, num_cycles: float) -> Curve:
     if not cycles:
         return lambda t: 1.0
     period = max(1, length) / cycles
-    return lambda t: jnp.sin(math.pi / period * _since(t, start + period / 2)) ** 2
+    return lambda t: jnp.sin(math.pi / period * since(t, start + period / 2)) ** 2
 
 
 def _floor(rate: Scalar, min_lr: float | None, min_lr_rate: float | None) -> Scalar:
@@ -79,7 +73,7 @@ def _constant_with_warmup(warmup: float) -> Curve:
 
 
 def _linear(warmup: float, total: float) -> Curve:
-    return _warmed(warmup, lambda t: jnp.maximum(-_since(t, total), 0) / max(1, total - warmup))
+    return _warmed(warmup, lambda t: jnp.maximum(-since(t, total), 0) / max(1, total - warmup))
 
 
 def _cosine(warmup: float, total: float, *, num_cycles: float = 0.5) -> Curve:
@@ -119,7 +113,7 @@ def _polynomial(
         raise ValueError(f"lr_end must be below the learning rate of {rate}, got {lr_end}")
 
     def fall(t: jax.Array) -> jax.Array:
-        left = -_since(t, total)
+        left = -since(t, total)
         share = jnp.maximum(left, 0) / (abs(total - warmup) or 1)
         return jnp.where(left < 0, 0.0, share**power)
 
@@ -128,7 +122,7 @@ def _polynomial(
 
 def _inverse_sqrt(warmup: float, *, timescale: float | None = None) -> Curve:
     scale = (warmup or 10_000) if timescale is None else _known("timescale", timescale, "(0, inf)")
-    return _warmed(warmup, lambda t: (1 + jnp.maximum(_since(t, warmup), 0) / scale) ** -0.5)
+    return _warmed(warmup, lambda t: (1 + jnp.maximum(since(t, warmup), 0) / scale) ** -0.5)
 
 
 def _cosine_with_min_lr(
@@ -196,10 +190,10 @@ def _warmup_stable_decay(
     start, rising, falling = warmup + stable, max(1, warmup), max(1, decay)
 
     def rise(t: jax.Array) -> jax.Array:
-        return _ramp(up, real(t) / rising, -_since(t, rising) / rising)
+        return _ramp(up, real(t) / rising, -since(t, rising) / rising)
 
     def ramp_down(t: jax.Array) -> jax.Array:
-        return _ramp(down, -_since(t, start + falling) / falling, _since(t, start) / falling)
+        return _ramp(down, -since(t, start + falling) / falling, since(t, start) / falling)
 
     fall = _wave(start, decay, num_cycles) if down == "cosine" else ramp_down
     tail = _switch(_constant(), start, _switch(fall, start + decay, lambda t: 0.0))

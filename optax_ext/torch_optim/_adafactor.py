@@ -86,14 +86,11 @@ def adafactor(
         eps2: ε₂, the second.
         d: The largest root mean square of a leaf's direction.
         weight_decay: λ, a number or a schedule.
-        weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
-        mask: Optax's name for `weight_decay_mask`.
-        maximize: Climb the gradient.
         state_dtype: The dtype of the statistics, or "8bit" for those that are not factored. By
             default float32, or float64 for float64 parameters.
         axis_name: Under `shard_map`, pass () if each device has a model of its own. A shard of a
             leaf is refused, since the step needs all of it.
-        pack: Stack small leaves of one shape, in the state too, for a model that has many.
+        weight_decay_mask, mask, maximize, pack: As for `adam`.
 
     >>> state = adafactor().init(jnp.ones((5, 3, 2)))
     >>> state.v_row.shape, state.v_col.shape

@@ -197,15 +197,10 @@ def adamw(
         b2: β₂.
         eps: Added to the root.
         weight_decay: λ, a number or a schedule. The default is 100 times that of `optax.adamw`.
-        weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
-        mask: Optax's name for `weight_decay_mask`.
         amsgrad: Divide by the largest v so far.
-        maximize: Climb the gradient.
         state_dtype: The dtype of m and v, or "8bit". By default float32, or float64 for float64
             parameters.
-        like_torchao: Round 8-bit state exactly as torchao does, which can diverge where some
-            weights seldom get a gradient. By default a positive v never rounds to zero.
-        pack: Stack small leaves of one shape, in the state too, for a model that has many.
+        weight_decay_mask, mask, maximize, pack, like_torchao: As for `adam`.
 
     >>> tx, params = adamw(0.5, weight_decay=0.25), jnp.ones(1)
     >>> tx.update(jnp.zeros(1), tx.init(params), params)[0].tolist()
@@ -244,12 +239,9 @@ def adamax(
         b2: β₂.
         eps: Added to |g|.
         weight_decay: λ, a number or a schedule.
-        weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
-        mask: Optax's name for `weight_decay_mask`.
-        maximize: Climb the gradient.
         state_dtype: The dtype of m and v, or "8bit". By default float32, or float64 for float64
             parameters.
-        pack: Stack small leaves of one shape, in the state too, for a model that has many.
+        weight_decay_mask, mask, maximize, pack: As for `adam`.
 
     >>> tx, params = adamax(), jnp.ones(1)
     >>> tx.update(jnp.array([-3.0]), tx.init(params), params)[1].nu.tolist()
@@ -299,14 +291,11 @@ def nadam(
         b2: β₂.
         eps: Added to the root.
         weight_decay: λ, a number or a schedule.
-        weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
-        mask: Optax's name for `weight_decay_mask`.
         momentum_decay: ψ.
         decoupled_weight_decay: Add λθ to the direction, as AdamW does, and not to g.
-        maximize: Climb the gradient.
         state_dtype: The dtype of m and v, or "8bit". By default float32, or float64 for float64
             parameters.
-        pack: Stack small leaves of one shape, in the state too, for a model that has many.
+        weight_decay_mask, mask, maximize, pack: As for `adam`.
 
     >>> tx, params = nadam(b1=0.5, momentum_decay=0.0), jnp.ones(1)
     >>> float(tx.update(params, tx.init(params), params)[1].mu_product)
@@ -364,13 +353,10 @@ def radam(
         b2: β₂.
         eps: Added to the root, before its bias correction.
         weight_decay: λ, a number or a schedule.
-        weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
-        mask: Optax's name for `weight_decay_mask`.
         decoupled_weight_decay: Add λθ to the direction, as AdamW does, and not to g.
-        maximize: Climb the gradient.
         state_dtype: The dtype of m and v, or "8bit". By default float32, or float64 for float64
             parameters.
-        pack: Stack small leaves of one shape, in the state too, for a model that has many.
+        weight_decay_mask, mask, maximize, pack: As for `adam`.
 
     >>> tx, params = radam(0.5), jnp.ones(())
     >>> round(float(tx.update(3 * params, tx.init(params), params)[0]), 5)

@@ -98,14 +98,11 @@ def rmsprop(
         alpha: α.
         eps: Added to the root.
         weight_decay: λ, a number or a schedule.
-        weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
-        mask: Optax's name for `weight_decay_mask`.
         momentum: μ, a number or a schedule. None takes the same steps as 0, and stores no m.
         centered: Divide by the standard deviation of g.
-        maximize: Climb the gradient.
         state_dtype: The dtype of v, a and m, or "8bit", which if centered quantises only m. By
             default float32, or float64 for float64 parameters.
-        pack: Stack small leaves of one shape, in the state too, for a model that has many.
+        weight_decay_mask, mask, maximize, pack: As for `adam`.
 
     >>> tx, params = rmsprop(0.5, alpha=0.75), jnp.ones(1)
     >>> tx.update(jnp.array([4.0]), tx.init(params), params)[0].tolist()
@@ -166,14 +163,11 @@ def adagrad(
         learning_rate: γ, a number or a schedule.
         lr_decay: η.
         weight_decay: λ, a number or a schedule.
-        weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
-        mask: Optax's name for `weight_decay_mask`.
         initial_accumulator_value: Where v starts.
         eps: Added to the root.
-        maximize: Climb the gradient.
         state_dtype: The dtype of v, or "8bit". By default float32, or float64 for float64
             parameters.
-        pack: Stack small leaves of one shape, in the state too, for a model that has many.
+        weight_decay_mask, mask, maximize, pack: As for `adam`.
 
     >>> tx, params = adagrad(initial_accumulator_value=1.0), jnp.ones(1)
     >>> tx.update(jnp.array([3.0]), tx.init(params), params)[1].nu.tolist()
@@ -222,12 +216,9 @@ def adadelta(
         rho: ρ.
         eps: Added under both roots.
         weight_decay: λ, a number or a schedule.
-        weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
-        mask: Optax's name for `weight_decay_mask`.
-        maximize: Climb the gradient.
         state_dtype: The dtype of v and a, or "8bit". By default float32, or float64 for float64
             parameters.
-        pack: Stack small leaves of one shape, in the state too, for a model that has many.
+        weight_decay_mask, mask, maximize, pack: As for `adam`.
 
     >>> tx, params = adadelta(rho=0.75), jnp.ones(1)
     >>> tx.update(jnp.array([4.0]), tx.init(params), params)[1].nu.tolist()

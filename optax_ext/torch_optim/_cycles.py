@@ -1,6 +1,5 @@
 """The twins of CyclicLR and OneCycleLR. Each moves the momentum against the rate."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +17,7 @@ from optax_ext._core import (
     number,
     powers,
     real,
+    since,
     static,
     steps,
 )
@@ -144,10 +144,6 @@ def _one_cycle(
     corners = [(0.0, first), (share * total - 1, peak), (total - 1.0, last)]
     if flag("three_phase", three_phase):
         corners.insert(2, (2 * share * total - 2, first))
-
-    def since(t: jax.Array, step: float) -> jax.Array:
-        whole = min(math.floor(step), total)
-        return real(t - whole) - (step - whole)
 
     def phase(t: jax.Array, k: int) -> jax.Array:
         (begin, start), (finish, end) = corners[k : k + 2]

@@ -118,8 +118,6 @@ def muon(
     Args:
         learning_rate: γ, a number or a schedule.
         weight_decay: λ, a number or a schedule.
-        weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
-        mask: Optax's name for `weight_decay_mask`.
         momentum: μ, a number or a schedule.
         nesterov: Look ahead.
         ns_coefficients: a, b and c.
@@ -132,7 +130,7 @@ def muon(
             parameters.
         axis_name: Under `shard_map`, pass () if each device has a model of its own. A shard of a
             leaf is refused, since the step needs all of it.
-        pack: Stack small leaves of one shape, in the state too, for a model that has many.
+        weight_decay_mask, mask, pack: As for `adam`.
 
     >>> def labels(params):
     ...     return jax.tree.map(lambda p: "matrix" if p.ndim == 2 else "other", params)

@@ -64,13 +64,10 @@ def sgd(
         momentum: μ, a number or a schedule. None takes the same steps as 0, and stores no m.
         dampening: τ.
         weight_decay: λ, a number or a schedule.
-        weight_decay_mask: The leaves that decay: a tree of booleans, or a function of params.
-        mask: Optax's name for `weight_decay_mask`.
         nesterov: Look ahead. It needs momentum and no dampening.
-        maximize: Climb the gradient.
         state_dtype: The dtype of m, or "8bit". By default float32, or float64 for float64
             parameters.
-        pack: Stack small leaves of one shape, in the state too, for a model that has many.
+        weight_decay_mask, mask, maximize, pack: As for `adam`.
 
     >>> tx, params = sgd(0.5, momentum=0.9, dampening=0.9), jnp.ones(1)
     >>> tx.update(jnp.array([4.0]), tx.init(params), params)[0].tolist()
