@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import optax
+
 
 @dataclass(frozen=True, repr=False)
 class Call:
@@ -29,6 +31,19 @@ def built(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: built(item) for key, item in value.items()}
     return value.build() if isinstance(value, Call) else value
+
+
+class DescribedTransformation(optax.GradientTransformationExtraArgs):
+    description: Call
+
+
+def build_transformation(description: Call | None) -> DescribedTransformation | None:
+    """The transformation, which keeps its description so that it can be saved."""
+    if description is None:
+        return None
+    tx = DescribedTransformation(*description.build())
+    tx.description = description
+    return tx
 
 
 def _text(value: Any) -> str:

@@ -22,33 +22,26 @@ from optax_ext._xadam import xadam
 from . import _parts
 from ._arrangement import Arrangement, Layout
 from ._call import Call
-from ._sampled import sampled
 
-_Functions = tuple[Callable[..., Any], ...]
-_OPTIMIZERS: _Functions = (adafactor_bv, adamw_scale, lion, prodigy, sam, sophia, sophia_g, xadam)
-_OTHERS: _Functions = (
-    get_schedule,
-    xadam_schedule,
-    remembering_epochs,
-    rounding_weights_at_random,
-    sampled,
-    Arrangement,
-    Layout,
+# The names by which run.json knows functions. One may be added, but never changed or removed.
+_WRAPPERS = """after_clipping clipped decay_of_each_leaf every for_each_leaf in_torch_layout
+    not_chained on_own_clock on_plateau partitioned sampled scheduled_xadam sharing_norm
+    skipping_unused with_layers_apart"""
+_TORCH_OPTIM = """adadelta adafactor adagrad adam adamax adamw muon nadam radam rmsprop sgd
+    constant_lr cosine_annealing_lr cosine_annealing_warm_restarts cyclic_lr cyclic_momentum
+    exponential_lr linear_lr multi_step_lr one_cycle_lr one_cycle_momentum polynomial_lr
+    sequential_lr step_lr"""
+_OTHERS: tuple[Callable[..., Any], ...] = (
+    *(adafactor_bv, adamw_scale, lion, prodigy, sam, sophia, sophia_g, xadam, Arrangement, Layout),
+    *(get_schedule, xadam_schedule, remembering_epochs, rounding_weights_at_random),
 )
-_PARTS: _Functions = tuple(
-    x for x in vars(_parts).values() if inspect.getmodule(x) is _parts and inspect.isfunction(x)
-)
-
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{function.__name__: function for function in (*_OPTIMIZERS, *_OTHERS, *_PARTS)},
-    **{
-        f"{prefix}.{name}": function
-        for prefix, module in (("torch_optim", torch_optim), ("huggingface", huggingface))
-        for name, function in inspect.getmembers(module, inspect.isfunction)
-        if name in module.__all__
-    },
+    **{function.__name__: function for function in _OTHERS},
+    **{name: getattr(_parts, name) for name in _WRAPPERS.split()},
+    **{f"torch_optim.{name}": getattr(torch_optim, name) for name in _TORCH_OPTIM.split()},
+    "huggingface.adafactor": huggingface.adafactor,
+    "huggingface.get_scheduler": huggingface.get_scheduler,
 }
-_NAMES = {id(function): name for name, function in FUNCTIONS.items()}
 
 
 def to_json(value: Any) -> Any:
@@ -73,21 +66,20 @@ def to_json(value: Any) -> Any:
 
 
 def _name(function: Any) -> str:
-    if id(function) not in _NAMES:
-        raise ValueError(
-            f"the run cannot be saved, because its transformation holds {function!r}, which "
-            "cannot be written as JSON. In place of a schedule of your own, give to_optax the "
-            "PyTorch scheduler, with total_steps if it has no twin"
-        )
-    return _NAMES[id(function)]
+    if name := next((name for name, listed in FUNCTIONS.items() if listed is function), None):
+        return name
+    raise ValueError(
+        f"the run cannot be saved, because its transformation holds {function!r}, which cannot be "
+        "written as JSON. In place of a schedule of your own, give to_optax the PyTorch scheduler, "
+        "with total_steps if it has no twin"
+    )
 
 
 def from_json(value: Any) -> Any:
-    """The inverse of `to_json`, but that an `Arrangement` or a `Layout` is still to be built."""
+    """The inverse of `to_json`, except that an `Arrangement` or a `Layout` is still to be built."""
     match value:
         case {"call": str(name), "args": list(args), "kwargs": dict(kwargs)}:
-            call = Call(_function(name), tuple(from_json(args)), from_json({"dict": kwargs}))
-            return _with_rounding(call)
+            return Call(_function(name), tuple(from_json(args)), from_json({"dict": kwargs}))
         case {"tuple": list(items)}:
             return tuple(from_json(items))
         case {"dict": dict(items)}:
@@ -103,18 +95,26 @@ def from_json(value: Any) -> Any:
     return value
 
 
-def _with_rounding(call: Call) -> Call:
-    """A run that was saved before our optimizers had `rounding` rounded to the nearest."""
-    rounding, nearest = {*_OPTIMIZERS, _parts.scheduled_xadam} - {sam}, {"rounding": "nearest"}
-    if call.function in rounding:
-        return dataclasses.replace(call, kwargs={**nearest, **call.kwargs})
-    if call.function in (_parts.on_own_clock, _parts.on_plateau) and call.args[0] in rounding:
-        factory, rate, options, last = call.args
-        return dataclasses.replace(call, args=(factory, rate, nearest | options, last))
-    return call
-
-
 def _function(name: str) -> Callable[..., Any]:
     if name not in FUNCTIONS:
         raise ValueError(f"{name!r} is not a function that this version of optax-ext can build")
     return FUNCTIONS[name]
+
+
+def with_option(description: Any, name: str, value: Any) -> Any:
+    """The description, with an option set on each optimizer that has it."""
+
+    def has_it(function: Callable[..., Any]) -> bool:
+        return function is _parts.scheduled_xadam or name in inspect.signature(function).parameters
+
+    match description:
+        case dict():
+            return {key: with_option(x, name, value) for key, x in description.items()}
+        case Call(_parts.on_own_clock | _parts.on_plateau, (factory, rate, options, last)):
+            options = options | {name: value} if has_it(factory) else options
+            return Call(description.function, (factory, rate, options, last))
+        case Call(function, args, kwargs) if has_it(function):
+            return Call(function, args, {**kwargs, name: value})
+        case Call(function, args, kwargs):
+            return Call(function, tuple(with_option(x, name, value) for x in args), kwargs)
+    return description

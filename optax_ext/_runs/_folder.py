@@ -18,9 +18,7 @@ import secrets
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import jax
-
-from . import _format_1, _pieces
+from . import _pieces
 from ._store import PARTIAL, Store
 
 FORMAT = 2
@@ -45,15 +43,16 @@ def write(store: Store, index: Mapping[str, Any], arrays: Mapping[str, Any]) -> 
                     f"{store.path} holds {min(others)} and no saved run; choose a new folder"
                 )
         elif unfinished:
-            # Their room may be needed. Should one still be running, it is now too late to finish.
+            # Clear them first, since their disk space may be needed. One may still be running, so
+            # the index gets a new generation, which keeps that save from replacing it.
             if not (generation := store.write(INDEX, earlier, generation)):
-                raise _overtaken(store)
+                raise _conflict(store)
             _finish(store, unfinished)
 
         try:
-            _pieces.write_checked(store, journal, _sealed({"files": files}))
+            _pieces.write_checked(store, journal, _with_checksum({"files": files}))
             records = _pieces.write(store, folder, pieces)
-            text = _sealed({"format": FORMAT, "arrays": folder, **index, "pieces": records})
+            text = _with_checksum({"format": FORMAT, "arrays": folder, **index, "pieces": records})
             _pieces.write_checked(store, draft, text)
         except BaseException:
             _delete(store, files, journal)
@@ -61,14 +60,14 @@ def write(store: Store, index: Mapping[str, Any], arrays: Mapping[str, Any]) -> 
         # After an error here the index may yet be replaced, so all is left for the next save.
         generation = store.write(INDEX, text, generation)
         found, present = store.read(INDEX)
-        is_spoiled = present == generation and found != text
-        if is_spoiled:
+        is_corrupt = present == generation and found != text
+        if is_corrupt:
             store.write(INDEX, earlier, generation)
         _delete(store, files, journal)
-        if is_spoiled:
+        if is_corrupt:
             raise OSError(f"{store.path}/{INDEX} does not read back as it was written")
         if not generation and found != text:
-            raise _overtaken(store)
+            raise _conflict(store)
         _finish(store, unfinished)
 
 
@@ -80,22 +79,14 @@ def read_index(store: Store) -> dict[str, Any]:
     return _parsed(store, text)[0]
 
 
-def read_arrays(
-    store: Store, index: Mapping[str, Any], targets: Mapping[str, jax.ShapeDtypeStruct]
-) -> dict[str, jax.Array]:
-    if index["format"] == 1:
-        return _format_1.read(store, index, targets)
-    return _pieces.read(store, index["arrays"], index["pieces"], targets)
-
-
-def _overtaken(store: Store) -> OSError:
+def _conflict(store: Store) -> OSError:
     return OSError(f"another process was saving to {store.path}, so this run was not saved")
 
 
 def _finish(store: Store, journals: Iterable[str]) -> None:
     for journal in journals:
         try:
-            files = _unsealed(json.loads(store.read(journal)[0] or ""))["files"]
+            files = _verified(json.loads(store.read(journal)[0] or ""))["files"]
         except (ValueError, LookupError, TypeError):  # Its save was killed before it wrote any.
             files = []
         _delete(store, filter(_OWN_FILE.fullmatch, files), journal)
@@ -118,7 +109,7 @@ def _parsed(store: Store, text: bytes) -> tuple[dict[str, Any], list[str]]:
         if index["format"] == 1:
             files = [f"{index['arrays']}/{name}" for name in index["sizes"]]
         elif index["format"] == FORMAT:
-            records = _unsealed(index)["pieces"].values()
+            records = _verified(index)["pieces"].values()
             files = [f"{index['arrays']}/{x['file']}" for pieces in records for x in pieces]
     except (ValueError, LookupError, TypeError) as error:
         raise ValueError(f"{path} is damaged, or is not a saved run's: {error!r}") from None
@@ -136,13 +127,13 @@ def _checksum(contents: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(contents, allow_nan=False).encode()).hexdigest()
 
 
-def _sealed(contents: Mapping[str, Any]) -> bytes:
+def _with_checksum(contents: Mapping[str, Any]) -> bytes:
     """JSON that ends with a checksum of the rest."""
     return json.dumps({**contents, "sha256": _checksum(contents)}).encode()
 
 
-def _unsealed(sealed: Any) -> dict[str, Any]:
-    contents = dict(sealed)
+def _verified(stored: Any) -> dict[str, Any]:
+    contents = dict(stored)
     if contents.pop("sha256") != _checksum(contents):
         raise ValueError("its checksum is not the saved one")
     return contents

@@ -1,5 +1,6 @@
-"""What joins our public factories into a whole run. Saved runs name these, so they must stay."""
+"""The wrappers that join our public factories into a run. Saved runs name them, so they stay."""
 
+import base64
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -8,12 +9,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from optax_ext._core import (
     LeafDecays,
     PyTree,
-    Scalar,
     by_path,
     check_state,
     counter,
@@ -42,6 +43,27 @@ def every(period: int, schedule: optax.Schedule) -> optax.Schedule:
     """A schedule that advances once in so many steps."""
     # Given an int32, Optax's own schedules would be float32 even under x64.
     return lambda count: schedule(jnp.asarray(count).astype(int) // period)
+
+
+class EncodedTable(str):
+    """Little-endian float64s in base 64: exact, quick to compare, fit for JSON, short to print."""
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "EncodedTable":
+        return cls(base64.b64encode(values.astype("<f8").tobytes()).decode())
+
+    def decode(self) -> np.ndarray:
+        return np.frombuffer(base64.b64decode(self, validate=True), "<f8")
+
+    def __repr__(self) -> str:
+        values = self.decode()
+        return f"<{len(values):,} values, from {values[0]:.6g} to {values[-1]:.6g}>"
+
+
+def sampled(values: str, *, first: int = 0) -> optax.Schedule:
+    """A schedule that is a table of the steps from `first` on. Outside it, its nearer end holds."""
+    table = EncodedTable(values).decode()
+    return lambda count: jnp.asarray(table, float)[jnp.clip(count - first, 0, len(table) - 1)]
 
 
 def on_own_clock(
@@ -81,13 +103,13 @@ def on_plateau(
 def scheduled_xadam(
     learning_rate: optax.ScalarOrSchedule, *, schedule: optax.Schedule, **options: Any
 ) -> Transformation:
-    """XAdam, with the schedule by which PyTorch's multiplies whatever rate it is given."""
+    """XAdam with its built-in schedule, which multiplies whatever rate it is given."""
     base = learning_rate if callable(learning_rate) else lambda _: learning_rate
     return xadam(lambda count: base(count) * schedule(count), **options)
 
 
 def for_each_leaf(values: Mapping[str, Any]) -> Callable[[PyTree], PyTree]:
-    """A mask, or the like, that suits any tree with these paths."""
+    """A mask or a tree of labels, as a function of any tree that has these paths."""
     return functools.partial(from_paths, values)
 
 
@@ -112,7 +134,7 @@ def in_torch_layout(tx: Transformation, tensors: Sequence[Arrangement]) -> Trans
         leaves, shown = by_path(tree), {}
         for tensor in tensors:
             arrays = [leaves[path] for path in tensor.leaves]
-            # The trial of `to_torch` runs this transformation on stand-ins.
+            # The leaves may be shrunk, since `to_torch` tries `tx` on a miniature of the run.
             shapes, options = [x.shape for x in arrays], chain([tensor], tensor.stand_ins())
             fitting = next((x for x in options if [*x.leaves.values()] == shapes), tensor)
             shown[tensor.name] = fitting.join(arrays, jnp)
@@ -139,17 +161,9 @@ def sharing_norm(tx: Transformation, paths: Sequence[str]) -> Transformation:
 def clipped(tx: Transformation, limit: float) -> Transformation:
     """XAdam's clipping for one group, by the norm of all groups."""
 
-    def update(
-        grads: PyTree,
-        state: Any,
-        params: PyTree = None,
-        *,
-        shared_norm: jax.Array,
-        grad_scale: Scalar = 1.0,
-        **extra: Any,
-    ) -> Any:
+    def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
         # The gradients are passed as they came, since their bits seed stochastic rounding.
-        divisor = jnp.maximum(grad_scale, shared_norm / limit)
+        divisor = jnp.maximum(extra.pop("grad_scale", 1.0), extra.pop("shared_norm") / limit)
         return tx.update(grads, state, params, **extra, grad_scale=divisor)
 
     return Transformation(tx.init, update)
@@ -174,11 +188,11 @@ def skipping_unused(
 ) -> Transformation:
     """Skip a tensor whose leaves' gradients are all zero, as PyTorch skips a gradient of None.
 
-    If it `waits`, the optimizer's state and count stand still at a step that skips them all.
+    With `waits`, a step that skips every tensor leaves the optimizer's state and count unchanged.
     """
 
     def held(is_used: jax.Array, new: Any, old: Any) -> Any:
-        if hasattr(new, "inner_state"):  # A schedule or a plateau goes on.
+        if hasattr(new, "inner_state"):  # The schedule or plateau around it still advances.
             return new._replace(inner_state=held(is_used, new.inner_state, old.inner_state))
         return jax.tree.map(functools.partial(jnp.where, is_used), new, old)
 
@@ -193,32 +207,32 @@ def skipping_unused(
 
         # With the weights at zero, no weight decay reaches the state.
         updates, new = tx.update(grads, state, masked(params), **extra)
-        return masked(updates), held(
-            jnp.array([*used.values()]).any(), new, state
-        ) if waits else new
+        is_any_used = jnp.array([*used.values()]).any()
+        return masked(updates), held(is_any_used, new, state) if waits else new
 
     return Transformation(tx.init, update)
 
 
-# The zeros that runs have given as the updates of their frozen leaves, by `id`.
-_held_still: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
+# The zeros that runs have returned for their frozen leaves, by `id`. Those arrays are all that
+# `optax.chain` passes from one run to the next, and under `jit` their values cannot be read.
+_frozen_updates: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
 
 
 def not_chained(tx: Transformation, frozen: Sequence[str]) -> Transformation:
     """Refuse to follow another run in `optax.chain`, where each would zero the other's leaves."""
-    still = set(frozen)
+    is_frozen = set(frozen).__contains__
 
     def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
         for path, g in by_path(grads).items():
-            if path not in still and _held_still.get(id(g)) is g:
+            if not is_frozen(path) and _frozen_updates.get(id(g)) is g:
                 raise ValueError(
                     f"the gradient of {path} is the update of another run, which has that leaf "
                     "frozen. Runs cannot be chained: move both optimizers in one call, as in "
                     "to_optax(model, [muon, adamw])"
                 )
         updates, state = tx.update(grads, state, params, **extra)
-        zeros = (x for path, x in by_path(updates).items() if path in still and x.ndim)
-        _held_still.update({id(x): x for x in zeros})  # JAX may share a scalar among its uses.
+        zeros = (x for path, x in by_path(updates).items() if is_frozen(path) and x.ndim)
+        _frozen_updates.update({id(x): x for x in zeros})  # Not scalars, which JAX may share.
         return updates, state
 
     return Transformation(tx.init, update)

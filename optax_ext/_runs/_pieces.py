@@ -10,7 +10,6 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -70,19 +69,19 @@ def write_checked(store: Store, name: str, data: bytes) -> None:
 
 
 def read(
-    store: Store, folder: str, records: Records, targets: Mapping[str, jax.ShapeDtypeStruct]
+    store: Store, index: Mapping[str, Any], targets: Mapping[str, jax.ShapeDtypeStruct]
 ) -> dict[str, jax.Array]:
     """A process reads only the pieces that its own devices have a part of."""
 
     def checked(record: Mapping[str, Any]) -> bytes:
-        name = f"{folder}/{record['file']}"
+        name = f"{index['arrays']}/{record['file']}"
         if (data := store.read(name)[0]) is None:
             raise FileNotFoundError(f"{store.path}/{name} is missing")
         if hashlib.sha256(data).hexdigest() != record["sha256"]:
             raise ValueError(f"{store.path}/{name} is damaged: its checksum is not the saved one")
         return data
 
-    needed = {}
+    needed, records = {}, index["pieces"]
     for key, target in targets.items():
         boxes = _own_boxes(target)
         needed[key] = [x for x in records[key] if any(_overlap(x["box"], box) for box in boxes)]
@@ -151,12 +150,11 @@ def _bytes(piece: Piece) -> bytes:
         return np.asarray(_slice(piece.shard, starts, shape)).tobytes()
 
 
-@partial(jax.jit, static_argnums=2)
+@jax.jit(static_argnums=2)
 def _slice(array: jax.Array, starts: Sequence[int], shape: tuple[int, ...]) -> jax.Array:
     # As integers, because XLA on a CPU would first widen a whole bfloat16 array.
-    if array.dtype != jax.numpy.bfloat16:
-        return jax.lax.dynamic_slice(array, starts, shape)
-    return jax.lax.dynamic_slice(array.view(np.uint16), starts, shape)
+    bits = array.view(np.uint16) if array.dtype == jax.numpy.bfloat16 else array
+    return jax.lax.dynamic_slice(bits, starts, shape)
 
 
 def _box(index: Any, shape: Sequence[int]) -> Box:

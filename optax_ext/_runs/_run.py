@@ -4,7 +4,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -17,12 +17,11 @@ from _optax_ext_common import some
 from optax_ext._core import PyTree, by_path, dotted, from_paths, integer, unbox
 from optax_ext._packing import repack
 
-from . import _folder
-from ._call import Call, built
-from ._description import from_json, to_json
+from . import _folder, _format_1, _pieces
+from ._call import Call, build_transformation
+from ._description import from_json, to_json, with_option
 from ._store import Store, open_store
-from ._trees import only_weights, placement_faults, sharding_of
-from ._with_option import with_option
+from ._trees import only_weights, placement_problems, sharding_of
 
 _TREES = ("params", "opt_state", "buffers")
 _Shapes = dict[str, jax.ShapeDtypeStruct]
@@ -48,12 +47,11 @@ class Run:
     buffers: PyTree
     step: int
     accumulation_steps: int = 1
-    _table: str = field(default="")
-    _described: tuple[Any, Call | None] = field(default=(None, None))  # A tx, and what built it.
-    _uncounted: int = field(default=-1)  # Steps before the move that the state's count lacks.
+    _table: str = ""
+    _uncounted: int = -1  # Steps before the move that the state's count lacks, as SGD's may.
 
     def __post_init__(self) -> None:
-        if self._uncounted < 0:  # The run is new, and is no copy by `dataclasses.replace`.
+        if self._uncounted < 0:  # A copy by `dataclasses.replace` keeps the original's value.
             object.__setattr__(self, "_uncounted", max(self.step - (_count(self) or 0), 0))
 
     def __repr__(self) -> str:
@@ -67,13 +65,19 @@ class Run:
         Raises:
             ValueError: If there is no transformation, or not the one that the run came with.
         """
-        tx, call = self._described
-        if tx is None or self.tx is not tx:
-            found = "it has no tx" if self.tx is None else "its tx is not the one that it came with"
-            raise ValueError(f"the run cannot be packed, because {found}")
-        tx = (call := with_option(call, "pack", True)).build()
+        if (call := self._description("packed")) is None:
+            raise ValueError("the run cannot be packed, because it has no tx")
+        tx: Any = build_transformation(with_option(call, "pack", True))
         state = repack(self.opt_state, jax.eval_shape(tx.init, only_weights(self.params)))
-        return replace(self, tx=tx, opt_state=state, _described=(tx, call))
+        return replace(self, tx=tx, opt_state=state)
+
+    def _description(self, verb: str) -> Call | None:
+        if self.tx is not None and not hasattr(self.tx, "description"):
+            raise ValueError(
+                f"the run cannot be {verb}, because its tx is not the one that it came with. Use "
+                "that one, and wrap it again afterwards"
+            )
+        return self.tx and self.tx.description
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the run to a folder, for `optax_ext.load_run`. It needs the extra `orbax`.
@@ -92,28 +96,22 @@ class Run:
             OSError: If the files cannot be written, or do not read back as they were written.
         """
         if jax.process_count() > 1:
-            raise ValueError(
-                "a run is saved from one process; on several, save its trees with Orbax"
-            )
-        tx, call = self._described
-        if self.tx is not tx:
-            raise ValueError(
-                "the run cannot be saved, because its tx is not the one that it came with. Save "
-                "it with that one, and wrap it again after loading"
-            )
+            raise ValueError("a run is saved from one process; on several, use Orbax for its trees")
         trees = {name: only_weights(getattr(self, name)) for name in _TREES}
-        trees["opt_state"] = self.opt_state  # Its 8-bit codes are integers, and no less needed.
-        index = {
+        trees["opt_state"] = self.opt_state  # `only_weights` would drop its 8-bit codes.
+        index: dict[str, Any] = {
             "step": integer("step", _steps_taken(self), 0),
             "accumulation_steps": integer("accumulation_steps", self.accumulation_steps, 1),
             "table": self._table,
-            "tx": to_json(call),
+            "tx": to_json(self._description("saved")),
             **{name: [*_records(name, tree)] for name, tree in trees.items()},
         }
-        tx = built(from_json(json.loads(json.dumps(index["tx"]))))  # As a load will build it.
+        tx = build_transformation(from_json(json.loads(json.dumps(index["tx"]))))  # As a load does.
         wanted = None if tx is None else jax.eval_shape(tx.init, trees["params"])
-        _refuse("saved", _repeated_paths(index))
-        _refuse("saved", _misfits("opt_state", by_path(trees["opt_state"]), "tx", by_path(wanted)))
+        for name in _TREES:
+            paths = Counter(record["path"] for record in index[name]).items()
+            _refuse("saved", (f"{name} has {n} leaves at {path}" for path, n in paths if n > 1))
+        _refuse("saved", _mismatches("opt_state", by_path(self.opt_state), "tx", by_path(wanted)))
         arrays = {
             _key(name, number): leaf
             for name, tree in trees.items()
@@ -153,7 +151,7 @@ def _load(store: Store, index: Mapping[str, Any], like: PyTree, buffers: PyTree)
         call = from_json(index["tx"])
         if index["format"] == 1:  # The optimizers had no other rounding then.
             call = with_option(call, "rounding", "nearest")
-        tx = built(call)
+        tx = build_transformation(call)
         saved = {name: {x["path"]: _shape(x) for x in index[name]} for name in _TREES}
         given = {"params": only_weights(like), "buffers": buffers}
         trees = {name: _nested(index[name]) if x is None else x for name, x in given.items()}
@@ -161,17 +159,18 @@ def _load(store: Store, index: Mapping[str, Any], like: PyTree, buffers: PyTree)
         table = str(index["table"])
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"{store.path}/{_folder.INDEX} cannot be read: {error!r}") from None
-    _refuse("loaded", _faults(saved, trees))
+    _refuse("loaded", _load_problems(saved, trees))
 
-    shardings = {name: _shardings(tree) for name, tree in trees.items()}
-    params = from_paths(_placed(saved["params"], shardings["params"]), trees["params"])
+    shardings = {name: by_path(jax.tree.map(sharding_of, unbox(x))) for name, x in trees.items()}
+    placed = {k: x.update(sharding=shardings["params"].get(k)) for k, x in saved["params"].items()}
+    params = from_paths(placed, trees["params"])
     trees["opt_state"], shardings["opt_state"] = _abstract_state(tx, params)
     state = by_path(trees["opt_state"])
-    _refuse("loaded", _misfits("the saved state", saved["opt_state"], "its tx", state))
+    _refuse("loaded", _mismatches("the saved state", saved["opt_state"], "its tx", state))
 
     leaves = _read(store, index, saved, shardings)
     loaded = {name: from_paths(leaves[name], trees[name]) for name in _TREES}
-    run = Run(**loaded, **facts, tx=tx, _table=table, _described=(tx, call))
+    run = Run(**loaded, **facts, tx=tx, _table=table)
     return replace(run, step=_steps_taken(run))  # Format 1 may have a step that lags the state.
 
 
@@ -204,12 +203,6 @@ def _records(name: str, tree: PyTree) -> Iterator[dict[str, Any]]:
         yield dict(path=dotted(path), keys=keys, shape=list(leaf.shape), dtype=leaf.dtype.name)
 
 
-def _repeated_paths(index: Mapping[str, Any]) -> Iterator[str]:
-    for name in _TREES:
-        paths = Counter(record["path"] for record in index[name])
-        yield from (f"{name} has {n} leaves at {path}" for path, n in paths.items() if n > 1)
-
-
 def _shape(record: Mapping[str, Any]) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(tuple(record["shape"]), jnp.dtype(record["dtype"]))
 
@@ -224,16 +217,16 @@ def _nested(records: list[dict[str, Any]]) -> PyTree:
     return root.get(None, {})
 
 
-def _faults(saved: Mapping[str, _Shapes], trees: Mapping[str, PyTree]) -> Iterator[str]:
+def _load_problems(saved: Mapping[str, _Shapes], trees: Mapping[str, PyTree]) -> Iterator[str]:
     for name, argument in (("params", "like"), ("buffers", "buffers")):
-        yield from _misfits(argument, by_path(trees[name]), "the saved run", saved[name])
-        yield from placement_faults(trees[name])
+        yield from _mismatches(argument, by_path(trees[name]), "the saved run", saved[name])
+        yield from placement_problems(trees[name])
     dtypes = {x.dtype for leaves in saved.values() for x in leaves.values()}
     if np.dtype(np.float64) in dtypes and jax.dtypes.canonicalize_dtype(float) != np.float64:
         yield "float64 would be cut to float32; turn on jax_enable_x64 first"
 
 
-def _misfits(
+def _mismatches(
     name: str, leaves: Mapping[str, Any], other: str, wanted: Mapping[str, Any]
 ) -> Iterator[str]:
     for path in {**leaves, **wanted}:
@@ -244,17 +237,9 @@ def _misfits(
             yield f"{path} has shape {found} in {name}, and {wanted[path].shape} in {other}"
 
 
-def _refuse(verb: str, faults: Iterator[str]) -> None:
-    if lines := [f"\n  - {fault}" for fault in faults]:
+def _refuse(verb: str, problems: Iterator[str]) -> None:
+    if lines := [f"\n  - {problem}" for problem in problems]:
         raise ValueError(f"The run cannot be {verb}:{some(lines, 10, between='')}")
-
-
-def _shardings(tree: PyTree) -> dict[str, Sharding | None]:
-    return {path: sharding_of(leaf) for path, leaf in by_path(tree).items()}
-
-
-def _placed(shapes: _Shapes, shardings: Mapping[str, Sharding | None]) -> _Shapes:
-    return {path: x.update(sharding=shardings.get(path)) for path, x in shapes.items()}
 
 
 def _abstract_state(tx: Any, params: PyTree) -> tuple[PyTree, dict[str, Sharding | None]]:
@@ -277,13 +262,13 @@ def _read(
     meshes = (x.mesh for x in shardings["params"].values() if isinstance(x, NamedSharding))
     mesh = next(meshes, jax.sharding.get_mesh())
     usual = jnp.zeros(()).sharding if mesh.empty else NamedSharding(mesh, jax.P())
-    keys, targets = {}, {}
-    for name, shapes in saved.items():
-        for number, (path, shape) in enumerate(shapes.items()):
-            keys[name, path] = _key(name, number)
-            targets[keys[name, path]] = shape.update(sharding=shardings[name].get(path) or usual)
-    arrays = _folder.read_arrays(store, index, {key: x for key, x in targets.items() if x.size})
-    arrays |= {
-        k: jnp.zeros(x.shape, x.dtype, device=x.sharding) for k, x in targets.items() if not x.size
+    targets = {
+        _key(name, number): shape.update(sharding=shardings[name].get(path) or usual)
+        for name, shapes in saved.items()
+        for number, (path, shape) in enumerate(shapes.items())
     }
-    return {name: {path: arrays[keys[name, path]] for path in saved[name]} for name in saved}
+    stored = {key: x for key, x in targets.items() if x.size}  # An empty leaf has no file.
+    arrays = (_format_1 if index["format"] == 1 else _pieces).read(store, index, stored)
+    for key in targets.keys() - stored.keys():
+        arrays[key] = jnp.zeros_like(targets[key], device=targets[key].sharding)
+    return {name: {x: arrays[_key(name, n)] for n, x in enumerate(saved[name])} for name in saved}

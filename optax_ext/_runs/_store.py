@@ -76,7 +76,7 @@ class Store:
         folders = set[Path]()
         for name in names:
             path = self.local / name
-            if path.parent.resolve() == path.parent:  # Beyond a link, they are another folder's.
+            if path.parent.resolve() == path.parent:  # Never delete through a symbolic link.
                 path.unlink(missing_ok=True)
                 path.with_name(path.name + PARTIAL).unlink(missing_ok=True)
                 folders.update(Path(name).parents[:-1])

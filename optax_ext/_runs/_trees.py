@@ -49,7 +49,7 @@ def sharding_of(leaf: Any) -> Sharding | None:
     return sharding
 
 
-def placement_faults(tree: PyTree) -> list[str]:
+def placement_problems(tree: PyTree) -> list[str]:
     return [
         f"{path} is sharded over a mesh with no devices; use jax.set_mesh"
         for path, leaf in by_path(tree).items()

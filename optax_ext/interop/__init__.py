@@ -1,25 +1,29 @@
 """Move a training run between PyTorch and Optax: parameters, optimizer state and schedule.
 
-A run has three parts, and each has a subpackage that says how the two frameworks correspond.
+The source uses these terms.
 
-- The **mapping** (`optax_ext._mapping`) says which leaves stand for which tensors. A `Link` joins
-  one tensor to its leaves: `Linear.weight` to the transposed `kernel`, or a packed attention
-  projection to `query`, `key` and `value`. It knows nothing of optimizers.
-- An **optimizer adapter** (`_optimizers`) says, for one PyTorch class, which Optax factory takes
-  the same steps, how each option is spelt there, and which field holds each tensor of state.
-  `AdamW`'s `exp_avg` is the twin's `mu`, for example, and is laid out by its parameter's link.
-- A **scheduler adapter** (`_schedulers`) gives each group's rate as a function of the step, reads
-  the present position, and puts the scheduler at another one.
+- A **twin** is the Optax function that takes the same steps as a PyTorch class. That of
+  `torch.optim.AdamW` is `torch_optim.adamw`, and that of `StepLR` is `torch_optim.step_lr`.
+- A **link** joins one tensor to the leaves that stand for it: `Linear.weight` to the transposed
+  `kernel`, or a fused attention projection to `query`, `key` and `value`. The **mapping** is all
+  the links of a model (`_links`, over `optax_ext._mapping`). It knows nothing of optimizers.
+- A **slot** is a tensor in one parameter's optimizer state, such as `exp_avg`. It lies in a
+  **field** of the twin's state, here `mu`, and is laid out by its parameter's link.
+- An **adapter** tells how one PyTorch class and its twin correspond. An optimizer's (`_optimizers`)
+  names the options and the slots. A scheduler's (`_schedulers`) gives each group's schedule.
+- A schedule's **position** is counted in optimizer steps, and its **period** is the number of those
+  in one of the scheduler's own steps, which PyTorch calls epochs. At position 250 with a period
+  of 100, the scheduler is at epoch 2.
+- A **plan** (`_plan`) is one of the user's optimizers with its two adapters and its links.
+- A **problem** is a sentence that says why a move must be refused. A check adds it to a list and
+  does not raise, so that one error can show them all.
+- The **trial** (`_trial`) is the last check. Both frameworks take a few steps on a **miniature**: a
+  copy of the optimizer over small **stand-ins**, such as a 17 by 18 matrix for a 768 by 3072 one.
 
-A **plan** (`_plan`) puts the three together for the user's objects, and both directions start from
-it. Data then flows one way: objects, plan, every check, and only then the first write. A check does
-not raise. It adds a sentence to the plan's `Problems`, so that one error can list them all.
-
-`to_optax` merges PyTorch's groups into as few transformations as it can (`_optax_side`), and fills
-their state. It describes them in the terms of `optax_ext._runs`, which needs no PyTorch, so that a
-run can be saved. `to_torch` searches an Optax state for each parameter's share, and writes it back.
-
-The last check is a **trial** (`_trial`): both sides take a few steps on a miniature of the run.
+Both directions go from the user's objects to plans, then through every check, and only then write.
+`to_optax` merges PyTorch's groups into as few transformations as it can, and fills their state
+(`_optax_side`). It describes them in the terms of `optax_ext._runs`, so that a run can be saved.
+`to_torch` searches an Optax state for each parameter's slots, and writes them back (`_writing`).
 
 The tree of `Run.opt_state` is a stored format, so the merging and the description must keep giving
 the same tree for the same run. Only `_internals` touches private attributes of other libraries.

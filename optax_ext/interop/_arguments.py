@@ -1,7 +1,7 @@
 """The optimizers and schedulers in the arguments, out of their lists and their wrappers."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -17,12 +17,8 @@ _INSIDE = {
     "_FabricModule": "module",
     "_FabricOptimizer": "optimizer",
 }
-
-
-class Pair(NamedTuple):
-    optimizer: Any
-    scheduler: Any
-    steps_per_epoch: int | None  # The optimizer's steps for each of the scheduler's, if known.
+# An optimizer, its scheduler, and the optimizer's steps for each of the scheduler's, if known.
+Pair = tuple[Any, Any, int | None]
 
 
 def step_count(name: str, value: Any, least: int) -> int | None:
@@ -67,7 +63,7 @@ def paired(
                 )
     by_scheduler = {id(config.scheduler): config for config in configs}
     pairs = _matched(unwrapped(optimizer), unwrapped(scheduler) if listed(scheduler) else None)
-    return [Pair(*x, _period(by_scheduler.get(id(x[1])), steps_per_epoch)) for x in pairs]
+    return [(*x, _period(by_scheduler.get(id(x[1])), steps_per_epoch)) for x in pairs]
 
 
 def _period(config: Any, steps_per_epoch: int | None) -> int | None:
@@ -89,12 +85,10 @@ def _period(config: Any, steps_per_epoch: int | None) -> int | None:
 
 
 def _matched(optimizer: Any, scheduler: Any) -> list[tuple[Any, Any]]:
-    if optimizer is not None and not isinstance(optimizer, list):
-        if not (isinstance(scheduler, list) and any(hasattr(x, "optimizer") for x in scheduler)):
-            return [(optimizer, scheduler)]
-        optimizer = [optimizer]
-    optimizers = optimizer or []
-    given = listed(scheduler)
+    optimizers, given = listed(optimizer), listed(scheduler)
+    has_objects = isinstance(scheduler, list) and any(hasattr(x, "optimizer") for x in given)
+    if optimizers and not isinstance(optimizer, list) and not has_objects:
+        return [(optimizer, scheduler)]  # A list here has an Optax schedule for each group.
     if not all(x is None or hasattr(x, "optimizer") for x in given):  # Optax's go by position.
         if len(given) != len(optimizers):
             raise ValueError(
@@ -112,6 +106,4 @@ def _matched(optimizer: Any, scheduler: Any) -> list[tuple[Any, Any]]:
         raise ValueError("an optimizer has several schedulers; join them in a ChainedScheduler")
     if sum(map(len, own)) < len(given):
         raise ValueError("scheduler holds one that belongs to none of the optimizers")
-    return [
-        (each, found[0] if found else None) for each, found in zip(optimizers, own, strict=True)
-    ]
+    return [(each, next(iter(found), None)) for each, found in zip(optimizers, own, strict=True)]

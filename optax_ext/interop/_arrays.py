@@ -1,4 +1,4 @@
-"""One leaf's trip between a tensor and a JAX array. It goes through NumPy, and keeps every bit."""
+"""Copying between a tensor and a JAX array. It goes through NumPy, and keeps every bit."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -50,7 +50,14 @@ def plain(value: Any) -> Any:
     return value.item() if isinstance(value, Tensor | np.generic) else value
 
 
-def tensor_fault(tensor: Any) -> str | None:
+def unrounded(value: Any, *candidates: Any) -> float:
+    """A scalar of Optax's state as a Python float. If a candidate rounds to it, that candidate."""
+    value = np.asarray(value)
+    exact = (x for x in candidates if x is not None and np.asarray(plain(x), value.dtype) == value)
+    return float(next(exact, value))
+
+
+def tensor_problem(tensor: Any) -> str | None:
     """Why this is not a tensor that can be read and written here, if it is not."""
     if type(tensor) not in (Tensor, torch.nn.Parameter):
         return f"is a {type(tensor).__name__}; load the run into plain tensors in one process"
@@ -62,18 +69,11 @@ def tensor_fault(tensor: Any) -> str | None:
     return None
 
 
-def write_fault(tensor: Tensor) -> str | None:
-    """Why a tensor that can be read cannot be written, if it cannot."""
-    if tensor.is_inference() and not torch.is_inference_mode_enabled():
-        return "was made in inference mode, and cannot be written; make the model outside it"
-    return None
-
-
-def memory_faults(tensors: Mapping[str, Tensor]) -> Iterator[str]:
+def memory_problems(tensors: Mapping[str, Tensor]) -> Iterator[str]:
     """Where a write to one entry changes another, which no two entries of JAX's leaves can do."""
     spans = []
     for name, x in tensors.items():
-        if not tensor_fault(x) and x.numel():
+        if not tensor_problem(x) and x.numel():
             if any(size > 1 and not step for size, step in zip(x.shape, x.stride(), strict=True)):
                 yield f"{name} is expanded, so its entries share memory; clone it"
             addresses = _addresses(x)
@@ -97,18 +97,17 @@ def _addresses(x: Tensor) -> np.ndarray:
     return np.asarray(SimpleNamespace(__array_interface__=layout))
 
 
-def array_fault(array: Any) -> str | None:
+def array_problem(array: Any) -> str | None:
     """Why the values of this leaf cannot be read, if they cannot."""
     if isinstance(array, LayerOf):
-        return array_fault(array.array)
+        return array_problem(array.array)
     if not isinstance(array, jax.Array | np.ndarray | np.generic):
         return f"is a {type(array).__name__}, not an array"
-    if isinstance(array, jax.Array) and array.is_deleted():
-        return "has been deleted or donated"
-    if isinstance(array, jax.Array) and not (
-        array.is_fully_addressable or array.is_fully_replicated
-    ):
-        return "is spread over several processes; gather it first"
+    if isinstance(array, jax.Array):
+        if array.is_deleted():
+            return "has been deleted or donated"
+        if not (array.is_fully_addressable or array.is_fully_replicated):
+            return "is spread over several processes; gather it first"
     return None
 
 

@@ -2,14 +2,19 @@
 
 import copy
 import inspect
+from operator import attrgetter
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer, lr_scheduler
 
-
-def sam_is_mid_step(sam: Any) -> bool:
-    return sam._origins is not None
+sam_origins = attrgetter("_origins")  # None except between SAM's two half steps.
+lion_initial_rate = attrgetter("_init_lr")  # Of lion-pytorch's class.
+lightning_trainer = attrgetter("_trainer")  # None where the module's public property would raise.
+lightning_strategy = attrgetter("_strategy")  # Of a `LightningOptimizer`.
+fabric_callbacks = attrgetter("_callbacks")  # Of Fabric's optimizer.
+milestones = attrgetter("_milestones")  # Of a `SequentialLR`.
+one_cycle_shape = attrgetter("_schedule_phases", "_anneal_func_type")
 
 
 def has_hooks(obj: Any) -> bool:
@@ -28,31 +33,14 @@ def was_stepped(optimizer: Any) -> bool:
     return getattr(optimizer, "_opt_called", False)
 
 
-def lightning_trainer(module: Any) -> Any:
-    """None where the public property would raise."""
-    return module._trainer
-
-
-def lightning_module(lightning_optimizer: Any) -> Any:
-    return getattr(lightning_optimizer._strategy, "lightning_module", None)
-
-
-def fabric_callbacks(fabric_optimizer: Any) -> list[Any]:
-    return fabric_optimizer._callbacks
-
-
 def without_hooks(optimizer: Any) -> dict[str, Any]:
-    """Its attributes, but for its hooks and the wrapper that a scheduler puts over `step`."""
+    """Its attributes, without its hooks and the wrapper that a scheduler puts over `step`."""
     return {k: v for k, v in vars(optimizer).items() if k != "step" and not k.endswith("_hooks")}
 
 
 def checkpoint_renames(model: Any) -> dict[str, str]:
     """The patterns by which transformers 4 turns a checkpoint's names into a model's."""
     return getattr(model, "_checkpoint_conversion_mapping", {})
-
-
-def lion_initial_rate(lion_pytorch: Any) -> float:
-    return lion_pytorch._init_lr
 
 
 def stages(scheduler: Any) -> list[Any]:
@@ -69,10 +57,6 @@ def note_rates(scheduler: Any) -> None:
     scheduler._last_lr = [copy.deepcopy(group["lr"]) for group in scheduler.optimizer.param_groups]
 
 
-def milestones(sequential: Any) -> list[int]:
-    return list(sequential._milestones)
-
-
 def ran_an_empty_stage(scheduler: Any) -> bool:
     """Whether a SequentialLR began with a stage that ends at step 0, as older PyTorch's does."""
     if not isinstance(scheduler, lr_scheduler.SequentialLR) or 0 not in milestones(scheduler):
@@ -84,11 +68,6 @@ def ran_an_empty_stage(scheduler: Any) -> bool:
 def own_scale_fn(scheduler: Any) -> Any:
     """The function that a CyclicLR was given, if it was."""
     return getattr(scheduler, "_scale_fn_custom", None)
-
-
-def phases(one_cycle: Any) -> tuple[list[float], str]:
-    """The step at which each phase ends, and the name of the curve that joins them."""
-    return [phase["end_step"] for phase in one_cycle._schedule_phases], one_cycle._anneal_func_type
 
 
 def with_stages(scheduler: Any) -> list[Any]:

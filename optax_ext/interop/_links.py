@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from optax_ext._core import PyTree
 from optax_ext._mapping import Match, Stacks, match_model
 
-from ._arrays import as_numpy, memory_faults, tensor_fault
+from ._arrays import as_numpy, memory_problems, tensor_problem
 from ._describe import describe
 
 
@@ -61,7 +61,7 @@ class ModelMapping(NamedTuple):
         linked = {id(link.tensor) for link in self.params}
         for link in self.summed():
             rest: Any = link.second
-            if id(rest) not in linked and not tensor_fault(rest) and rest[link.added :].any():
+            if id(rest) not in linked and not tensor_problem(rest) and rest[link.added :].any():
                 yield (
                     f"the GRU of {link.name} has a bias inside its reset gate, the last third of "
                     "bias_hh, and no leaf holds that. nnx.GRUCell lacks it; the cells of Linen and "
@@ -86,6 +86,6 @@ def map_model(
         for each in found[:2]
     )
     linked = {link.name: link.tensor for link in (*in_params, *in_buffers)}
-    problems.extend(f"{name} {fault}" for name, x in linked.items() if (fault := tensor_fault(x)))
-    problems.extend(memory_faults(linked))
+    problems.extend(f"{name} {fault}" for name, x in linked.items() if (fault := tensor_problem(x)))
+    problems.extend(memory_problems(linked))
     return ModelMapping(model, in_params, in_buffers, *found[2:])

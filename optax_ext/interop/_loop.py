@@ -30,15 +30,12 @@ class Loop(NamedTuple):
     """The defaults are for a loop of the user's own, of which nothing is known."""
 
     trainer: Any = None  # Lightning's, if it steps these optimizers itself.
-    is_hidden: bool = False  # Lightning runs the loop, but no Trainer says how it clips.
-    is_manual: bool = False  # Its training_step clips, and steps the schedulers, as it likes.
+    steps: int | None = None  # The optimizer steps so far.
     accumulation_steps: int = 1
     hooks: Sequence[str] = ()
-    faults: Sequence[str] = ()
-
-    @property
-    def steps(self) -> int | None:
-        return self.trainer and self.trainer.global_step
+    problems: Sequence[str] = ()
+    may_clip: bool = False  # Lightning runs the loop, but no Trainer says how it clips.
+    is_manual: bool = False  # Its training_step clips, and steps the schedulers, as it likes.
 
     def pairs(self, optimizer: Any, scheduler: Any, steps_per_epoch: int | None) -> list[Pair]:
         """Each optimizer with its scheduler. The Trainer supplies what the arguments leave out."""
@@ -59,7 +56,7 @@ class Loop(NamedTuple):
         if max_grad_norm is None and self.trainer:
             by_value = self.trainer.gradient_clip_algorithm == "value"
             return max(float(self.trainer.gradient_clip_val or 0), 0), by_value
-        if max_grad_norm is None and self.is_hidden:
+        if max_grad_norm is None and self.may_clip:
             problems.append(
                 "Lightning may clip the gradients, and no Trainer that steps this optimizer is "
                 "attached to the model; pass max_grad_norm, which is 0 for no clipping"
@@ -73,19 +70,20 @@ def read_loop(model: nn.Module, optimizer: Any, scheduler: Any) -> Loop:
     for each in given:
         if is_a(each, "AcceleratedOptimizer"):
             state = each.gradient_state
-            faults = [] if state.sync_gradients else [_MID_STEP.format("accelerate")]
-            return Loop(accumulation_steps=state.num_steps, faults=faults)
+            problems = [] if state.sync_gradients else [_MID_STEP.format("accelerate")]
+            return Loop(accumulation_steps=state.num_steps, problems=problems)
         if is_a(each, "_FabricOptimizer"):
             return Loop(hooks=[*_overridden(_internals.fabric_callbacks(each))])
 
-    wrappers = [x for x in given if is_a(x, "LightningOptimizer")]
-    modules = [*model.modules(), *map(_internals.lightning_module, wrappers)]
-    modules = [x for x in modules if is_a(x, "LightningModule") and x.fabric is None]
+    wrappers = [_internals.lightning_strategy(x) for x in given if is_a(x, "LightningOptimizer")]
+    owners: list[Any] = [getattr(x, "lightning_module", None) for x in wrappers]
+    modules = [x for x in (*model.modules(), *owners) if is_a(x, "LightningModule")]
+    modules = [x for x in modules if x.fabric is None]
     for trainer in filter(None, map(_internals.lightning_trainer, modules)):
         if any(x in trainer.optimizers for x in unwrapped(given)):
             return _of_trainer(trainer)
     is_lightnings = modules or wrappers or _configs(scheduler)
-    return Loop(is_hidden=bool(given and is_lightnings), hooks=[*_overridden(modules)])
+    return Loop(may_clip=bool(given and is_lightnings), hooks=[*_overridden(modules)])
 
 
 def _configs(scheduler: Any) -> list[Any]:
@@ -97,14 +95,14 @@ def _of_trainer(trainer: Any) -> Loop:
     hooks = [*_overridden([module, trainer.strategy, trainer.precision_plugin, *callbacks])]
     hooks += [type(x).__name__ for x in callbacks if any(is_a(x, name) for name in _CALLBACKS)]
     if not module.automatic_optimization:
-        return Loop(is_hidden=True, is_manual=True, hooks=hooks)
+        return Loop(may_clip=True, is_manual=True, hooks=hooks)
     batches, each = trainer.fit_loop.epoch_loop.batch_progress, trainer.accumulate_grad_batches
     done = batches.current.processed  # An epoch's last batch ends a step, however short that is.
     has_ended = done == trainer.num_training_batches or (
         batches.is_last_batch and done == batches.current.ready
     )
-    faults = [_MID_STEP.format("Lightning")] if done % each and not has_ended else []
-    return Loop(trainer, accumulation_steps=each, hooks=hooks, faults=faults)
+    problems = [_MID_STEP.format("Lightning")] if done % each and not has_ended else []
+    return Loop(trainer, trainer.global_step, each, hooks, problems)
 
 
 def _overridden(objects: Iterable[Any]) -> Iterable[str]:
@@ -115,7 +113,7 @@ def _overridden(objects: Iterable[Any]) -> Iterable[str]:
                 yield f"{type(each).__name__}.{name}"
 
 
-def hook_faults(model: nn.Module, plans: Sequence[OptimizerPlan], loop: Loop) -> Iterable[str]:
+def hook_problems(model: nn.Module, plans: Sequence[OptimizerPlan], loop: Loop) -> Iterable[str]:
     """A hook may run any code, so whether it changes a step cannot be found out."""
     optimizers = {x for plan in plans for x in (plan.optimizer, plan.adapter.optimizer)}
     hooks = [f"a step hook on {type(x).__name__}" for x in optimizers if _internals.has_hooks(x)]

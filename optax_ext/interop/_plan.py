@@ -1,4 +1,4 @@
-"""A mapping with its optimizers and their schedulers, checked as far as both directions agree."""
+"""Each optimizer with its adapters and parameters, and the checks that both directions share."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -13,11 +13,10 @@ from optax_ext._mapping import Stacks
 from . import _internals
 from ._arguments import Pair
 from ._arrays import plain
-from ._copying import copy_optimizer
 from ._links import Link, ModelMapping
 from ._optimizers import ADAPTERS, REMEDIES, Adapter, Group, Options
 from ._problems import Problems
-from ._recognition import recognize
+from ._recognition import NoTwinError, recognize
 from ._schedulers import SchedulerAdapter, adapt_scheduler
 
 _SAM, _SAM_OPTIONS = "torch_ref.SAM", ("rho", "sam_rho", "adaptive")
@@ -35,29 +34,26 @@ class OptimizerPlan(NamedTuple):
     links: list[Link]  # All of the model's parameters.
     members: list[list[Link]]  # For each group, the parameters that have gradients.
     stacks: Stacks
-    elsewhere: Sequence[Link] = ()  # The parameters that the run's other optimizers train,
-    other_adapters: Sequence[Adapter] = ()  # and those optimizers.
+    others: Sequence["OptimizerPlan"] = ()  # The run's other optimizers.
 
     def trained_links(self) -> list[Link]:
         return [link for links in self.members for link in links]
+
+    def trained_by_others(self) -> list[Link]:
+        return [link for other in self.others for link in other.trained_links()]
 
     def moving_groups(self) -> list[tuple[int, Group, list[Link]]]:
         """The groups that take steps, each with its index and members."""
         return [
             (index, group, self.members[index])
             for index, group in enumerate(self.adapter.optimizer.param_groups)
-            if self.members[index] and not self.adapter.holds_still(group)
+            if self.members[index] and not self.adapter.is_frozen(group)
         ]
 
     def step_count(self) -> int:
         """The most steps that any parameter is known to have taken."""
         links = (link for _, _, members in self.moving_groups() for link in members)
         return max((self.adapter.steps(link.tensor) for link in links), default=0)
-
-    def with_copied_groups(self) -> "OptimizerPlan":
-        """The plan with copies of the groups and the scheduler, which can be sought freely."""
-        optimizer = copy_optimizer(self.optimizer, [[] for _ in self.members])
-        return self._replace(optimizer=optimizer, scheduler=self.scheduler.copied_to(optimizer))
 
     def keeps_state(self) -> bool:
         """Plain SGD keeps none, so nothing shows whether it has taken a step."""
@@ -89,49 +85,40 @@ def make_plans(
             raise TypeError(f"optimizer must be a torch.optim.Optimizer, got a {found}")
         members = _members(mapping, optimizer, seen, problems)
         schedule = adapt_scheduler(optimizer, scheduler, steps_per_epoch, total_steps, check_rates)
-        problems.extend(schedule.faults())
-        name, sam = recognize(optimizer, [*ADAPTERS, _SAM], _remedy(optimizer), problems), None
-        base = optimizer
-        if name == _SAM:
-            sam = _sam_options(optimizer, members, problems)
-            base = optimizer.base_optimizer  # type: ignore[attr-defined]
-            name = recognize(base, ADAPTERS, _remedy(base), problems)
-        if name is not None:
-            adapter = replace(ADAPTERS[name], optimizer=base)
-            if missing := adapter.missing_options():
-                problems.append(
-                    f"the groups of {name} lack {some(missing)}, so they were loaded from another "
-                    f"class; {_REMEDY}"
-                )
-                continue
-            problems.extend(adapter.faults())
-            if unknown := [k for k in adapter.unknown_options() if not (sam and k in _SAM_OPTIONS)]:
-                problems.append(f"{name} has {some(unknown)}, an option that is not known here")
-            plans.append(
-                OptimizerPlan(
-                    optimizer, adapter, schedule, sam, mapping.params, members, mapping.stacks
-                )
+        problems.extend(schedule.problems())
+        base: Any = optimizer
+        try:
+            name, sam = recognize(base, [*ADAPTERS, _SAM]), None
+            if name == _SAM:
+                sam, base = _sam_options(base, members, problems), base.base_optimizer
+                name = recognize(base, ADAPTERS)
+        except NoTwinError as error:
+            packages = (cls.__module__.partition(".")[0] for cls in type(base).__mro__)
+            problems.append(f"{error}; {next(filter(None, map(REMEDIES.get, packages)), _REMEDY)}")
+            continue
+        adapter = replace(ADAPTERS[name], optimizer=base)
+        if missing := adapter.missing_options():
+            problems.append(
+                f"the groups of {name} lack {some(missing)}, so they were loaded from another "
+                f"class; {_REMEDY}"
             )
-            if plans[-1].step_count() > LAST_STEP:
-                problems.append(f"{name} is past step {LAST_STEP}, where Optax's counts stop")
-            problems.extend(_summed_biases(mapping, plans[-1]))
-            if sam or adapter.spans_tensors():
-                check_none_ignored(mapping, plans[-1], "SAM" if sam else name, problems)
+            continue
+        problems.extend(adapter.problems())
+        if unknown := [k for k in adapter.unknown_options() if not (sam and k in _SAM_OPTIONS)]:
+            problems.append(f"{name} has {some(unknown)}, an option that is not known here")
+        links, stacks = mapping.params, mapping.stacks
+        plan = OptimizerPlan(optimizer, adapter, schedule, sam, links, members, stacks)
+        plans.append(plan)
+        if plan.step_count() > LAST_STEP:
+            problems.append(f"{name} is past step {LAST_STEP}, where Optax's counts stop")
+        problems.extend(_summed_biases(mapping, plan))
+        if sam or adapter.spans_tensors():
+            check_none_ignored(mapping, plan, "SAM" if sam else name, problems)
     if len(plans) > 1 and any(plan.sam for plan in plans):
         problems.append(
             "SAM takes a gradient of its own, so it cannot be one of several optimizers"
         )
-    return [_among(plan, [x for x in plans if x is not plan]) for plan in plans]
-
-
-def _remedy(optimizer: Optimizer) -> str:
-    packages = (cls.__module__.partition(".")[0] for cls in type(optimizer).__mro__)
-    return next((REMEDIES[name] for name in packages if name in REMEDIES), _REMEDY)
-
-
-def _among(plan: OptimizerPlan, others: list[OptimizerPlan]) -> OptimizerPlan:
-    elsewhere = [link for other in others for link in other.trained_links()]
-    return plan._replace(elsewhere=elsewhere, other_adapters=[other.adapter for other in others])
+    return [plan._replace(others=[x for x in plans if x is not plan]) for plan in plans]
 
 
 def check_none_ignored(
@@ -150,7 +137,7 @@ def check_none_ignored(
 
 
 def _summed_biases(mapping: ModelMapping, plan: OptimizerPlan) -> Iterable[str]:
-    """A sum of two biases trains as they do if one is frozen, and only gradients decide a step."""
+    """One leaf can replace two biases only if one is frozen, and no step reads the weights."""
     groups = {id(x): g for g in plan.optimizer.param_groups for x in g["params"] if x.requires_grad}
     for link in mapping.summed():
         both = f"{link.name} and its bias_hh are one bias on the JAX side"
@@ -172,7 +159,7 @@ def _summed_biases(mapping: ModelMapping, plan: OptimizerPlan) -> Iterable[str]:
 def _members(
     mapping: ModelMapping, optimizer: Optimizer, seen: set[int], problems: Problems
 ) -> list[list[Link]]:
-    """By identity: the numbers in a `state_dict` follow the groups, not the model."""
+    """The links of each group's trained parameters. `seen` gathers those of all optimizers."""
     names = {id(param): name for name, param in mapping.model.named_parameters()}
     linked = {id(link.tensor): link for link in mapping.params if not link.start}
     members = []
@@ -194,7 +181,7 @@ def _members(
 
 
 def _sam_options(optimizer: Any, members: list[list[Link]], problems: Problems) -> Options:
-    if _internals.sam_is_mid_step(optimizer):
+    if _internals.sam_origins(optimizer) is not None:
         problems.append("SAM is between first_step and second_step; finish the step first")
     pairs = zip(optimizer.param_groups, members, strict=True)
     groups = [group for group, links in pairs if links] or optimizer.param_groups

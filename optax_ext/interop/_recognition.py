@@ -5,13 +5,15 @@ import sys
 from collections.abc import Collection
 from typing import Any
 
-from ._problems import Problems
-
 # To override one of these does not change a step.
-_HARMLESS = {"state_dict", "load_state_dict", "add_param_group", "zero_grad", "get_last_lr"}
+_UNRELATED = {"state_dict", "load_state_dict", "add_param_group", "zero_grad", "get_last_lr"}
 
 
-def recognize(obj: Any, known: Collection[str], remedy: str, problems: Problems) -> str | None:
+class NoTwinError(Exception):
+    """Why an optimizer or a scheduler has no twin. Whoever catches it adds the remedy."""
+
+
+def recognize(obj: Any, known: Collection[str]) -> str:
     """Which of the known classes, each given as `module.Name`, does the work of this object."""
     classes = {}
     for name in known:
@@ -20,21 +22,11 @@ def recognize(obj: Any, known: Collection[str], remedy: str, problems: Problems)
     title = f"{type(obj).__module__}.{type(obj).__qualname__}"
     parent = next((cls for cls in type(obj).__mro__ if cls in classes), None)
     if parent is None:
-        problems.append(f"{title} has no Optax equivalent; {remedy}")
-        return None
-    changed = [
-        name
-        for name, method in inspect.getmembers(parent, inspect.isfunction)
-        if not name.startswith("__")
-        and name not in _HARMLESS
-        and _original(getattr(obj, name)) is not _original(method)
-    ]
-    if changed:
-        problems.append(
-            f"{title} overrides {', '.join(changed)}, so it cannot be taken for "
-            f"{classes[parent]}; {remedy}"
-        )
-        return None
+        raise NoTwinError(f"{title} has no Optax equivalent")
+    methods = inspect.getmembers(parent, inspect.isfunction)
+    changed = (k for k, method in methods if _original(getattr(obj, k)) is not _original(method))
+    if names := ", ".join(k for k in changed if not k.startswith("__") and k not in _UNRELATED):
+        raise NoTwinError(f"{title} overrides {names}, so it cannot be taken for {classes[parent]}")
     return classes[parent]
 
 

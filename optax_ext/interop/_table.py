@@ -7,32 +7,27 @@ from torch import nn
 
 from _optax_ext_common import some
 from optax_ext._mapping import Stacks
-from optax_ext._runs._call import Call
-from optax_ext._runs._parts import FROZEN
+from optax_ext._runs import Call, parts
 from optax_ext.torch_optim import reduce_lr_on_plateau
 
 from ._links import Link, ModelMapping
-from ._optax_side._merging import MergedGroup, MergedOptimizer
-from ._optax_side._transformation import optimizer_label
+from ._optax_side import MergedGroup, MergedOptimizer, optimizer_label
 
 _HEADINGS = ("PyTorch", "shape", "leaf", "shape", "layout", "optimizer")
 
 
-def table(
-    mapping: ModelMapping, optimizers: Sequence[MergedOptimizer], whole: Stacks, notes: list[str]
-) -> str:
-    """One row for each leaf, then one line for each transformation, then the notes."""
+def table(mapping: ModelMapping, optimizers: Sequence[MergedOptimizer], whole: Stacks) -> str:
+    """One row for each leaf, then one line for each transformation, then remarks."""
     roles, lines = {link.name: "buffer" for link in mapping.buffers}, []
     for number, optimizer in enumerate(optimizers):
+        prefix = f"{optimizer_label(number)}." if len(optimizers) > 1 else ""
         for merged in optimizer.groups:
-            label = f"{optimizer_label(number)}." * (len(optimizers) > 1) + merged.label
+            label = prefix + merged.label
             lines.append(f"{label}: {_describe(optimizer, merged, mapping.stacks, whole)}")
             for link in merged.links:
                 decay = merged.decays.get(link.name)
-                note = (
-                    ", no decay" if not decay else f", decay {decay:.6g}" * merged.has_uneven_decay
-                )
-                roles[link.name] = label + note * bool(merged.decays)
+                note = f", decay {decay:.6g}" if decay and merged.has_uneven_decay else ""
+                roles[link.name] = label + (", no decay" if merged.decays and not decay else note)
         if (sam := optimizer.plan.sam) is not None:
             lines.append(f"All inside sam(rho={sam['rho']}, adaptive={sam['adaptive']})")
         if optimizer.plan.adapter.rounds_at_random():
@@ -48,10 +43,18 @@ def table(
         )
     if left_out := mapping.left_out():
         lines.append(f"Left out: {some(left_out)}.")
-    rows = [_HEADINGS, *_rows(mapping, roles, FROZEN if optimizers else "none")]
+    rows = [_HEADINGS, *_rows(mapping, roles, parts.FROZEN if optimizers else "none")]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     text = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([*text, "", *lines, *_remarks(mapping), *notes])
+    return "\n".join([*text, "", *lines, *_remarks(mapping)])
+
+
+def accumulation_remark(batches: int) -> Iterator[str]:
+    if batches > 1:
+        yield (
+            f"Each step took {batches} batches. tx takes a whole step at each call, so accumulate "
+            "in your loop."
+        )
 
 
 def _remarks(mapping: ModelMapping) -> Iterator[str]:
@@ -59,11 +62,11 @@ def _remarks(mapping: ModelMapping) -> Iterator[str]:
     trained = {id(link.tensor) for link in mapping.params if link.tensor.requires_grad}
     padded, factors = [], set[str]()
     for name, module in mapping.model.named_modules():
-        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.padding_idx is not None:
-            padded += [name or "the model"] * (id(module.weight) in trained)
-        if hasattr(module, "lora_A") and isinstance(
-            by_adapter := vars(module).get("scaling"), dict
-        ):
+        is_embedding = isinstance(module, nn.Embedding | nn.EmbeddingBag)
+        if is_embedding and module.padding_idx is not None and id(module.weight) in trained:
+            padded.append(name or "the model")
+        by_adapter = vars(module).get("scaling")
+        if hasattr(module, "lora_A") and isinstance(by_adapter, dict):
             factors.update(f"{factor:g}" for factor in by_adapter.values())
     if padded:
         yield f"PyTorch gives no gradient to the row at padding_idx of {some(padded)}."
@@ -78,14 +81,14 @@ def _rows(mapping: ModelMapping, roles: Mapping[str, str], usual: str) -> Iterat
         layers[tuple(map(stacks.whole, link.leaves))].append(link)
     for paths, links in layers.items():
         link = links[0]
-        name, layout = " = ".join(link.names), str(link.layout) + ", split" * (len(paths) > 1)
+        name, layout = " = ".join(link.names), str(link.layout)
+        if len(paths) > 1:
+            layout += ", split"
         if stacked := stacks.get(paths[0]):
             name, layout = _starred(links), f"{layout}, stacked on axis {stacked.axis}"
         own = list(dict.fromkeys(roles.get(x.name, usual) for x in links))
-        left, right = (
-            (name, str(link.shape)),
-            (layout, " / ".join(own[:3]) + " / …" * (len(own) > 3)),
-        )
+        left = name, str(link.shape)
+        right = layout, " / ".join(own if len(own) <= 3 else [*own[:3], "…"])
         for path, shape in zip(paths, link.leaves.values(), strict=True):
             if stacked := stacks.get(path):
                 shape = (*shape[: stacked.axis], stacked.count, *shape[stacked.axis :])
@@ -105,14 +108,15 @@ def _describe(
     adapter, timing, options = optimizer.plan.adapter, optimizer.timing, dict(merged.options)
     if merged.has_uneven_decay:
         del options["weight_decay"]
-    rate = merged.curves.rate if adapter.reads_rate(options) else None
+    rate = merged.schedules.rate if adapter.reads_rate(options) else None
     notes = [str(Call(adapter.factory_for(options), (rate,), options))]
-    notes += ["decay as above"] * merged.has_uneven_decay
+    if merged.has_uneven_decay:
+        notes.append("decay as above")
     if adapter.counts_steps():
         notes.append(f"step {merged.count}")
     if timing.position is not None:
-        notes.append(f"schedule at {timing.position // timing.period}{timing.cadence}")
-    if plateau := merged.curves.plateau:
+        notes.append(f"schedule at {timing.position // timing.period}{timing.remark}")
+    if plateau := merged.schedules.plateau:
         notes.append(f"under {Call(reduce_lr_on_plateau, (), plateau)}, which needs report_metric")
     if merged.in_layout:
         notes.append("in PyTorch's layout")

@@ -9,17 +9,15 @@ from torch.optim import Optimizer
 
 from optax_ext._core import PyTree, Stack, flag, number
 from optax_ext._mapping import Ignore, Layouts, Rename
-from optax_ext._runs import Run
+from optax_ext._runs import Run, build_transformation
 
+from . import _optax_side as optax_side
 from ._arguments import step_count, unwrapped
 from ._links import map_model
-from ._loop import Loop, hook_faults, read_loop
-from ._optax_side._filling import check_placement, check_state, copy_leaves, fill_run_state
-from ._optax_side._merging import MergedOptimizer, merge_groups
-from ._optax_side._transformation import describe, whole_stacks
+from ._loop import Loop, hook_problems, read_loop
 from ._plan import OptimizerPlan, check_none_ignored, make_plans
 from ._problems import Problems
-from ._table import table
+from ._table import accumulation_remark, table
 from ._trial import try_to_optax
 
 
@@ -90,120 +88,70 @@ def to_optax(
     <BLANKLINE>
     group0: adamw(0.1), step 0
     """
-    return move(
-        model,
-        optimizer,
-        scheduler=scheduler,
-        like=like,
-        rename=rename,
-        layouts=layouts,
-        stack=stack,
-        ignore=ignore,
-        buffers=buffers,
-        steps_per_epoch=steps_per_epoch,
-        total_steps=total_steps,
-        step=step,
-        max_grad_norm=max_grad_norm,
-        check_hooks=check_hooks,
-        check_rates=check_rates,
-        trial=trial,
-    )
-
-
-def move(
-    model: nn.Module,
-    optimizer: Any,
-    *,
-    scheduler: Any = None,
-    like: PyTree = None,
-    rename: Rename = None,
-    layouts: Layouts = None,
-    stack: Stack | None = None,
-    ignore: Ignore = None,
-    buffers: PyTree = None,
-    steps_per_epoch: int | None = None,
-    total_steps: int | None = None,
-    step: int | None = None,
-    max_grad_norm: float | None = None,
-    check_hooks: bool = True,
-    check_rates: bool = True,
-    trial: bool = True,
-    accumulation_steps: int | None = None,
-    remarks: Sequence[str] = (),
-) -> Run:
-    """`to_optax`, for a caller that also knows how the training loop accumulates."""
     problems, step, model = Problems(), step_count("step", step, 0), unwrapped(model)
     if max_grad_norm is not None:
         max_grad_norm = float(number("max_grad_norm", max_grad_norm, "[0, inf]"))
     naming = dict(rename=rename, layouts=layouts, stack=stack, ignore=ignore)
     mapping = map_model(model, like, buffers, problems, **naming)
     problems.extend(mapping.losses())
-    check_placement(like, mapping.params, problems)
-    check_placement(buffers, mapping.buffers, problems)
+    optax_side.check_placement(like, mapping.params, problems)
+    optax_side.check_placement(buffers, mapping.buffers, problems)
     loop = read_loop(model, optimizer, scheduler)
-    if accumulation_steps is not None:
-        loop = Loop(accumulation_steps=accumulation_steps)
-    problems.extend(loop.faults)
+    problems.extend(loop.problems)
     limit, by_value = clipping = loop.clipping(max_grad_norm, problems)
     pairs = loop.pairs(optimizer, scheduler, steps_per_epoch)
     plans, optimizers = make_plans(mapping, pairs, problems, total_steps, check_rates), []
     if flag("check_hooks", check_hooks):
-        problems.extend(hook_faults(model, plans, loop))
+        problems.extend(hook_problems(model, plans, loop))
     for plan in plans:
-        timing = plan.scheduler.timing(*_count(plan, plans, loop), step, problems)
-        optimizers.append(merge_groups(plan, timing, problems))
-        check_state(plan.adapter, optimizers[-1].groups, problems)
+        timing = plan.scheduler.timing(_count(plan, loop), step, problems)
+        optimizers.append(optax_side.merge_groups(plan, timing, problems))
+        optax_side.check_state(plan.adapter, optimizers[-1].groups, problems)
         if limit and plan.sam:
             problems.append("SAM takes two gradients; pass max_grad_norm=0 and clip in your loop")
         elif limit and not by_value:
             check_none_ignored(mapping, plan, "clipping", problems)
     stacks, call = mapping.stacks, None
-    whole = whole_stacks(optimizers, stacks, problems)
+    whole = optax_side.whole_stacks(optimizers, stacks, problems)
     if optimizers:
-        call = describe(optimizers, mapping.params, stacks, whole, clipping, problems)
+        call = optax_side.describe(optimizers, mapping.params, stacks, whole, clipping, problems)
     if flag("trial", trial) and not problems:
         for each in optimizers:
             try_to_optax(each.plan, each.timing, problems)
     problems.refuse()
 
-    params, tx = copy_leaves(mapping.params, like, stacks), call and call.build()
+    params, tx = optax_side.copy_leaves(mapping.params, like, stacks), build_transformation(call)
     # Compiled, `init` makes nothing but the state, and shards it like the parameters.
-    state = tx and fill_run_state(jax.jit(tx.init)(params), optimizers, whole)
-    notes = []
+    state = tx and optax_side.fill_run_state(jax.jit(tx.init)(params), optimizers, whole)
+    lines = [table(mapping, optimizers, whole)]
     if limit and optimizers:
-        notes.append(
-            f"Gradients are first clipped to a {'value' if by_value else 'norm'} of {limit}."
-        )
-    if loop.accumulation_steps > 1:
-        notes.append(
-            f"Each step took {loop.accumulation_steps} batches. tx takes a whole step at each "
-            "call, so accumulate in your loop."
-        )
+        lines += [f"Gradients are first clipped to a {'value' if by_value else 'norm'} of {limit}."]
     return Run(
         params=params,
         tx=tx,
         opt_state=state,
-        buffers=copy_leaves(mapping.buffers, buffers, stacks),
+        buffers=optax_side.copy_leaves(mapping.buffers, buffers, stacks),
         step=max(map(_steps_taken, optimizers), default=0) or step or loop.steps or 0,
         accumulation_steps=loop.accumulation_steps,
-        _table=table(mapping, optimizers, whole, [*notes, *remarks]),
-        _described=(tx, call),
+        _table="\n".join([*lines, *accumulation_remark(loop.accumulation_steps)]),
     )
 
 
-def _count(plan: OptimizerPlan, plans: list[OptimizerPlan], loop: Loop) -> tuple[int | None, bool]:
-    """The first two arguments of `SchedulerAdapter.locate`."""
-    own = plan.step_count() if plan.keeps_state() else None
+def _count(plan: OptimizerPlan, loop: Loop) -> int | None:
+    """The steps that an optimizer has taken, or None if nothing shows how many."""
     if plan.adapter.counts_steps():
-        return plan.step_count(), True
-    # The optimizers of one run step together, so another that counts, or the loop, speaks for it.
-    known = {x.step_count() for x in plans if x.adapter.counts_steps()} | {loop.steps} - {None}
-    if len(known) == 1 and own in (None, int(known != {0})):
-        return known.pop(), True
-    return own, False
+        return plan.step_count()
+    # It has state only if it has stepped, and plain SGD has none even then.
+    has_stepped = bool(plan.step_count()) if plan.keeps_state() else None
+    # The optimizers of one run step together, so another's count, or the loop's, holds for it.
+    counting = (x for x in plan.others if x.adapter.counts_steps())
+    known = {loop.steps, *(x.step_count() for x in counting)} - {None}
+    if len(known) == 1 and has_stepped in (None, known != {0}):
+        return known.pop()
+    return 0 if has_stepped is False else None
 
 
-def _steps_taken(optimizer: MergedOptimizer) -> int:
+def _steps_taken(optimizer: optax_side.MergedOptimizer) -> int:
     plan, groups, timing = optimizer
     is_counted = plan.adapter.counts_steps() and plan.step_count()
     return max(merged.count for merged in groups) if is_counted else timing.position or 0

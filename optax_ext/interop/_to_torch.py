@@ -1,7 +1,7 @@
 """From Optax to PyTorch."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from jax.tree_util import DictKey
@@ -10,15 +10,15 @@ from torch.optim import Optimizer
 
 from optax_ext._core import PyTree, Stack, flag, transformation
 from optax_ext._mapping import Ignore, Layouts, Rename
-from optax_ext._runs._trees import only_weights
+from optax_ext._runs import only_weights
 
 from ._arguments import unwrapped
 from ._links import map_model
-from ._loop import hook_faults, read_loop
-from ._optax_side._state_search import FoundState, find_states
+from ._loop import hook_problems, read_loop
+from ._optax_side import FoundState, find_states
 from ._plan import OptimizerPlan, make_plans
 from ._problems import Problems
-from ._schedulers import CADENCE, TorchScheduler
+from ._schedulers import UNKNOWN_PERIOD, TorchScheduler
 from ._trial import try_to_torch, try_transformation
 from ._writing import ParamState, plan_copies, plan_states, write_states
 
@@ -106,70 +106,57 @@ def to_torch(
         )
     plans = make_plans(mapping, optimizers, problems, total_steps, check_rates)
     if flag("check_hooks", check_hooks):
-        problems.extend(hook_faults(model, plans, loop))
-    shares = [_share(plan, opt_state, problems) for plan in plans]
+        problems.extend(hook_problems(model, plans, loop))
+    shares = [_find_share(plan, opt_state, problems) for plan in plans]
+    problems.refuse()
+    for plan, position, *_ in shares:
+        _check_at(plan, position, params, opt_state, tx if trial else None, problems)
     problems.refuse()
 
-    for share in shares:
-        _check(share, params, opt_state, tx if trial else None, problems)
-    problems.refuse()
-
-    for share in shares:
-        share.plan.scheduler.seek(share.position)
+    for plan, position, *_ in shares:
+        plan.scheduler.seek(position)
     with torch.no_grad():
         for link, copy in copies:
             link.write(copy.tensor())
-        for share in shares:
-            write_states(share.plan.adapter, share.states, share.found)
+        for plan, _, states, found in shares:
+            write_states(plan.adapter, states, found)
 
 
-class _Share(NamedTuple):
-    """What one optimizer gets of the state."""
-
-    plan: OptimizerPlan
-    found: Sequence[FoundState]
-    states: list[ParamState]
-    position: int
-
-
-def _share(plan: OptimizerPlan, opt_state: PyTree, problems: Problems) -> _Share:
-    found = find_states(opt_state, plan, problems)
+def _find_share(
+    plan: OptimizerPlan, opt_state: PyTree, problems: Problems
+) -> tuple[OptimizerPlan, int, list[ParamState], Sequence[FoundState]]:
+    """One optimizer's share of the state: its schedule's position, and what is to be written."""
+    if not (found := find_states(opt_state, plan, problems)):
+        return plan, 0, [], found
     positions = sorted({int(each.position) for each in found})
     if plan.scheduler.has_position() and len(positions) > 1:
         problems.append(f"the schedules in opt_state are at different positions, {positions}")
-    states = plan_states(plan, found, problems) if found else []
-    if found:
-        plateaus = {
-            index: [each.plateau for each in _of_group(index, group, found, states)]
-            for index, group, _ in plan.moving_groups()
-        }
-        plan = plan._replace(scheduler=plan.scheduler.following(plateaus, problems))
-    return _Share(plan, found, states, min(positions, default=0))
+    states, plateaus = plan_states(plan, found, problems), {}
+    for index, group, _ in plan.moving_groups():
+        own = {id(state.found): state.found for state in states if state.group is group}
+        # The states of plain SGD hold no leaf, so only a label can tell whose they are.
+        labelled = [each for each in found if DictKey(f"group{index}") in each.path]
+        plateaus[index] = [each.plateau for each in own.values() or labelled or found]
+    plan = plan._replace(scheduler=plan.scheduler.with_plateaus(plateaus, problems))
+    return plan, positions[0], states, found
 
 
-def _of_group(
-    index: int, group: Any, found: Sequence[FoundState], states: list[ParamState]
-) -> Sequence[FoundState]:
-    """A group's states. Plain SGD's hold no leaf, so they are known at most by their label."""
-    owned = {id(state.found): state.found for state in states if state.group is group}
-    labelled = [each for each in found if DictKey(f"group{index}") in each.path]
-    return [*owned.values()] or labelled or found
-
-
-def _check(share: _Share, params: PyTree, opt_state: PyTree, tx: Any, problems: Problems) -> None:
+def _check_at(
+    plan: OptimizerPlan, position: int, params: PyTree, state: PyTree, tx: Any, problems: Problems
+) -> None:
     """The checks that need a copy of the scheduler at the run's position. With `tx`, the trials."""
-    ahead = share.plan.with_copied_groups()
-    scheduler = ahead.scheduler
+    scheduler = plan.scheduler.copy()
     if tx is None and isinstance(scheduler, TorchScheduler) and scheduler.steps_per_epoch is None:
-        return problems.append(f"without a trial, {CADENCE}")
+        return problems.append(f"without a trial, {UNKNOWN_PERIOD}")
     try:
-        scheduler.seek(share.position)
+        scheduler.seek(position)
     except Exception as error:  # A scheduler may run the user's code.
         problems.append(
-            f"the scheduler cannot go to {share.position // scheduler.period}: {error}"
+            f"the scheduler cannot go to {position // scheduler.period}: {error}"
             + ("" if scheduler.steps_per_epoch else ". If it goes by epochs, pass steps_per_epoch")
         )
+    plan = plan._replace(optimizer=scheduler.optimizer, scheduler=scheduler)
     if tx is not None and not problems:
-        try_to_torch(ahead, problems)
+        try_to_torch(plan, problems)
     if tx is not None and not problems:
-        try_transformation(ahead, tx, params, opt_state, share.position, problems)
+        try_transformation(plan, tx, params, state, position, problems)

@@ -1,5 +1,5 @@
 """A pickled `Run.opt_state` of format 1 looks for this class here."""
 
-from optax_ext._runs._parts import ScheduledState
+from optax_ext._runs import parts
 
-__all__ = ["ScheduledState"]
+ScheduledState = parts.ScheduledState

@@ -1,7 +1,6 @@
 """Planning, with every check, what is to be written into PyTorch's objects; then writing it."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,9 +11,9 @@ from _optax_ext_common import some
 from optax_ext._core import BLOCK, SMALL, PyTree, by_path
 from optax_ext._mapping import Arrangement, Stacks
 
-from ._arrays import LayerOf, array_fault, fetch, loses_bits, new_tensor, tensor_fault, write_fault
+from ._arrays import LayerOf, array_problem, fetch, loses_bits, new_tensor, tensor_problem
 from ._links import Link
-from ._optax_side._state_search import FoundState
+from ._optax_side import FoundState
 from ._optimizers import Adapter, Group
 from ._plan import OptimizerPlan
 from ._problems import Problems
@@ -45,9 +44,12 @@ def plan_copies(
 ) -> list[tuple[Link, Copy]]:
     """The parameters or buffers to write."""
     leaves, copies = stacks.layers(by_path(tree), LayerOf), []
-    for link in (link for link in links if not tensor_fault(link.tensor)):
-        if fault := write_fault(link.tensor):
-            problems.append(f"{link.name} {fault}")
+    for link in (link for link in links if not tensor_problem(link.tensor)):
+        if link.tensor.is_inference() and not torch.is_inference_mode_enabled():
+            problems.append(
+                f"{link.name} was made in inference mode, and cannot be written; make the model "
+                "outside it"
+            )
         copies.append((link, _checked(link.name, link, leaves, link.tensor.dtype, problems)))
     return copies
 
@@ -58,8 +60,8 @@ def _checked(
     for path, shape in link.leaves.items():
         if path not in tree:
             problems.append(f"{name} is not in opt_state; do the optimizer's options differ?")
-        elif fault := array_fault(tree[path]):
-            problems.append(f"{name}: {path} {fault}")
+        elif problem := array_problem(tree[path]):
+            problems.append(f"{name}: {path} {problem}")
         elif tree[path].shape != shape:
             problems.append(f"{name}: {path} must have shape {shape}, got {tree[path].shape}")
         elif loses_bits(tree[path], dtype):
@@ -76,9 +78,8 @@ def plan_states(
         own = [(each, seen) for each in found if (seen := each.link(link))]
         if (group := trained.get(link.name)) is None:
             frozen += [link.name] if own else []
-        elif len(own) == 1 and not tensor_fault(link.tensor):
+        elif len(own) == 1 and not tensor_problem(link.tensor):
             slots = _slots(adapter, group, *own[0], problems)
-            problems.extend(_other_options(adapter, group, own[0][0]))
             states.append(ParamState(link.tensor, group, own[0][0], slots))
         elif own or adapter.slots(link.as_is(), group):
             problems.append(f"{link.name} must have one state in opt_state, got {len(own)}")
@@ -93,32 +94,13 @@ def plan_states(
     return states
 
 
-def _other_options(adapter: Adapter, group: Group, found: FoundState) -> Iterator[str]:
-    """Sophia's state holds its b2, which enters no step of the trial."""
-    for name, held in adapter.held_options(found.state).items():
-        if not math.isclose(held, own := adapter.options(group)[name], rel_tol=1e-6):
-            yield f"opt_state holds {name}={held:.6g}, but the optimizer has {own}"
-
-
 def _slots(
     adapter: Adapter, group: Group, found: FoundState, link: Link, problems: Problems
 ) -> dict[str, Copy]:
-    options, stacked = adapter.options(group), next(iter(link.leaves)).rpartition(".")[0]
-    if fault := _storage_fault(adapter, found, link, stacked in found.stacked):
-        problems.append(fault)
+    if problem := _form_problem(adapter, group, found, link):
+        problems.append(problem)
         return {}
-    if adapter.is_per_tensor(options) and stacked in found.stacked:
-        problems.append(
-            f"{adapter.factory.__name__} takes statistics of each tensor, but ran on all the "
-            f"layers of {stacked} at once; see optax_ext.per_layer"
-        )
-        return {}
-    if adapter.needs_layout(link, options):
-        problems.append(
-            f"{adapter.factory.__name__} depends on the layout of {link.name}, but did not run in "
-            "PyTorch's; see optax_ext.in_layout"
-        )
-        return {}
+    problems.extend(adapter.option_problems(found.state, group))
     slots, spare = {}, dict(found.fields)
     for key, dtype, field, slot in adapter.slots(link, group):
         slots[key] = _checked(f"{key} of {link.name}", slot, spare.pop(field), dtype, problems)
@@ -130,32 +112,42 @@ def _slots(
     return slots
 
 
-def _storage_fault(adapter: Adapter, found: FoundState, link: Link, is_stacked: bool) -> str | None:
-    """Why one side would keep a parameter's state in 8 bits and the other not, or not alike."""
+def _form_problem(adapter: Adapter, group: Group, found: FoundState, link: Link) -> str | None:
+    """Why the two sides would keep a parameter's state in other bits, layers or layouts."""
     leaves = (tree[path] for tree in found.fields.values() for path in link.leaves if path in tree)
-    is_coded = any(leaf.dtype == np.uint8 for leaf in leaves)
-    name, optimizer = link.name, type(adapter.optimizer).__name__
-    if is_coded and is_stacked:
+    is_8_bit = any(leaf.dtype == np.uint8 for leaf in leaves)
+    options, stack = adapter.options(group), next(iter(link.leaves)).rpartition(".")[0]
+    name, optimizer, twin = link.name, type(adapter.optimizer).__name__, adapter.factory.__name__
+    if is_8_bit and stack in found.stacked:
         return (
             f"opt_state has the state of {name} in 8 bits, in blocks that span all the layers of "
             "its leaf. No PyTorch optimizer keeps such state; see optax_ext.per_layer"
         )
-    if is_coded == adapter.quantizes(link):
-        return None
-    if not is_coded:
+    if adapter.quantizes(link) and not is_8_bit:
         return (
             f"{optimizer} would round the state of {name} to 8 bits, and opt_state has it in "
             "floats. Use the class from torch.optim, or train with state_dtype='8bit' in "
             "PyTorch's layout"
         )
-    if link.size >= SMALL and link.size % BLOCK:
-        remedy = f"Its size is no multiple of {BLOCK}, so even torchao does not quantise it"
-    else:
+    if is_8_bit and not adapter.quantizes(link):
         remedy = "Only torchao's AdamW8bit and Adam8bit keep such state"
-    return (
-        f"opt_state has the state of {name} in 8 bits, and {optimizer} has not. {remedy}. To write "
-        "the weights alone, pass None as opt_state and as optimizer"
-    )
+        if link.size >= SMALL and link.size % BLOCK:
+            remedy = f"Its size is no multiple of {BLOCK}, so even torchao does not quantise it"
+        return (
+            f"opt_state has the state of {name} in 8 bits, and {optimizer} has not. {remedy}. To "
+            "write the weights alone, pass None as opt_state and as optimizer"
+        )
+    if adapter.is_per_tensor(options) and stack in found.stacked:
+        return (
+            f"{twin} takes statistics of each tensor, but ran on all the layers of {stack} at "
+            "once; see optax_ext.per_layer"
+        )
+    if adapter.needs_layout(link, options):
+        return (
+            f"{twin} depends on the layout of {name}, but did not run in PyTorch's; see "
+            "optax_ext.in_layout"
+        )
+    return None
 
 
 def write_states(
@@ -165,7 +157,7 @@ def write_states(
     for param, group, own, slots in states:
         optimizer.state.pop(param, None)
         if adapter.has_begun(own.state):
-            tensors = {k: _beside(param, adapter.packed(k, x.tensor())) for k, x in slots.items()}
+            tensors = {k: _placed(param, adapter.stored(k, x.tensor())) for k, x in slots.items()}
             adapter.store(param, adapter.scalar_entries(own.state, param, group) | tensors)
     for group in optimizer.param_groups:
         first = [state.found for state in states if state.group is group][:1]
@@ -173,8 +165,8 @@ def write_states(
             adapter.write_group(group, [each.state for each in (*first, *found)])
 
 
-def _beside(param: Tensor, slot: Tensor) -> Tensor:
-    """A slot where PyTorch would make it. Fused kernels walk it with its parameter's strides."""
+def _placed(param: Tensor, slot: Tensor) -> Tensor:
+    """A slot on its parameter's device, and with its strides, which fused kernels assume."""
     if slot.shape != param.shape or param.is_contiguous():
         return slot.to(param.device)
     return torch.empty_like(param, dtype=slot.dtype).copy_(slot)

@@ -40,7 +40,7 @@ class Case(NamedTuple):
 
     def to_optax(self, objects):
         model, optimizer, scheduler = objects
-        timing = dict(scheduler=scheduler, steps_per_epoch=self.steps_per_epoch)
+        timing = dict(scheduler=scheduler, steps_per_epoch=self.steps_per_epoch, trial=False)
         return interop.to_optax(model, optimizer, like=small.like(3, 4), **timing)
 
 

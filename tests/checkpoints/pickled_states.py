@@ -79,7 +79,7 @@ def _moved(optimizer, scheduler=None, steps_per_epoch=1, **bias):
         timing = (
             dict(scheduler=scheduler(built), steps_per_epoch=steps_per_epoch) if scheduler else {}
         )
-        run = interop.to_optax(layer, built, like=like, **timing)
+        run = interop.to_optax(layer, built, like=like, trial=False, **timing)
         return run.tx, run.params, run.opt_state
 
     return case

@@ -1,5 +1,6 @@
 """Folders that `Run.save` wrote, as zip files. Between them they name every part of a run."""
 
+import dataclasses
 import io
 import tempfile
 import zipfile
@@ -13,7 +14,6 @@ from torch.optim import lr_scheduler
 
 import torch_ref
 from optax_ext import interop
-from optax_ext.interop._to_optax import move
 from tests.checkpoints import FORMAT_1
 from tests.optax_ext.interop import small
 from tests.torch_ref.problem import pattern
@@ -52,14 +52,9 @@ def _several():
     for part, *objects in zip((a, b, c, d), optimizers, schedulers, strict=True):
         small.train(part, objects[0], None if part is b else objects[1], BEFORE)
     like = small.shapes(layers=dict(kernel=(5, 3, 4), bias=(5, 4))) | {"head": small.like(3, 4)}
-    options = dict(
-        stack={"layers": 0},
-        total_steps=20,
-        steps_per_epoch=1,
-        max_grad_norm=1.0,
-        accumulation_steps=2,
-    )
-    return move(model, optimizers, scheduler=schedulers, like=like, **options)
+    options = dict(stack={"layers": 0}, total_steps=20, steps_per_epoch=1, max_grad_norm=1.0)
+    run = interop.to_optax(model, optimizers, scheduler=schedulers, like=like, **options)
+    return dataclasses.replace(run, accumulation_steps=2)
 
 
 def _sam_by_epoch():

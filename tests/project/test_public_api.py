@@ -16,6 +16,8 @@ def broken_calls(old, new):
     """The ways in which a call with the old parameters could fail or change with the new."""
     now = {name: (place, kind, default) for place, (name, kind, default) in enumerate(new)}
     for place, (name, kind, default) in enumerate(old):
+        if name not in now and name.startswith("_"):  # No program may have passed it.
+            continue
         if name not in now:
             yield f"{name} is gone"
             continue

@@ -13,11 +13,10 @@ from _optax_ext_common import some
 from optax_ext._core import PyTree, by_path, from_paths
 from optax_ext._mapping import Arrangement, Stacks
 from optax_ext._per_layer import PerLayerState
-from optax_ext._runs._parts import ScheduledState
-from optax_ext._runs._trees import only_weights, placement_faults, sharding_of
+from optax_ext._runs import only_weights, parts, placement_problems, sharding_of
 from optax_ext.torch_optim import PlateauState
 
-from .._arrays import as_numpy, fetch, loses_bits, new_array, tensor_fault
+from .._arrays import as_numpy, fetch, loses_bits, new_array, tensor_problem
 from .._links import Link
 from .._optax_fields import read_fields, with_fields
 from .._optimizers import Adapter
@@ -38,15 +37,13 @@ def _check_width(tensors: dict[str, torch.dtype], problems: Problems) -> None:
 
 def check_placement(like: PyTree, links: Sequence[Link], problems: Problems) -> None:
     _check_width({link.name: link.tensor.dtype for link in links}, problems)
-    problems.extend(placement_faults(like))
+    problems.extend(placement_problems(like))
 
 
 def check_state(adapter: Adapter, groups: Sequence[MergedGroup], problems: Problems) -> None:
-    for group, link in [(merged.group, link) for merged in groups for link in merged.seen_links()]:
-        if tensor_fault(link.tensor):
-            continue
-        if faults := list(adapter.state_faults(link)):
-            problems.extend(faults)
+    for group, link in [(merged.group, link) for merged in groups for link in merged.state_links()]:
+        problems.extend(reasons := list(adapter.state_problems(link)))
+        if reasons or tensor_problem(link.tensor):
             continue
         entries = adapter.entries(link.tensor)
         if unknown := sorted(entries.keys() - {*adapter.fields, *adapter.scalars}):
@@ -57,9 +54,9 @@ def check_state(adapter: Adapter, groups: Sequence[MergedGroup], problems: Probl
                 _check_width({name: dtype}, problems)
             if key not in entries:
                 continue
-            if dtype.is_floating_point and (fault := tensor_fault(entries[key])):
-                problems.append(f"{name} {fault}")
-            elif (found := adapter.unpacked(key, entries[key], slot.shape).shape) != slot.shape:
+            if dtype.is_floating_point and (problem := tensor_problem(entries[key])):
+                problems.append(f"{name} {problem}")
+            elif (found := adapter.loaded(key, entries[key], slot.shape).shape) != slot.shape:
                 problems.append(f"{name} must have shape {slot.shape}, got {tuple(found)}")
             elif loses_bits(entries[key], dtype):
                 problems.append(f"{name} must be {dtype}, got {entries[key].dtype}")
@@ -132,7 +129,7 @@ def _fill(state: Any, optimizer: MergedOptimizer, whole: Stacks) -> Any:
         old = state.inner_states
         new = {x.label: _fill(old[x.label], optimizer._replace(groups=[x]), whole) for x in groups}
         return state._replace(inner_states={**old, **new})
-    if isinstance(state, ScheduledState):
+    if isinstance(state, parts.ScheduledState):
         state = state._replace(position=_replace(state.position, optimizer.timing.position))
     if isinstance(state, PlateauState):
         progress: dict[str, Any] = dict(optimizer.timing.progress or {})
@@ -145,11 +142,11 @@ def _fill(state: Any, optimizer: MergedOptimizer, whole: Stacks) -> Any:
 
     (merged,) = groups
     sources: dict[str, list[_Source]] = {field: [] for field in adapter.fields.values()}
-    for link in merged.seen_links():
+    for link in merged.state_links():
         entries = adapter.entries(link.tensor)
         for key, _, field, slot in adapter.slots(link, merged.group):
             if key in entries:
-                tensor = adapter.unpacked(key, entries[key], slot.shape)
+                tensor = adapter.loaded(key, entries[key], slot.shape)
                 sources[field].append((slot, partial(as_numpy, tensor)))
     old = read_fields(state, sources)
     state = with_fields(state, {k: _filled(old[k], own, whole) for k, own in sources.items()})

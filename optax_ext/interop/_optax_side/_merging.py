@@ -11,7 +11,7 @@ from .._links import Link
 from .._optimizers import Group, Options
 from .._plan import OptimizerPlan
 from .._problems import Problems
-from .._schedulers import Curves, Timing
+from .._schedulers import GroupSchedule, Timing
 
 
 @dataclass
@@ -21,9 +21,9 @@ class MergedGroup:
     label: str  # Its key under `optax.partition`.
     group: Group  # The first of its groups.
     options: Options
-    curves: Curves
+    schedules: GroupSchedule
     count: int
-    traits: dict[str, Any]  # All that must be equal in a parameter that joins it.
+    traits: dict[str, Any]  # Its options, rate and count: what a parameter must share to join.
     links: list[Link] = field(default_factory=list)
     decays: dict[str, float] = field(default_factory=dict)  # By name, for those that decay.
     in_layout: bool = False
@@ -35,7 +35,7 @@ class MergedGroup:
         """Whether the parameters that decay do so at different rates."""
         return len(set(self.decays.values())) > 1
 
-    def seen_links(self) -> list[Link]:
+    def state_links(self) -> list[Link]:
         """The links to the leaves that the optimizer sees."""
         return [link.as_is() if self.in_layout else link for link in self.links]
 
@@ -52,30 +52,34 @@ class MergedOptimizer(NamedTuple):
 def merge_groups(plan: OptimizerPlan, timing: Timing, problems: Problems) -> MergedOptimizer:
     adapter, most = plan.adapter, max(timing.position or 0, plan.step_count())
     dtypes = {link.tensor.dtype for links in plan.members for link in links}
-    is_widened = adapter.one_estimate and len(dtypes) > 1  # It is one state for mixed dtypes.
+    is_widened = adapter.one_estimate and len(dtypes) > 1  # One state must serve all dtypes.
     result: list[MergedGroup] = []
     unused, has_begun = plan.unused(), plan.step_count() > 0
     for index, group, links in plan.moving_groups():
-        curves, options = timing.curves[index], adapter.options(group)
-        if curves.momentum:
-            options["b1" if "b1" in options else "momentum"] = curves.momentum
+        schedules, options = timing.schedules[index], adapter.options(group)
+        if schedules.momentum:
+            options["b1" if "b1" in options else "momentum"] = schedules.momentum
         decay, by_steps = options.pop("weight_decay"), defaultdict(list)
-        # Where the count enters the formula, those that have taken no step get one of their own.
+        # Where the count enters the formula, parameters that have not stepped yet need their own.
         can_wait = has_begun and adapter.count_matters(options) and not adapter.norm_per_group
-        waiting = [
-            x for x in links if can_wait and x.name in unused and not adapter.steps(x.tensor)
-        ]
+        unstepped = [x for x in links if x.name in unused and not adapter.steps(x.tensor)]
+        waiting = unstepped if can_wait else []
         others = [link for link in links if link not in waiting]
         for link in others:
             by_steps[adapter.steps(link.tensor)].append(link.name)
         if len(by_steps) > 1 and adapter.count_matters(options):
-            problems.append(_uneven(index, by_steps))
-        # Where the optimizer has no state, only its label shows whose rate a plateau holds.
-        is_apart = adapter.norm_per_group or (curves.plateau and not adapter.slots(links[0], group))
+            found = "; ".join(f"{some(names)} at {n}" for n, names in sorted(by_steps.items()))
+            problems.append(
+                f"the parameters of group {index} are at different step counts ({found}), and "
+                "Optax keeps one. Give them groups of their own, or freeze those that get no "
+                "gradient with requires_grad_(False), or leave them out with ignore="
+            )
+        # Plain SGD has no state, so only its label can tell `to_torch` whose rate a plateau cut.
+        needs_label = schedules.plateau and not adapter.slots(links[0], group)
         common = options | {
-            "lr": curves.rate,
-            "min_lr": curves.plateau and curves.plateau["min_lr"],
-            "group": index if is_apart else None,
+            "lr": schedules.rate,
+            "min_lr": schedules.plateau and schedules.plateau["min_lr"],
+            "group": index if needs_label or adapter.norm_per_group else None,
         }
         for link in (*others, *waiting):
             waits = link in waiting
@@ -83,7 +87,7 @@ def merge_groups(plan: OptimizerPlan, timing: Timing, problems: Problems) -> Mer
             count = most if adapter.count_is_position else steps
             narrow = {"state_dtype": None if is_widened else adapter.state_dtype(link)}
             traits = common | narrow | {"step": steps if adapter.count_matters(options) else count}
-            shared = None if adapter.one_estimate else decay  # That gives each leaf its own.
+            shared = None if adapter.one_estimate else decay  # Prodigy takes a decay per leaf.
             merged = next((each for each in result if each.admits(traits, shared)), None)
             if merged is None:
                 label, taken = f"group{index}", {each.label for each in result}
@@ -92,7 +96,7 @@ def merge_groups(plan: OptimizerPlan, timing: Timing, problems: Problems) -> Mer
                 if label in taken:
                     label += f"_{narrow['state_dtype'] or plain(link.tensor.dtype)}"
                 own = options | {"weight_decay": 0.0} | narrow
-                merged = MergedGroup(label, group, own, curves, count, traits, waits=waits)
+                merged = MergedGroup(label, group, own, schedules, count, traits, waits=waits)
                 result.append(merged)
             # Without a decay or a state, a gradient of zero changes nothing anyway.
             if link.name in unused and (waits or decay or adapter.entries(link.tensor)):
@@ -104,22 +108,9 @@ def merge_groups(plan: OptimizerPlan, timing: Timing, problems: Problems) -> Mer
                 merged.options["weight_decay"] = decay
                 merged.decays[link.name] = decay
     if adapter.one_estimate and len(result) > 1:
-        problems.append(_not_one(adapter.factory.__name__, result))
+        keys = [k for k, v in result[0].traits.items() if any(x.traits[k] != v for x in result)]
+        problems.append(
+            f"{adapter.factory.__name__} has one estimate for all groups, so they may differ only "
+            f"in weight decay or in having lr=0, but they differ in {', '.join(keys)}"
+        )
     return MergedOptimizer(plan, result, timing)
-
-
-def _uneven(index: int, by_steps: dict[int, list[str]]) -> str:
-    found = "; ".join(f"{some(names)} at {count}" for count, names in sorted(by_steps.items()))
-    return (
-        f"the parameters of group {index} are at different step counts ({found}), and Optax "
-        "keeps one. Give them groups of their own, or freeze those that get no gradient with "
-        "requires_grad_(False), or leave them out with ignore="
-    )
-
-
-def _not_one(name: str, groups: list[MergedGroup]) -> str:
-    differing = [k for k, v in groups[0].traits.items() if any(g.traits[k] != v for g in groups)]
-    return (
-        f"{name} has one estimate for all groups, so they may differ only in weight decay or in "
-        f"having lr=0, but they differ in {', '.join(differing)}"
-    )

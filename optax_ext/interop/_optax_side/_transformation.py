@@ -5,9 +5,7 @@ from typing import Any
 
 from _optax_ext_common import some
 from optax_ext._mapping import Stacks
-from optax_ext._runs import _parts as parts
-from optax_ext._runs._call import Call
-from optax_ext._runs._parts import FROZEN
+from optax_ext._runs import Call, parts
 from optax_ext._sam import sam
 from optax_ext._torchao import rounding_weights_at_random
 
@@ -21,10 +19,10 @@ from ._merging import MergedGroup, MergedOptimizer
 def whole_stacks(
     optimizers: Sequence[MergedOptimizer], stacks: Stacks, problems: Problems
 ) -> Stacks:
-    """The stacked leaves that the optimizers can take whole. They get the others layer by layer."""
+    """The stacked leaves whose layers are all trained alike. The others are taken apart."""
     roles, alone = dict[str, Any](), set[str]()
     for number, (plan, groups, _) in enumerate(optimizers):
-        roles |= dict.fromkeys(_paths(plan.trained_links()), (number, FROZEN))
+        roles |= dict.fromkeys(_paths(plan.trained_links()), (number, parts.FROZEN))
         for merged in groups:
             if merged.in_layout or plan.adapter.is_per_tensor(merged.options):
                 alone.update(_paths(merged.links, stacks))
@@ -52,7 +50,7 @@ def describe(
     if sole := sole_optimizer(optimizers):
         tx = _for_optimizer(sole, links, whole, problems)
     else:
-        labels, transforms = dict.fromkeys(_paths(links, whole), FROZEN), {}
+        labels, transforms = dict.fromkeys(_paths(links, whole), parts.FROZEN), {}
         for number, each in enumerate(optimizers):
             if own := each.plan.trained_links():
                 labels |= dict.fromkeys(_paths(own, whole), label := optimizer_label(number))
@@ -96,7 +94,7 @@ def _for_optimizer(
 ) -> Call:
     plan, groups, timing = optimizer
     shares_norm = len(groups) > 1 and any(g.options.get("max_grad_norm", 0) > 0 for g in groups)
-    labels, transforms = dict.fromkeys(_paths(links, whole), FROZEN), {}
+    labels, transforms = dict.fromkeys(_paths(links, whole), parts.FROZEN), {}
     for merged in groups:
         labels |= dict.fromkeys(_paths(merged.links, whole), merged.label)
         transforms[merged.label] = _for_group(plan.adapter, merged, timing, whole, shares_norm)
@@ -116,9 +114,9 @@ def _for_optimizer(
 def _for_group(
     adapter: Adapter, merged: MergedGroup, timing: Timing, whole: Stacks, shares_norm: bool
 ) -> Call:
-    options, rate = dict(merged.options), merged.curves.rate
+    options, rate = dict(merged.options), merged.schedules.rate
     decays: dict[str, float] = {}
-    for link in merged.seen_links():
+    for link in merged.state_links():
         decays |= dict.fromkeys(_paths([link], whole), merged.decays.get(link.name, 0.0))
     if merged.has_uneven_decay:
         options["weight_decay"] = Call(parts.decay_of_each_leaf, (decays,))
@@ -128,22 +126,22 @@ def _for_group(
     if shares_norm:
         options["max_grad_norm"] = -1.0
 
-    def slowed(schedule: Any) -> Call:
+    def by_epoch(schedule: Any) -> Call:
         return Call(parts.every, (timing.period, schedule))
 
-    factory = adapter.builder(options)
-    cycled = [key for key, value in options.items() if value and value is merged.curves.momentum]
+    factory = parts.scheduled_xadam if "schedule" in options else adapter.factory_for(options)
+    cycled = [key for key, value in options.items() if value and value is merged.schedules.momentum]
     if not adapter.reads_rate(options):
         tx = Call(factory, (None,), options)
-    elif merged.curves.plateau:
-        tx = Call(parts.on_plateau, (factory, rate, options, merged.curves.plateau))
+    elif merged.schedules.plateau:
+        tx = Call(parts.on_plateau, (factory, rate, options, merged.schedules.plateau))
     elif timing.position is None:
         tx = Call(factory, (rate,), options)
     elif cycled or merged.waits or timing.position != merged.count:
-        momenta = {key: slowed(options.pop(key)) for key in cycled}
-        tx = Call(parts.on_own_clock, (factory, slowed(rate), options, momenta))
+        momenta = {key: by_epoch(options.pop(key)) for key in cycled}
+        tx = Call(parts.on_own_clock, (factory, by_epoch(rate), options, momenta))
     else:
-        tx = Call(factory, (slowed(rate),), options)
+        tx = Call(factory, (by_epoch(rate),), options)
     if limit > 0:
         tx = Call(parts.clipped, (tx, limit))
     if merged.in_layout:

@@ -5,10 +5,8 @@ between the frameworks subclasses `Adapter`.
 """
 
 from . import _huggingface, _prodigy, _references, _torch_optim, _torchao
-from ._adapter import Adapter, Group, Options, Slot
+from ._adapter import Adapter, Group, Options
 from ._torchao import REMEDIES
 
 ADAPTERS = _torch_optim.ADAPTERS | _prodigy.ADAPTERS | _references.ADAPTERS | _huggingface.ADAPTERS
 ADAPTERS |= _torchao.ADAPTERS
-
-__all__ = ["ADAPTERS", "REMEDIES", "Adapter", "Group", "Options", "Slot"]

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -40,7 +41,7 @@ class Slot(NamedTuple):
 
 @dataclass(frozen=True)
 class Adapter:
-    """A row of a table, until `dataclasses.replace` gives it the user's optimizer."""
+    """`ADAPTERS` holds one for each class. A plan has a copy, with the user's `optimizer` set."""
 
     factory: Callable[..., Any]
     fields: Mapping[str, str]  # For each slot, the field of the Optax state that holds it.
@@ -49,21 +50,23 @@ class Adapter:
     optimizer: Any = None
 
     own_options: ClassVar[tuple[str, ...]] = ()  # Those that a subclass maps or checks itself.
-    scalars: ClassVar[tuple[str, ...]] = ("step",)  # The keys of a parameter's state but slots.
+    scalars: ClassVar[tuple[str, ...]] = ("step",)  # A parameter's state, besides its slots.
     count_is_position: ClassVar[bool] = False  # Optax's `count` serves only the schedule.
     norm_per_group: ClassVar[bool] = False  # So groups cannot be merged, even if they are alike.
-    rounding: ClassVar[float] = 0.0  # The error of a step whose arithmetic is always narrow.
-    weight_rounding: ClassVar[float] = 0.0  # The same for the weights, which pass through it.
-    one_estimate: ClassVar[bool] = False  # It spans the groups, so they must all be merged.
+    step_error: ClassVar[float] = 0.0  # Relative, if PyTorch always steps in a narrow dtype.
+    weight_error: ClassVar[float] = 0.0  # Likewise, if it rounds the weights to that dtype.
+    one_estimate: ClassVar[bool] = False  # As Prodigy's d. So all groups must be merged.
+    per_tensor: ClassVar[bool] = False  # It takes statistics of whole tensors, or of their axes.
+    flat_slots: ClassVar[tuple[str, ...]] = ()  # Those that PyTorch keeps flattened.
     begins_with_state: ClassVar[bool] = False  # Its constructor makes the state.
     needs_whole_leaves: ClassVar[bool] = False  # Its state must be a tree like the parameters.
 
     def options(self, group: Group) -> Options:
-        """The factory's arguments for a group, but for the rate."""
+        """The factory's arguments for a group, except the rate."""
         given = {_SPELLINGS.get(key, key): value for key, value in group.items()}
         given |= dict(zip(("b1", "b2"), group.get("betas", ()), strict=False))
         given.setdefault("rounding", "nearest")  # Only torch_ref's classes have the option.
-        return {key: plain(given[key]) for key in self._accepted() if key in given}
+        return {key: plain(given[key]) for key in _options_of(self.factory) if key in given}
 
     def unknown_options(self) -> list[str]:
         """The class's options that are neither mapped nor known to have no effect.
@@ -71,7 +74,7 @@ class Adapter:
         Its options are the keys of `defaults`. It never reads a group's other keys, which are a
         scheduler's notes or the user's labels.
         """
-        known = {"lr", "betas", *self._accepted(), *self.own_options, *_NO_EFFECT}
+        known = {"lr", "betas", *_options_of(self.factory), *self.own_options, *_NO_EFFECT}
         return [key for key in self.optimizer.defaults if _SPELLINGS.get(key, key) not in known]
 
     def missing_options(self) -> list[str]:
@@ -79,11 +82,6 @@ class Adapter:
         unread = {*_NO_EFFECT, *self.unknown_options()}
         keys = (key for key in self.optimizer.defaults if key not in unread)
         return [key for key in keys if any(key not in x for x in self.optimizer.param_groups)]
-
-    def _accepted(self) -> list[str]:
-        # In a group, these are the user's labels.
-        ours = ("mask", "weight_decay_mask", "pack", "like_torchao")
-        return [key for key in _keywords(self.factory) if key not in ours]
 
     def state_classes(self) -> list[type]:
         """The classes of state that can be written. The trial of `tx` tells look-alikes apart."""
@@ -94,23 +92,19 @@ class Adapter:
     def factory_for(self, options: Options) -> Callable[..., Any]:
         return self.factory
 
-    def builder(self, options: Options) -> Callable[..., Any]:
-        """What is called with the rate and the options, if that is not the factory itself."""
-        return self.factory_for(options)
-
     def reads_rate(self, options: Options) -> bool:
         """If not, the factory is given None, whatever has been written into the group."""
         return True
 
-    def held_options(self, state: Any) -> Options:
-        """The options that an Optax state holds."""
-        return {}
+    def option_problems(self, state: Any, group: Group) -> Iterable[str]:
+        """The options that an Optax state holds, and that differ from the group's."""
+        return ()
 
-    def faults(self) -> Iterable[str]:
+    def problems(self) -> Iterable[str]:
         """What rules out this optimizer as a whole."""
         return ()
 
-    def state_faults(self, link: Link) -> Iterable[str]:
+    def state_problems(self, link: Link) -> Iterable[str]:
         """What rules out the state that a parameter has, beyond its shapes and dtypes."""
         return ()
 
@@ -123,21 +117,21 @@ class Adapter:
         return False
 
     def state_dtype(self, link: Link) -> str | None:
-        """The factory's option for a parameter. PyTorch's state is as narrow as that is."""
+        """The factory's option for a parameter, whose dtype PyTorch's state normally has."""
         is_narrow = link.tensor.element_size() == 2 and not self.float32_state
         return plain(link.tensor.dtype) if is_narrow else None
 
-    def holds_still(self, group: Group) -> bool:
+    def is_frozen(self, group: Group) -> bool:
         """Whether a group is frozen, although it has gradients."""
         return False
 
     def needs_layout(self, link: Link, options: Options) -> bool:
         """Whether its steps on the leaves would differ from those on the tensor."""
-        return False
+        return self.per_tensor and not link.is_identity
 
     def is_per_tensor(self, options: Options) -> bool:
         """Whether its steps on a stack of tensors would differ from those on each."""
-        return False
+        return self.per_tensor
 
     def spans_tensors(self) -> bool:
         """Whether one parameter's step depends on the other parameters."""
@@ -178,13 +172,14 @@ class Adapter:
         fields = self.fields.items()
         return {key: link for key, field in fields if options.get(_OPTIONAL.get(field, ""), True)}
 
-    def unpacked(self, key: str, value: Tensor, shape: Shape) -> Tensor:
-        """A slot as PyTorch stores it, given its link's shape if it means the same."""
-        return value
+    def loaded(self, key: str, value: Tensor, shape: Shape) -> Tensor:
+        """A slot as PyTorch stores it, in the shape of its link if that holds the same entries."""
+        is_flat = key in self.flat_slots and value.numel() == math.prod(shape)
+        return value.reshape(shape) if is_flat else value
 
-    def packed(self, key: str, value: Tensor) -> Tensor:
-        """The inverse of `unpacked`."""
-        return value
+    def stored(self, key: str, value: Tensor) -> Tensor:
+        """The inverse of `loaded`."""
+        return value.flatten() if key in self.flat_slots else value
 
     def read_scalars(self, group: Group, links: Sequence[Link], count: int) -> dict[str, Any]:
         """The scalars of the Optax state, other than its count."""
@@ -207,16 +202,11 @@ class Adapter:
         return torch.tensor(value, dtype=torch.float64 if double else torch.float32, device=device)
 
     def write_group(self, group: Group, states: Sequence[Any]) -> None:
-        """Write what PyTorch keeps outside the parameters' state. Its own state comes first."""
-
-
-def nearest(value: Any, *known: Any) -> float:
-    """A scalar of state as a Python float: a known one, if it is the rounding of that."""
-    value = np.asarray(value)
-    rounded = (x for x in known if x is not None and np.asarray(plain(x), value.dtype) == value)
-    return float(next(rounded, value))
+        """Write what PyTorch keeps in a group. The first of the Optax states is that group's."""
 
 
 @functools.cache
-def _keywords(factory: Callable[..., Any]) -> list[str]:
-    return list(inspect.signature(factory).parameters)[1:]
+def _options_of(factory: Callable[..., Any]) -> list[str]:
+    """Its arguments that a group can set. A group's key such as "mask" is the user's own label."""
+    _, *keys = inspect.signature(factory).parameters
+    return [key for key in keys if key not in ("mask", "weight_decay_mask", "pack", "like_torchao")]

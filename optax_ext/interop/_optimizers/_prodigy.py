@@ -9,30 +9,30 @@ from torch import Tensor
 from optax_ext import prodigy
 from optax_ext._mapping import Arrangement, Shape
 
-from .._arrays import plain
+from .._arrays import plain, unrounded
 from .._links import Link
-from ._adapter import Adapter, Entries, Group, Options, nearest
+from ._adapter import Adapter, Entries, Group, Options
 from ._torch_optim import MOMENTS
 
 _ESTIMATE = ("d", "d_max", "d_numerator", "d_denom", "d_hat")
 _SHARED = ("betas", "beta3", "decouple", "use_bias_correction", "d_coef", "growth_rate")
-_SLICED = ("s", "p0")
 
 
 class _Prodigy(Adapter):
     count_is_position = one_estimate = True
     own_options = ("fsdp_in_use", *_ESTIMATE, "k", "idle_steps")
+    flat_slots = ("s", "p0")
     from_first_group: tuple[str, ...] = (*_SHARED, "d0")
 
     def options(self, group: Group) -> Options:
         first = self.optimizer.param_groups[0]
         return super().options(group | {k: first[k] for k in self.from_first_group})
 
-    def faults(self) -> Iterable[str]:
+    def problems(self) -> Iterable[str]:
         if any(group["fsdp_in_use"] for group in self.optimizer.param_groups):
             yield "fsdp_in_use is set, so this process holds only a shard of the run"
 
-    def holds_still(self, group: Group) -> bool:
+    def is_frozen(self, group: Group) -> bool:
         def stopped(group: Group) -> bool:
             return group["lr"] == 0 == group.get("initial_lr", 0) == group.get("max_lr", 0)
 
@@ -56,14 +56,9 @@ class _Prodigy(Adapter):
         first: dict[str, Arrangement] = {"exp_avg": link} if options["b1"] > 0 else {}
         return first | {"exp_avg_sq": link, "s": sliced, "p0": sliced}
 
-    def unpacked(self, key: str, value: Tensor, shape: Shape) -> Tensor:
-        if key == "p0" and value.ndim == 0:
-            return value.expand(shape)
-        fits = key in _SLICED and value.numel() == math.prod(shape)
-        return value.reshape(shape) if fits else value
-
-    def packed(self, key: str, value: Tensor) -> Tensor:
-        return value.flatten() if key in _SLICED else value
+    def loaded(self, key: str, value: Tensor, shape: Shape) -> Tensor:
+        is_zero = key == "p0" and value.ndim == 0  # prodigyopt keeps zeros as one scalar.
+        return value.expand(shape) if is_zero else super().loaded(key, value, shape)
 
     def read_scalars(self, group: Group, links: Sequence[Link], count: int) -> dict:
         first = self.optimizer.param_groups[0]
@@ -82,7 +77,7 @@ class _Prodigy(Adapter):
         # The first estimate is exempt from `growth_rate`, and is known by d being exactly d0.
         for key in _ESTIMATE:
             if key in group or int(states[0].k):
-                group[key] = nearest(getattr(states[0], key), group.get(key), group["d0"])
+                group[key] = unrounded(getattr(states[0], key), group.get(key), group["d0"])
         group["k"] = int(states[0].k)
         if "idle_steps" in group:  # Those that k does not count, such as at a rate of 0.
             group["idle_steps"] = int(states[0].count) - group["k"]
@@ -91,10 +86,10 @@ class _Prodigy(Adapter):
 class _Prodigyopt(_Prodigy):
     from_first_group = _SHARED
 
-    def faults(self) -> Iterable[str]:
-        yield from super().faults()
+    def problems(self) -> Iterable[str]:
+        yield from super().problems()
         for index, group in enumerate(self.optimizer.param_groups):
-            if self.holds_still(group) and self._drifts(group):
+            if self.is_frozen(group) and self._drifts(group):
                 yield (
                     f"group {index} has lr=0, but prodigyopt still moves it by its weight decay or "
                     "momentum; load the state_dict into torch_ref.Prodigy, which freezes it"
@@ -106,12 +101,12 @@ class _Prodigyopt(_Prodigy):
         decays = options["decouple"] and options["weight_decay"] != 0
         return decays or options["b1"] == 0 or any(m is not None and m.any() for m in momenta)
 
-    def packed(self, key: str, value: Tensor) -> Tensor:
+    def stored(self, key: str, value: Tensor) -> Tensor:
         is_zero = key == "p0" and not value.any()
-        return value.new_zeros(()) if is_zero else super().packed(key, value)
+        return value.new_zeros(()) if is_zero else super().stored(key, value)
 
 
-_FIELDS = MOMENTS | {key: key for key in _SLICED}
+_FIELDS = MOMENTS | {"s": "s", "p0": "p0"}
 
 ADAPTERS: dict[str, Adapter] = {
     "torch_ref.Prodigy": _Prodigy(prodigy, _FIELDS, float32_state=True, uses_count=False),

@@ -1,7 +1,7 @@
 """The other optimizers of `torch_ref`, and lion-pytorch's Lion."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,18 +10,17 @@ from torch import Tensor
 from optax_ext import adafactor_bv, adamw_scale, lion, sophia, sophia_g, xadam, xadam_schedule
 from optax_ext._adafactor_bv import factored_axes
 from optax_ext._mapping import Arrangement
-from optax_ext._runs._call import Call
-from optax_ext._runs._parts import scheduled_xadam
+from optax_ext._runs import Call
 
 from .. import _internals
-from .._arrays import plain
+from .._arrays import plain, unrounded
 from .._links import Link
-from ._adapter import Adapter, Entries, Group, Options, Slot, nearest
+from ._adapter import Adapter, Entries, Group, Options, Slot
 from ._torch_optim import ADAM, Uncounted
 
 
 class _Lion(Uncounted):
-    """It counts the steps of a parameter that it rounds stochastically, since they seed that."""
+    """It counts steps only where it rounds stochastically, since the count seeds the noise."""
 
     scalars = ("step",)
 
@@ -63,8 +62,10 @@ class _Sophia(Adapter):
             "skipped": group["skipped_estimates"],
         }
 
-    def held_options(self, state: Any) -> Options:
-        return {"b2": state.b2}
+    def option_problems(self, state: Any, group: Group) -> Iterable[str]:
+        """The trial cannot find this one, since b2 enters only `update_hessian`."""
+        if not math.isclose(state.b2, own := plain(group["betas"][1]), rel_tol=1e-6):
+            yield f"opt_state holds b2={state.b2:.6g}, but the optimizer has {own}"
 
     def has_begun(self, state: Any) -> bool:
         return int(state.count) > 0 or int(state.refreshed_at) >= 0
@@ -87,7 +88,7 @@ class _AdamWScale(Adapter):
     def write_group(self, group: Group, states: Sequence[Any]) -> None:
         old, group["lr_factor"] = group.get("lr_factor"), 1.0
         if group["compound"] and group["scale_lr"] and self.has_begun(states[0]):
-            group["lr_factor"] = nearest(states[0].factor, old)
+            group["lr_factor"] = unrounded(states[0].factor, old)
 
 
 class _XAdam(Adapter):
@@ -104,10 +105,7 @@ class _XAdam(Adapter):
             )
         return options
 
-    def builder(self, options: Options) -> Callable[..., Any]:
-        return scheduled_xadam if "schedule" in options else xadam
-
-    def faults(self) -> Iterable[str]:
+    def problems(self) -> Iterable[str]:
         now = self.optimizer.param_groups[0]["global_step"]
         for index, group in enumerate(self.optimizer.param_groups):
             if self.optimizer.rank >= 0 and group["rank"] not in (-1, self.optimizer.rank):
@@ -135,22 +133,21 @@ class _XAdam(Adapter):
 
 
 class _AdafactorBV(Adapter):
-    def is_per_tensor(self, options: Options) -> bool:
-        return True
+    per_tensor = True
 
     def needs_layout(self, link: Link, options: Options) -> bool:
         least = options["min_dim_size_to_factor"]
-        there = factored_axes(link.shape, least)
-        here = [factored_axes(shape, least) for shape in link.leaves.values()]
-        if there is None and not any(here):
+        theirs = factored_axes(link.shape, least)
+        ours = [factored_axes(shape, least) for shape in link.leaves.values()]
+        if theirs is None and not any(ours):
             by_leaf = options["caution"] or options["clipping_threshold"] is not None
-            return by_leaf and len(here) > 1
-        if not link.only_transposes or there is None or here[0] is None:
+            return by_leaf and len(ours) > 1
+        if not link.only_transposes or theirs is None or ours[0] is None:
             return True
         if options["legacy"]:
             return not link.is_identity
-        # R and C enter alike, so it is enough that the same two axes are chosen.
-        return {link.layout.axes[axis] for axis in here[0]} != set(there)
+        # Rows and columns enter the formula alike, so only the pair of factored axes must agree.
+        return {link.layout.axes[axis] for axis in ours[0]} != set(theirs)
 
     def slot_links(self, link: Link, options: Options) -> dict[str, Arrangement]:
         shape = link.shape
@@ -162,8 +159,8 @@ class _AdafactorBV(Adapter):
 
     def slots(self, link: Link, group: Group) -> list[Slot]:
         least, slots = group["min_dim_size_to_factor"], super().slots(link, group)
-        there, here = (factored_axes(x, least) for x in (link.shape, *link.leaves.values())[:2])
-        if there and here and link.layout.axes[here[1]] != there[1]:
+        theirs, ours = (factored_axes(x, least) for x in (link.shape, *link.leaves.values())[:2])
+        if theirs and ours and link.layout.axes[ours[1]] != theirs[1]:
             # The rows of a square tensor are the columns of its transpose.
             slots[-2:] = slots[-2]._replace(field="v_col"), slots[-1]._replace(field="v_row")
         return [x._replace(dtype=group["momentum_dtype"]) if x.field == "mu" else x for x in slots]

@@ -17,6 +17,10 @@ MOMENTS = {"exp_avg": "mu", "exp_avg_sq": "nu"}
 ADAM = MOMENTS | {"max_exp_avg_sq": "nu_max"}
 
 
+def trained_dtypes(*groups: Group) -> set[torch.dtype]:
+    return {x.dtype for group in groups for x in group["params"] if x.requires_grad}
+
+
 class Uncounted(Adapter):
     """PyTorch keeps no step count: all that is known is whether there has been a step."""
 
@@ -33,7 +37,7 @@ class Uncounted(Adapter):
         return {}
 
 
-class _HeavyBall(Adapter):
+class _WithMomentum(Adapter):
     """There is no buffer at a momentum of zero."""
 
     def options(self, group: Group) -> Options:
@@ -46,7 +50,7 @@ class _HeavyBall(Adapter):
         return {key: link for key in super().slot_links(link, options) if key != unused}
 
 
-class _SGD(_HeavyBall, Uncounted):
+class _SGD(_WithMomentum, Uncounted):
     def count_matters(self, options: Options) -> bool:
         return options["dampening"] != 0  # The first gradient is not dampened.
 
@@ -92,52 +96,46 @@ class _Adagrad(Adapter):
         return options["lr_decay"] != 0
 
 
-class _Adafactor(Adapter):
-    own_options = ("eps",)
+class Factored(Adapter):
+    """What the Adafactors of PyTorch and of transformers have in common."""
 
-    def faults(self) -> Iterable[str]:
-        for index, group in enumerate(self.optimizer.param_groups):
-            dtypes = {param.dtype for param in group["params"] if param.requires_grad}
-            if group["eps"][0] is None and len(dtypes) > 1:
-                yield (
-                    f"group {index} mixes dtypes, and PyTorch's Adafactor takes the eps of one of "
-                    "them for all; give each dtype a group, or set eps[0]"
-                )
+    per_tensor = True
+    own_options: ClassVar[tuple[str, ...]] = ("eps",)
 
     def options(self, group: Group) -> Options:
         eps1, eps2 = plain(group["eps"])
         return super().options(group) | {"eps1": eps1, "eps2": eps2}
 
-    def is_per_tensor(self, options: Options) -> bool:
-        return True
-
-    def needs_layout(self, link: Link, options: Options) -> bool:
-        return not link.is_identity
-
     def slot_links(self, link: Link, options: Options) -> dict[str, Arrangement]:
-        if len(shape := link.shape) < 2:
-            return {"variance": link}
-        rows, columns = (*shape[:-1], 1), (*shape[:-2], 1, shape[-1])
-        return {"row_var": link.resized(rows), "col_var": link.resized(columns)}
+        links: dict[str, Arrangement] = {"v": link}
+        if len(shape := link.shape) >= 2:
+            rows, columns = (*shape[:-1], 1), (*shape[:-2], 1, shape[-1])
+            links = {"v_row": link.resized(rows), "v_col": link.resized(columns)}
+        if options.get("b1") is not None:
+            links["mu"] = link
+        return {key: links[field] for key, field in self.fields.items() if field in links}
+
+
+class _Adafactor(Factored):
+    def problems(self) -> Iterable[str]:
+        for index, group in enumerate(self.optimizer.param_groups):
+            if group["eps"][0] is None and len(trained_dtypes(group)) > 1:
+                yield (
+                    f"group {index} mixes dtypes, and PyTorch's Adafactor takes the eps of one of "
+                    "them for all; give each dtype a group, or set eps[0]"
+                )
 
 
 class _Muon(Uncounted):
-    rounding = 0.1
+    per_tensor, step_error = True, 0.1
 
-    def faults(self) -> Iterable[str]:
+    def problems(self) -> Iterable[str]:
         for index, group in enumerate(self.optimizer.param_groups):
-            dtypes = {param.dtype for param in group["params"] if param.requires_grad}
-            if torch.bfloat16 in dtypes and not group["nesterov"]:
+            if torch.bfloat16 in trained_dtypes(group) and not group["nesterov"]:
                 yield (
                     f"group {index} has nesterov=False in bfloat16, where PyTorch's Muon divides "
                     "its momentum buffer by its norm in place; use nesterov or float32"
                 )
-
-    def is_per_tensor(self, options: Options) -> bool:
-        return True
-
-    def needs_layout(self, link: Link, options: Options) -> bool:
-        return not link.is_identity
 
 
 _BUFFER, _SQUARES = {"momentum_buffer": "mu"}, {"square_avg": "nu"}
@@ -150,7 +148,7 @@ ADAPTERS: dict[str, Adapter] = {
     "torch.optim.Adamax": Adapter(torch_optim.adamax, {"exp_avg": "mu", "exp_inf": "nu"}),
     "torch.optim.NAdam": _NAdam(torch_optim.nadam, MOMENTS),
     "torch.optim.RAdam": Adapter(torch_optim.radam, MOMENTS),
-    "torch.optim.RMSprop": _HeavyBall(
+    "torch.optim.RMSprop": _WithMomentum(
         torch_optim.rmsprop, _SQUARES | {"grad_avg": "grad_avg"} | _BUFFER, uses_count=False
     ),
     "torch.optim.Adagrad": _Adagrad(torch_optim.adagrad, {"sum": "nu"}),

@@ -16,19 +16,18 @@ from torch import Tensor
 
 from optax_ext import torch_optim
 from optax_ext._core import BLOCK, EIGHT_BIT, SMALL, decode, scales_shape
-from optax_ext._mapping import Arrangement, Shape
-from optax_ext._runs._arrangement import unchanged
+from optax_ext._runs import Arrangement, Shape
 from optax_ext._torchao import is_quantized_by_torchao
 
 from .._arrays import as_numpy
 from .._links import Link
 from .._optax_fields import SCALES
 from ._adapter import Adapter, Entries, Group, Options, Slot
-from ._torch_optim import MOMENTS
+from ._torch_optim import ADAM, MOMENTS, trained_dtypes
 
 _SCALE = ".scale"
 _SIGNED = "exp_avg"
-_FIELDS = MOMENTS | {key + _SCALE: field + SCALES for key, field in MOMENTS.items()}
+_FIELDS = ADAM | {key + _SCALE: field + SCALES for key, field in MOMENTS.items()}
 _INSTEAD = (
     "of the optimizers with low-bit state, torchao's AdamW8bit and Adam8bit can be moved. To go on "
     "without this one's state, pass optimizer=None and train with state_dtype='8bit'"
@@ -38,17 +37,18 @@ REMEDIES = dict.fromkeys(("bitsandbytes", "torchao"), _INSTEAD)
 
 
 class _Adam(Adapter):
-    """Its arithmetic is float32 whatever the dtypes are, and its plain state is as they are."""
+    """It always computes in float32. State that is not quantised has its parameter's dtype."""
 
-    rounding = 5e-4  # Of bias corrections in float32, for a β₂ of up to 0.9999.
-    weight_rounding = torch.finfo(torch.float32).eps
+    flat_slots = tuple(key + _SCALE for key in MOMENTS)
+    step_error = 5e-4  # Of bias corrections in float32, for a β₂ of up to 0.9999.
+    weight_error = torch.finfo(torch.float32).eps
 
     def options(self, group: Group) -> Options:
         has_codes = self.optimizer.block_size == BLOCK
         return super().options(group) | ({"like_torchao": True} if has_codes else {})
 
-    def faults(self) -> Iterable[str]:
-        optimizer, dtypes = self.optimizer, self._dtypes()
+    def problems(self) -> Iterable[str]:
+        optimizer, dtypes = self.optimizer, trained_dtypes(*self.optimizer.param_groups)
         if optimizer.block_size not in (BLOCK, math.inf):
             yield (
                 f"block_size must be {BLOCK}, as it is for state_dtype='8bit', got "
@@ -67,12 +67,9 @@ class _Adam(Adapter):
         if self.rounds_at_random() and torch.float16 in dtypes:
             yield "stochastic_rounding refuses float16 parameters; make them bfloat16 or float32"
 
-    def _dtypes(self) -> set[torch.dtype]:
-        params = (x for group in self.optimizer.param_groups for x in group["params"])
-        return {x.dtype for x in params if x.requires_grad}
-
     def rounds_at_random(self) -> bool:
-        return bool(self.optimizer.bf16_stochastic_round) and torch.bfloat16 in self._dtypes()
+        dtypes = trained_dtypes(*self.optimizer.param_groups)
+        return bool(self.optimizer.bf16_stochastic_round) and torch.bfloat16 in dtypes
 
     def quantizes(self, link: Arrangement) -> bool:
         return self.optimizer.block_size == BLOCK and is_quantized_by_torchao(link.size)
@@ -89,23 +86,23 @@ class _Adam(Adapter):
     def needs_layout(self, link: Link, options: Options) -> bool:
         return self.quantizes(link) and not link.keeps_order
 
-    def state_faults(self, link: Link) -> Iterable[str]:
-        """torchao goes on with whatever state it has been given."""
+    def state_problems(self, link: Link) -> Iterable[str]:
+        """torchao does not check that a loaded state is of the kind that it would make."""
         for key, value in super().entries(link.tensor).items():
-            if key in MOMENTS and _is_coded(value) != self.quantizes(link):
-                found = "8-bit" if _is_coded(value) else "not 8-bit"
+            if key in MOMENTS and _is_8_bit(value) != self.quantizes(link):
+                found = "8-bit" if _is_8_bit(value) else "not 8-bit"
                 yield (
                     f"{key} of {link.name} is {found}, unlike the state that this optimizer makes; "
                     "load a state_dict into the class that saved it"
                 )
-            elif _is_coded(value) and value.block_size != BLOCK:
+            elif _is_8_bit(value) and value.block_size != BLOCK:
                 yield f"{key} of {link.name} has blocks of {value.block_size}, not of {BLOCK}"
-            elif _is_coded(value) and not _has_our_table(value, key):
+            elif _is_8_bit(value) and not _has_our_table(value, key):
                 yield f"{key} of {link.name} has a qmap other than that of state_dtype='8bit'"
 
     def entries(self, param: Tensor) -> Entries:
         entries = super().entries(param)
-        for key in [key for key, value in entries.items() if _is_coded(value)]:
+        for key in [key for key, value in entries.items() if _is_8_bit(value)]:
             entries |= {key: entries[key].codes, key + _SCALE: entries[key].scale}
         return entries
 
@@ -122,31 +119,19 @@ class _Adam(Adapter):
         if not self.quantizes(link):
             return [slot for slot in super().slots(link, group) if _SCALE not in slot.key]
         path, leaf = next(iter(link.leaves.items()))
-        shape = scales_shape(leaf)
-        scales = Arrangement(link.names, shape, unchanged(len(shape)), {path: shape})
-        return [
-            Slot(key, torch.uint8, field, link)
-            if key in MOMENTS
-            else Slot(key, torch.float32, field, scales)
-            for key, field in _FIELDS.items()
-        ]
-
-    def unpacked(self, key: str, value: Tensor, shape: Shape) -> Tensor:
-        is_scales = _SCALE in key and value.numel() == math.prod(shape)
-        return value.reshape(shape) if is_scales else value
-
-    def packed(self, key: str, value: Tensor) -> Tensor:
-        return value.ravel() if _SCALE in key else value
+        scales = link.as_is(path).resized(scales_shape(leaf))
+        codes = [Slot(key, torch.uint8, field, link) for key, field in MOMENTS.items()]
+        return codes + [Slot(key, torch.float32, _FIELDS[key], scales) for key in self.flat_slots]
 
 
-def _is_coded(value: Any) -> bool:
+def _is_8_bit(value: Any) -> bool:
     return type(value).__name__ == "OptimState8bit"
 
 
 def _zeros(key: str, shape: Shape, device: Any, dtype: torch.dtype = torch.float32) -> Any:
     from torchao.optim.subclass_8bit import OptimState8bit
 
-    # The dtype is only what it appears to be. Older torchao has no such argument, and ignores it.
+    # `to` sets only the dtype that the tensor reports. Older torchao's `zeros` takes no dtype.
     return OptimState8bit.zeros(shape, key == _SIGNED, BLOCK, device).to(dtype)
 
 
@@ -161,10 +146,8 @@ def _table(signed: bool) -> np.ndarray:
     return np.asarray(jax.jit(decode, static_argnums=1)(np.arange(256, dtype=np.uint8), signed))
 
 
-_WITH_MAXIMUM = _FIELDS | {"max_exp_avg_sq": "nu_max"}
-
 ADAPTERS: dict[str, Adapter] = {
-    "torchao.optim.Adam8bit": _Adam(torch_optim.adam, _WITH_MAXIMUM),
-    "torchao.optim.AdamW8bit": _Adam(torch_optim.adamw, _WITH_MAXIMUM),
-    "torchao.optim._AdamW": _Adam(torch_optim.adamw, _WITH_MAXIMUM),
+    "torchao.optim.Adam8bit": _Adam(torch_optim.adam, _FIELDS),
+    "torchao.optim.AdamW8bit": _Adam(torch_optim.adamw, _FIELDS),
+    "torchao.optim._AdamW": _Adam(torch_optim.adamw, _FIELDS),
 }

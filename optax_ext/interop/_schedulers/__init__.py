@@ -1,9 +1,9 @@
 """The `scheduler` argument: each group's rate as a function of the step, and where it stands.
 
 There is an adapter for each thing that the argument may be: nothing (`_adapter`), Optax schedules,
-a PyTorch scheduler, one of timm's, or `ReduceLROnPlateau`. A **curve** is a `Call` that makes a
-schedule. It is a twin where one is known (`_closed_forms`, `_huggingface`), and otherwise a table
-that is sampled from copies of the scheduler (`_sampling`).
+a PyTorch scheduler, one of timm's, or `ReduceLROnPlateau`. Each gives a `Call` that makes
+a schedule. That is the scheduler's twin where it has one (`_closed_forms`, `_huggingface`), and
+otherwise a table that is sampled from copies of the scheduler (`_sampling`).
 """
 
 from typing import Any
@@ -14,25 +14,11 @@ from optax_ext._core import flag
 
 from .._arguments import step_count
 from ._adapter import SchedulerAdapter, Timing
-from ._closed_forms import Curves
+from ._closed_forms import GroupSchedule
 from ._optax_schedules import OptaxSchedules
 from ._plateau import Plateau
 from ._timm import TimmScheduler, is_timms
-from ._torch import CADENCE, TorchScheduler
-
-__all__ = [
-    "CADENCE",
-    "Curves",
-    "SchedulerAdapter",
-    "Timing",
-    "TorchScheduler",
-    "adapt_scheduler",
-    "no_scheduler",
-]
-
-
-def no_scheduler(optimizer: Optimizer) -> SchedulerAdapter:
-    return SchedulerAdapter(optimizer)
+from ._torch import UNKNOWN_PERIOD, TorchScheduler
 
 
 def adapt_scheduler(
@@ -43,6 +29,7 @@ def adapt_scheduler(
     check_rates: bool,
 ) -> SchedulerAdapter:
     total_steps = step_count("total_steps", total_steps, 1)
+    check_rates = flag("check_rates", check_rates)
     adapter = SchedulerAdapter
     if isinstance(scheduler, lr_scheduler.ReduceLROnPlateau):
         adapter = Plateau
@@ -57,6 +44,4 @@ def adapt_scheduler(
             "scheduler must be a PyTorch scheduler, one of timm's, an Optax schedule or a list of "
             f"Optax schedules, got {scheduler!r}"
         )
-    return adapter(
-        optimizer, scheduler, steps_per_epoch, total_steps, flag("check_rates", check_rates)
-    )
+    return adapter(optimizer, scheduler, steps_per_epoch, total_steps, check_rates)

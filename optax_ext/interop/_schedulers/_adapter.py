@@ -1,4 +1,4 @@
-"""What each kind of `scheduler` argument must tell: its curves, its position, and how to seek."""
+"""What each kind of `scheduler` argument tells: its schedules, its position, and how to seek."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,18 +13,18 @@ from optax_ext._core import LAST_STEP
 from optax_ext.torch_optim import PlateauState
 
 from .._arrays import plain
-from .._copying import copy_scheduler
+from .._copying import copy_optimizer, copy_scheduler
 from .._problems import Problems
-from ._closed_forms import Curves
+from ._closed_forms import GroupSchedule
 
 UNLESS_FINAL = "If nothing else will change the rates from here on, pass check_rates=False"
 
 
 class Timing(NamedTuple):
-    curves: list[Curves]  # One for each group.
+    schedules: list[GroupSchedule]  # One for each group.
     position: int | None  # In optimizer steps. None if nothing is scheduled.
     period: int  # The optimizer steps in one step of the schedule.
-    cadence: str = ""  # For the printed run: how the schedule is stepped.
+    remark: str = ""  # For the printed run: how the schedule is stepped.
     progress: Mapping[str, Any] | None = None  # The best metric and the counts of a plateau.
 
 
@@ -49,7 +49,7 @@ class SchedulerAdapter:
     def has_position(self) -> bool:
         return self.scheduler is not None
 
-    def faults(self) -> Iterable[str]:
+    def problems(self) -> Iterable[str]:
         """What rules out this argument in both directions."""
         if self.check_rates and any("initial_lr" in group for group in self.groups):
             yield (
@@ -58,19 +58,14 @@ class SchedulerAdapter:
             )
 
     def constant(self) -> Timing:
-        return Timing([Curves(plain(group["lr"])) for group in self.groups], None, 1)
+        return Timing([GroupSchedule(plain(group["lr"])) for group in self.groups], None, 1)
 
-    def locate(
-        self, count: int | None, is_counted: bool, step: int | None, problems: Problems
-    ) -> Timing:
-        """Unless `is_counted`, a `count` of 1 means some steps, and None that nothing shows any."""
+    def locate(self, count: int | None, step: int | None, problems: Problems) -> Timing:
+        """`count` is the optimizer's steps, if known, and `step` is the user's argument."""
         # A group's first rate is not kept, so the optimizer's default is the only sign of a change.
         first, rates = plain(self.optimizer.defaults["lr"]), [plain(g["lr"]) for g in self.groups]
-        if (
-            self.check_rates
-            and first
-            and not any(math.isclose(x, first, rel_tol=1e-6) for x in rates)
-        ):
+        is_kept = not first or any(math.isclose(x, first, rel_tol=1e-6) for x in rates)
+        if self.check_rates and not is_kept:
             problems.append(
                 f"the optimizer was made with lr={first:.6g}, but its groups have "
                 f"{some([f'{rate:.6g}' for rate in rates])}. Pass what sets them as scheduler: a "
@@ -78,18 +73,16 @@ class SchedulerAdapter:
             )
         return self.constant()
 
-    def counted_position(
-        self, count: int | None, is_counted: bool, step: int | None, problems: Problems
-    ) -> int:
+    def counted_position(self, count: int | None, step: int | None, problems: Problems) -> int:
         """The position of a schedule that keeps none of its own."""
-        if count != 0 and not is_counted and step is None:
+        if count is None and step is None:
             problems.append("this optimizer does not count its steps; pass the schedule's step")
         return (count or 0) if step is None else step
 
-    def following(
+    def with_plateaus(
         self, states: Mapping[int, Sequence[PlateauState | None]], problems: Problems
     ) -> Self:
-        """The adapter that seeks an Optax run, given the plateaus around each group's states."""
+        """The adapter for `to_torch`, given the plateau around each Optax state of each group."""
         if any(state for own in states.values() for state in own):
             problems.append(
                 "opt_state cuts its rate on a plateau; pass a ReduceLROnPlateau as scheduler"
@@ -108,19 +101,21 @@ class SchedulerAdapter:
         return self.total_steps or math.inf
 
     def later_steps(self, position: int) -> list[int]:
-        """The steps at which another schedule, equal to this one now, would most likely differ."""
+        """Later steps at which to compare this schedule with another that equals it now."""
         ahead = {position + 2**power for power in (*range(3, 18), 20, 24, 30)}
         return sorted(int(x) for x in ahead | {self.end() - 1} if x < self.end())
 
     def copied_to(self, optimizer: Optimizer) -> Self:
         return replace(self, optimizer=optimizer)
 
-    def timing(
-        self, count: int | None, is_counted: bool, step: int | None, problems: Problems
-    ) -> Timing:
+    def copy(self) -> Self:
+        """A copy over groups without parameters, which can be stepped freely."""
+        return self.copied_to(copy_optimizer(self.optimizer, [[] for _ in self.groups]))
+
+    def timing(self, count: int | None, step: int | None, problems: Problems) -> Timing:
         """After a problem the rates are constant, so that the search for others can go on."""
-        found = Problems(self.faults())
-        timing = self.constant() if found else self.locate(count, is_counted, step, found)
+        found = Problems(self.problems())
+        timing = self.constant() if found else self.locate(count, step, found)
         if (timing.position or 0) > LAST_STEP:
             found.append(f"the schedule is past step {LAST_STEP}, where Optax's counts stop")
         problems.extend(found)
@@ -130,7 +125,7 @@ class SchedulerAdapter:
 class SchedulerObject(SchedulerAdapter):
     """An object that sets the rates in the groups of its optimizer."""
 
-    def faults(self) -> Iterable[str]:
+    def problems(self) -> Iterable[str]:
         if list(map(id, self.scheduler.optimizer.param_groups)) != list(map(id, self.groups)):
             yield "scheduler belongs to another optimizer"
         elif self.known_groups() != len(self.groups):

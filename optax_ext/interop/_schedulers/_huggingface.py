@@ -9,7 +9,9 @@ import jax
 import numpy as np
 
 from optax_ext import huggingface
-from optax_ext._runs._call import Call
+from optax_ext._runs import Call
+
+from .._recognition import NoTwinError
 
 _NAMES = {
     "_get_constant_lambda": "constant",
@@ -32,28 +34,30 @@ def schedule_name(factor: Callable[[int], float]) -> str | None:
     return _NAMES.get(getattr(function, "__name__", ""))
 
 
-def twin(name: str, factor: Callable[[int], float], rate: float) -> Call:
-    """The twin of `rate * factor(step)`. It raises if this release of transformers has no twin."""
-    keywords = getattr(factor, "keywords", {})
-    given = {key: np.asarray(value).item() for key, value in keywords.items()}
-    call = _call(name, rate, dict(given))
-    lengths = [value for key, value in given.items() if key.endswith("_steps")]
-    steps = _telling_steps(lengths)
-    with jax.enable_x64(True):
-        values = np.asarray(call.build()(np.array(steps)))
-    for step, value in zip(steps, values, strict=True):
-        real = rate * factor(step)
-        if not math.isclose(value, real, rel_tol=1e-9, abs_tol=1e-12 * rate):
-            raise ValueError(f"it gives {real:.10g} at step {step}, and the twin {value:.10g}")
+def twin(factor: Callable[[int], float], rate: float) -> Call:
+    """The twin of `rate * factor(step)`, checked against this release of transformers."""
+    if (name := schedule_name(factor)) is None:
+        raise NoTwinError("this LambdaLR has no Optax equivalent")
+    try:
+        given = {k: np.asarray(x).item() for k, x in getattr(factor, "keywords", {}).items()}
+        call = _call(name, rate, dict(given))
+        steps = _probe_steps([value for key, value in given.items() if key.endswith("_steps")])
+        with jax.enable_x64(True):
+            values = np.asarray(call.build()(np.array(steps)))
+        for step, value in zip(steps, values, strict=True):
+            real = rate * factor(step)
+            if not math.isclose(value, real, rel_tol=1e-9, abs_tol=1e-12 * rate):
+                raise ValueError(f"it gives {real:.10g} at step {step}, and the twin {value:.10g}")
+    except (ArithmeticError, TypeError, ValueError) as why:
+        raise NoTwinError(f"transformers' {name} schedule does not fit its twin ({why})") from None
     return call
 
 
 def _call(name: str, rate: float, options: dict[str, Any]) -> Call:
     if not rate:
         return Call(huggingface.get_scheduler, ("constant", rate))
-    lengths = {
-        k: options.pop(k) for k in ("num_warmup_steps", "num_training_steps") if k in options
-    }
+    keys = [key for key in ("num_warmup_steps", "num_training_steps") if key in options]
+    lengths = {key: options.pop(key) for key in keys}
     if name == "cosine" and "min_lr_rate" in options:
         name = "cosine_with_min_lr"
     if (usual_rate := options.pop("lr_init", rate)) != rate:  # All groups fall by the same share.
@@ -62,7 +66,7 @@ def _call(name: str, rate: float, options: dict[str, Any]) -> Call:
     return Call(huggingface.get_scheduler, (name, rate), lengths | own)
 
 
-def _telling_steps(lengths: list[float]) -> list[int]:
+def _probe_steps(lengths: list[float]) -> list[int]:
     """Steps around the end of each phase, within each, and far past the last.
 
     Their number is always the same, so that JAX compiles the twin's operations once.

@@ -10,12 +10,11 @@ import numpy as np
 from optax_ext.torch_optim import PlateauState
 
 from .. import _internals
-from .._arrays import plain
-from .._optimizers._adapter import nearest
+from .._arrays import plain, unrounded
 from .._problems import Problems
-from .._recognition import recognize
+from .._recognition import NoTwinError, recognize
 from ._adapter import UNLESS_FINAL, SchedulerObject, Timing, set_rates
-from ._closed_forms import Curves
+from ._closed_forms import GroupSchedule
 
 _CLASS = "torch.optim.lr_scheduler.ReduceLROnPlateau"
 _OPTIONS = ("mode", "factor", "patience", "threshold", "threshold_mode", "cooldown", "eps")
@@ -26,7 +25,7 @@ _SET_BY_ANOTHER = "something other than ReduceLROnPlateau has set the rate, such
 
 @dataclass
 class Plateau(SchedulerObject):
-    """Each transformation has a twin of its own. All are told each metric, so they agree."""
+    """In Optax each merged group has its own plateau. All get each metric, so they agree."""
 
     rates: Mapping[int, float] = field(default_factory=dict)  # What `seek` writes, by group.
     progress: Mapping[str, Any] = field(default_factory=dict)
@@ -35,27 +34,26 @@ class Plateau(SchedulerObject):
         return False
 
     def known_groups(self) -> int:
-        has_one_floor = self.scheduler.default_min_lr is not None
-        return len(self.groups if has_one_floor else self.scheduler.min_lrs)
+        has_one_min_lr = self.scheduler.default_min_lr is not None
+        return len(self.groups if has_one_min_lr else self.scheduler.min_lrs)
 
-    def faults(self) -> Iterable[str]:
-        yield from super().faults()
-        changes = Problems()
-        recognize(self.scheduler, [_CLASS], "load its state_dict into a plain one", changes)
-        yield from changes
+    def problems(self) -> Iterable[str]:
+        yield from super().problems()
+        try:
+            recognize(self.scheduler, [_CLASS])
+        except NoTwinError as error:
+            yield f"{error}; load its state_dict into a plain one"
         if self.check_rates and any("initial_lr" in group for group in self.groups):
             yield f"{_SET_BY_ANOTHER}. {UNLESS_FINAL}"
 
     def options(self, index: int) -> dict[str, Any]:
         """The twin's arguments for a group."""
-        floors = self.scheduler.min_lrs
-        floor = floors[index] if len(floors) == len(self.groups) else self.scheduler.default_min_lr
+        minima = self.scheduler.min_lrs
+        least = minima[index] if len(minima) == len(self.groups) else self.scheduler.default_min_lr
         options = {key: plain(getattr(self.scheduler, key)) for key in _OPTIONS}
-        return options | {"min_lr": plain(floor)}
+        return options | {"min_lr": plain(least)}
 
-    def locate(
-        self, count: int | None, is_counted: bool, step: int | None, problems: Problems
-    ) -> Timing:
+    def locate(self, count: int | None, step: int | None, problems: Problems) -> Timing:
         rates, noted = plain([g["lr"] for g in self.groups]), plain(self.scheduler.get_last_lr())
         first = plain(self.optimizer.defaults["lr"])
         is_cut = any(self._after_cuts(i, first, x, 1e-6) is not None for i, x in enumerate(rates))
@@ -63,11 +61,11 @@ class Plateau(SchedulerObject):
             problems.append(
                 f"{_SET_BY_ANOTHER}, or only half of a checkpoint was loaded. {UNLESS_FINAL}"
             )
-        curves = [Curves(rate, plateau=self.options(i)) for i, rate in enumerate(rates)]
+        schedules = [GroupSchedule(rate, plateau=self.options(i)) for i, rate in enumerate(rates)]
         progress = {key: plain(getattr(self.scheduler, key)) for key in ("best", *_COUNTS)}
-        return Timing(curves, None, 1, progress=progress)
+        return Timing(schedules, None, 1, progress=progress)
 
-    def following(
+    def with_plateaus(
         self, states: Mapping[int, Sequence[PlateauState | None]], problems: Problems
     ) -> Self:
         rates, progress = dict[int, float](), list[dict[str, Any]]()
@@ -78,11 +76,13 @@ class Plateau(SchedulerObject):
                 )
             for state in filter(None, own):
                 problems.extend(self._other_options(index, state))
-                rate = self._rate(index, state)
+                # A float32 rate gets its digits back, if some cuts of the group's rate round to it.
+                held, old = np.asarray(state.learning_rate), plain(self.groups[index]["lr"])
+                rate = self._after_cuts(index, old, held, np.finfo(held.dtype).eps) or float(held)
                 if rates.setdefault(index, rate) != rate:
                     problems.append(f"opt_state has several rates for group {index}")
                 counts = {key: int(getattr(state, key)) for key in _COUNTS}
-                progress.append(counts | {"best": nearest(state.best, self.scheduler.best)})
+                progress.append(counts | {"best": unrounded(state.best, self.scheduler.best)})
         if any(each != progress[0] for each in progress):
             problems.append("the plateaus in opt_state were told different metrics")
         rates |= self._frozen_rates(rates, problems)
@@ -112,21 +112,15 @@ class Plateau(SchedulerObject):
         options["threshold_mode"] = np.asarray("rel" if held.is_relative else "abs")
         for key, own in self.options(index).items():
             value = options[key].item()
-            if value != own and (
-                isinstance(own, str) or not math.isclose(value, own, rel_tol=1e-6)
-            ):
+            is_close = not isinstance(own, str) and math.isclose(value, own, rel_tol=1e-6)
+            if value != own and not is_close:
                 yield f"opt_state holds {key}={options[key]!s}, but the scheduler has {own}"
 
-    def _rate(self, index: int, state: PlateauState) -> float:
-        """A float32 rate gets its digits back, if cuts lead to it from the rate of the group."""
-        held, rate = np.asarray(state.learning_rate), plain(self.groups[index]["lr"])
-        return self._after_cuts(index, rate, held, float(np.finfo(held.dtype).eps)) or float(held)
-
-    def _after_cuts(self, index: int, rate: float, near: Any, rounding: float) -> float | None:
-        """What some cuts make of a rate, if that is `near` but for the rounding of each."""
+    def _after_cuts(self, index: int, rate: float, near: Any, eps: Any) -> float | None:
+        """The rate after the fewest cuts that bring it to `near`, within `eps` for each."""
         options = self.options(index)
         for cuts in range(_MOST_CUTS):
-            if math.isclose(rate, near, rel_tol=(cuts + 1) * rounding):
+            if math.isclose(rate, near, rel_tol=(cuts + 1) * float(eps)):
                 return rate
             rate = max(rate * options["factor"], options["min_lr"])
         return None

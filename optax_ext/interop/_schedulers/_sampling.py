@@ -1,8 +1,8 @@
-"""The curve of a scheduler that has no closed form, found by stepping copies of it.
+"""The rates of a scheduler that has no twin, found by stepping copies of it.
 
-What is to come is sampled from where the scheduler stands, so it is what PyTorch would do. What is
-past is replayed from the start. That must lead to the same rates, which shows that nothing but
-the step decides them. A scheduler with state of its own cannot be replayed, and has no past.
+Future rates are sampled from where the scheduler stands, so they are what PyTorch would give. Past
+rates are replayed from the start, and must lead to the same future, which shows that only the step
+decides them. A scheduler with state of its own cannot be replayed, so its table has no past.
 """
 
 import array
@@ -12,25 +12,23 @@ import random
 import types
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from optax_ext._runs._call import Call
-from optax_ext._runs._sampled import packed, sampled
+from optax_ext._runs import Call, parts
 
-from .._copying import copy_optimizer
 from .._problems import Problems
 from ._adapter import SchedulerObject, Timing
-from ._closed_forms import BY_HAND, Curves
+from ._closed_forms import USE_OPTAX, GroupSchedule
 
 MOST_EPOCHS = 2_000_000  # No scheduler is stepped more often. A million steps take some seconds.
 _OVERLAP = 16  # A replay goes on for so many epochs past the present.
 
 
-class Playable(SchedulerObject):
+class SteppedScheduler(SchedulerObject):
     """A scheduler that goes from one epoch to the next. Its epoch may be one optimizer step."""
 
     @property
@@ -44,7 +42,7 @@ class Playable(SchedulerObject):
         """Go to epoch 0."""
         raise NotImplementedError
 
-    def tick(self, epoch: int) -> None:
+    def step_to(self, epoch: int) -> None:
         """Go to this epoch from the one before."""
         raise NotImplementedError
 
@@ -52,61 +50,56 @@ class Playable(SchedulerObject):
         """Raise if there is another sign that the sample will not come true. It runs on a copy."""
 
     def sampled(self, timing: Timing, problems: Problems) -> Timing:
-        """The timing with curves that reach to `total_steps`."""
+        """The timing with schedules that reach to `total_steps`."""
         position, total = timing.position or 0, self.total_steps or 0
-        if position > total:
-            problems.append(f"total_steps is {total}, but the run is already at step {position}")
-            return timing
         last = max(position, total - 1) // self.period
-        if last > MOST_EPOCHS:
-            problems.append(
-                f"a scheduler is sampled for at most {MOST_EPOCHS:,} of its steps, and total_steps "
-                f"asks for {last:,}; {BY_HAND}"
-            )
-            return timing
         try:
-            with playing():
+            if position > total:
+                raise ValueError(f"the run is already at step {position}, past total_steps")
+            if last > MOST_EPOCHS:
+                raise ValueError(f"that takes {last:,} steps, of at most {MOST_EPOCHS:,}")
+            with stepping_alone():
                 first, table = self._table(position // self.period, last)
         except Exception as error:  # It runs the user's code.
             reason = error if type(error) is ValueError else repr(error)
-            problems.append(f"this {self.name} cannot be sampled ({reason}); {BY_HAND}")
+            problems.append(f"this {self.name} cannot be sampled ({reason}); {USE_OPTAX}")
             return timing
-        calls: dict[str, Call] = {}  # Groups with the same curve share one copy of it.
+        calls: dict[str, Call] = {}  # Groups with the same table share one copy of it.
         columns = [
-            calls.setdefault(values, Call(sampled, (values,), {"first": first}))
-            for values in map(packed, table.T)
+            calls.setdefault(values, Call(parts.sampled, (values,), {"first": first}))
+            for values in map(parts.EncodedTable.of, table.T)
         ]
         momenta = iter(columns[len(self.groups) :])
-        curves = [
-            Curves(rate, next(momenta) if _is_cycled(group) else None)
+        schedules = [
+            GroupSchedule(rate, next(momenta) if _is_cycled(group) else None)
             for group, rate in zip(self.groups, columns, strict=False)
         ]
         ending = f", and held at its last rate from step {total} on"
-        return timing._replace(curves=curves, cadence=timing.cadence + ending)
+        return timing._replace(schedules=schedules, remark=timing.remark + ending)
 
     def _table(self, epoch: int, last: int) -> tuple[int, np.ndarray]:
         """The first epoch that is known, and a row for each from there to the last."""
         if self.follows_a_metric():
             raise ValueError("it follows a metric")
-        future, again = (self.spare().play(epoch, last) for _ in range(2))
+        future, again = (self.copy().sample(epoch, last) for _ in range(2))
         if not np.isfinite(future).all() or future.min() < 0:
             at = epoch + np.argmin((np.isfinite(future) & (future >= 0)).all(axis=1))
             raise ValueError(f"its rate at {at} is negative or not finite")
         if not np.array_equal(future, again):
             raise ValueError("two copies of it give different rates")
         past = self.replayed(epoch, min(_OVERLAP, last - epoch))
-        self.spare().check_sample(past is not None)
+        self.copy().check_sample(past is not None)
         if past is None:
             return epoch, future
         overlap = past[epoch:], future[: len(past) - epoch]
         for row, column in np.argwhere(~np.isclose(*overlap, 1e-5, 1e-7 * past.max(axis=0))):
             raise ValueError(
                 f"replayed from its start, it gives {overlap[0][row, column]:.6g} at {epoch + row}"
-                f", where the run has {overlap[1][row, column]:.6g}. {self.causes_of_a_gap()}"
+                f", where the run has {overlap[1][row, column]:.6g}. {self.likely_causes()}"
             )
         return 0, np.concatenate([past[:epoch], future])
 
-    def causes_of_a_gap(self) -> str:
+    def likely_causes(self) -> str:
         return (
             "It may read something other than the step, or the rate was set by hand or by a "
             "second scheduler, or only half of a checkpoint was loaded"
@@ -114,33 +107,29 @@ class Playable(SchedulerObject):
 
     def replayed(self, epoch: int, beyond: int = _OVERLAP) -> np.ndarray | None:
         """The rows from the start. None if a second replay shows state that a restart leaves."""
-        twin, replays = self.spare(), []
+        spare, replays = self.copy(), []
         try:
             for _ in range(2):
-                twin.restart()
-                replays.append(twin.play(0, epoch + beyond))
+                spare.restart()
+                replays.append(spare.sample(0, epoch + beyond))
         except Exception:  # The user's code need not expect a restart, nor go on past its end.
             return self.replayed(epoch, 0) if beyond else None
         return replays[0] if np.array_equal(replays[0], replays[1]) else None
 
-    def play(self, epoch: int, last: int) -> np.ndarray:
+    def sample(self, epoch: int, last: int) -> np.ndarray:
         """Go on from `epoch`, where it stands. Each row has the rates, then the cycled momenta."""
         groups, values = self.groups, array.array("d")
         cycled = [group for group in groups if _is_cycled(group)]
         fixed = [(g, key, g[key]) for g in groups for key in _fixed_keys(g, self.optimizer)]
         for at in range(epoch, last + 1):
             if at > epoch:
-                self.tick(at)
+                self.step_to(at)
             values.extend([group["lr"] for group in groups])
             values.extend([g["betas"][0] if "betas" in g else g["momentum"] for g in cycled])
             for group, key, old in fixed:
                 if group[key] is not old and group[key] != old:
-                    raise ValueError(f"it changes {key}, which has no curve here")
+                    raise ValueError(f"it changes {key}, which cannot be scheduled here")
         return np.frombuffer(values).reshape(-1, len(groups) + len(cycled))
-
-    def spare(self) -> Self:
-        """A copy that can be stepped freely."""
-        return self.copied_to(copy_optimizer(self.optimizer, [[] for _ in self.groups]))
 
 
 def _is_cycled(group: dict[str, Any]) -> bool:
@@ -148,13 +137,13 @@ def _is_cycled(group: dict[str, Any]) -> bool:
 
 
 def _fixed_keys(group: dict[str, Any], optimizer: torch.optim.Optimizer) -> list[str]:
-    """The options that get no curve."""
-    curves = ("lr", "betas", "momentum") if _is_cycled(group) else ("lr",)
-    return [key for key in optimizer.defaults if key in group and key not in curves]
+    """The options that get no schedule."""
+    schedules = ("lr", "betas", "momentum") if _is_cycled(group) else ("lr",)
+    return [key for key in optimizer.defaults if key in group and key not in schedules]
 
 
 @contextlib.contextmanager
-def playing() -> Iterator[None]:
+def stepping_alone() -> Iterator[None]:
     """For stepping a scheduler without its optimizer. Random draws are undone, and refused."""
 
     def states() -> tuple[Any, ...]:

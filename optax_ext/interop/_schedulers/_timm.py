@@ -5,8 +5,8 @@ from typing import Any
 
 from .._problems import Problems
 from ._adapter import Timing
-from ._closed_forms import BY_SAMPLING
-from ._sampling import Playable, playing
+from ._closed_forms import USE_SAMPLING
+from ._sampling import SteppedScheduler, stepping_alone
 
 
 def is_timms(scheduler: Any) -> bool:
@@ -14,8 +14,8 @@ def is_timms(scheduler: Any) -> bool:
     return all(hasattr(scheduler, name) for name in ("step_update", "base_values", "optimizer"))
 
 
-class TimmScheduler(Playable):
-    """It is taken to be told how many epochs or updates are done, as timm's own script tells it."""
+class TimmScheduler(SteppedScheduler):
+    """The loop is assumed to pass the number of epochs or updates done, as timm's script does."""
 
     @property
     def by_epochs(self) -> bool:
@@ -28,35 +28,33 @@ class TimmScheduler(Playable):
     def known_groups(self) -> int:
         return len(self.scheduler.base_values)
 
-    def faults(self) -> Iterable[str]:
-        yield from super().faults()
+    def problems(self) -> Iterable[str]:
+        yield from super().problems()
         if self.follows_a_metric():
             yield f"{self.name} follows a metric, and has no twin; use PyTorch's ReduceLROnPlateau"
         elif self.by_epochs and self.steps_per_epoch is None:
             yield f"this {self.name} counts in epochs; pass steps_per_epoch"
 
-    def locate(
-        self, count: int | None, is_counted: bool, step: int | None, problems: Problems
-    ) -> Timing:
-        position = self.counted_position(count, is_counted, step, problems)
-        cadence = f", every {self.period} steps" if self.by_epochs else ""
-        timing = Timing([], position, self.period, cadence)
+    def locate(self, count: int | None, step: int | None, problems: Problems) -> Timing:
+        position = self.counted_position(count, step, problems)
+        remark = f", every {self.period} steps" if self.by_epochs else ""
+        timing = Timing([], position, self.period, remark)
         if self.total_steps is None:
-            problems.append(f"{self.name} has no Optax equivalent; {BY_SAMPLING}")
+            problems.append(f"{self.name} has no Optax equivalent; {USE_SAMPLING}")
         return timing if problems else self.sampled(timing, problems)
 
-    def causes_of_a_gap(self) -> str:
+    def likely_causes(self) -> str:
         return (
             f"If the loop tells it the {'epoch' if self.by_epochs else 'update'} that has just "
             f"ended, and not the next, pass a step that is {self.period} less than the optimizer's"
         )
 
     def restart(self) -> None:
-        self.tick(0)
+        self.step_to(0)
 
-    def tick(self, epoch: int) -> None:
+    def step_to(self, epoch: int) -> None:
         (self.scheduler.step if self.by_epochs else self.scheduler.step_update)(epoch)
 
     def seek(self, position: int) -> None:
-        with playing():
-            self.tick(position // self.period)
+        with stepping_alone():
+            self.step_to(position // self.period)

@@ -10,23 +10,23 @@ import numpy as np
 from torch import Tensor
 from torch.optim import lr_scheduler
 
-from optax_ext._runs._call import built
+from optax_ext._runs import built
 
 from .. import _internals
 from .._arrays import plain, quick_jit
 from .._problems import Problems
+from .._recognition import NoTwinError
 from ._adapter import Timing, other_rate, set_rates
 from ._closed_forms import (
-    BY_HAND,
-    BY_SAMPLING,
-    Curves,
+    USE_OPTAX,
+    USE_SAMPLING,
+    GroupSchedule,
     closed_form,
-    takes_fractions,
     users_functions,
 )
-from ._sampling import MOST_EPOCHS, Playable, ignores_its_step, playing
+from ._sampling import MOST_EPOCHS, SteppedScheduler, ignores_its_step, stepping_alone
 
-CADENCE = (
+UNKNOWN_PERIOD = (
     "nothing shows how often the scheduler is stepped; pass steps_per_epoch, the number of "
     "optimizer steps for each of its own, which is 1 if it follows every step"
 )
@@ -34,52 +34,54 @@ _AHEAD = 2**17  # How far a scheduler is followed, unless it shows that the run 
 _LENGTHS = ("step_size", "total_iters", "T_max", "T_i", "total_size", "total_steps", "warmup_steps")
 
 
-class TorchScheduler(Playable):
+class TorchScheduler(SteppedScheduler):
+    @property
+    def stages(self) -> list[Any]:
+        return _internals.with_stages(self.scheduler)
+
     @property
     def epoch(self) -> int:
-        clocks = _internals.with_stages(self.scheduler)  # ChainedScheduler has none of its own.
-        return next(each.last_epoch for each in clocks if hasattr(each, "last_epoch"))
+        """A `ChainedScheduler` keeps none, so that of its first stage serves."""
+        return next(stage.last_epoch for stage in self.stages if hasattr(stage, "last_epoch"))
 
     def known_groups(self) -> int:
-        stages = _internals.with_stages(self.scheduler)
-        return min(len(getattr(stage, "base_lrs", self.groups)) for stage in stages)
+        return min(len(getattr(stage, "base_lrs", self.groups)) for stage in self.stages)
 
-    def faults(self) -> Iterable[str]:
-        yield from super().faults()
-        if not any(hasattr(x, "last_epoch") for x in _internals.with_stages(self.scheduler)):
-            yield f"this {self.name} has no last_epoch to tell where it stands; {BY_HAND}"
+    def problems(self) -> Iterable[str]:
+        yield from super().problems()
+        if not any(hasattr(x, "last_epoch") for x in self.stages):
+            yield f"this {self.name} has no last_epoch to tell where it stands; {USE_OPTAX}"
 
-    def locate(
-        self, count: int | None, is_counted: bool, step: int | None, problems: Problems
-    ) -> Timing:
-        if any(map(takes_fractions, _internals.with_stages(self.scheduler))):
+    def locate(self, count: int | None, step: int | None, problems: Problems) -> Timing:
+        epochs = (getattr(x, name, 0) for x in self.stages for name in ("last_epoch", "T_cur"))
+        if any(isinstance(x, float) for x in epochs):  # As after `step(epoch + batch / batches)`.
             problems.append(
-                f"the scheduler is given its epoch, and fractional epochs have no twin; {BY_HAND}"
+                f"the scheduler is given its epoch, and fractional epochs have no twin; {USE_OPTAX}"
             )
             return self.constant()
-        lacks, period = Problems(), self.period
-        curves: Any = [closed_form(self.scheduler, i, lacks) for i in range(len(self.groups))]
-        cadence = f"every {period} steps" if period > 1 else "stepped after every optimizer step"
-        position = self._position(count, is_counted, step, problems)
-        timing = Timing(curves, position, period, f", {cadence}")
-        if not lacks and not problems:
-            lacks.extend(self._departures(curves))
-        if lacks and self.total_steps is not None and not problems:
-            return self.sampled(timing, problems)
-        if self.total_steps is None:
-            problems.extend(lacks)
+        period = self.period
+        remark = f"every {period} steps" if period > 1 else "stepped after every optimizer step"
+        timing = Timing([], self._position(count, step, problems), period, f", {remark}")
+        try:
+            timing.schedules.extend(closed_form(self.scheduler, i) for i in range(len(self.groups)))
+            if not problems:
+                self._check_twins(timing.schedules)
+        except NoTwinError as error:
+            if self.total_steps is None:
+                problems.append(f"{error}; {USE_SAMPLING}")
+            elif not problems:
+                return self.sampled(timing, problems)
         return timing
 
-    def _position(
-        self, count: int | None, is_counted: bool, step: int | None, problems: Problems
-    ) -> int:
+    def _position(self, count: int | None, step: int | None, problems: Problems) -> int:
         epoch, period = self.epoch, self.period
-        if step is None and is_counted and count:
+        if step is None and count:
             problems.extend(self._disagreements(epoch, count))
             return epoch * period + count % period
-        has_begun = bool(epoch or count or _internals.was_stepped(self.scheduler.optimizer))
+        has_state = count is None and any(self.optimizer.state.values())
+        has_begun = epoch or count or has_state or _internals.was_stepped(self.scheduler.optimizer)
         if self.steps_per_epoch is None and not step:
-            problems.append(CADENCE + (". If it is more, pass step too" if has_begun else ""))
+            problems.append(UNKNOWN_PERIOD + (". If not 1, pass step too" if has_begun else ""))
         elif step is None and period > 1 and has_begun:
             problems.append(
                 "the optimizer has counted no steps, so nothing shows how far the epoch has gone; "
@@ -92,40 +94,33 @@ class TorchScheduler(Playable):
             )
         return epoch * period if step is None else step
 
-    def _departures(self, curves: list[Curves]) -> Iterable[str]:
-        """Where the closed forms part from what a copy of the scheduler does from here on."""
-        first, turns = self.epoch, [0, *_turns(self.scheduler)]
-        last = min(max(first, 2 * max(turns)), first + _AHEAD // len(curves))
+    def _check_twins(self, schedules: list[GroupSchedule]) -> None:
+        """Raise if they differ from what a copy of the scheduler does from here on."""
+        first, points = self.epoch, [0, *_breakpoints(self.scheduler)]
+        last = min(max(first, 2 * max(points)), first + _AHEAD // len(schedules))
         if isinstance(self.scheduler, lr_scheduler.SequentialLR):  # Each stage must be seen.
             last = max([last, *_internals.milestones(self.scheduler)])
         last = int(max(first, min(last + 16, self._length(), self.end() / self.period)))
         if last - first > MOST_EPOCHS:
-            yield f"a milestone is more than {MOST_EPOCHS:,} steps off, too far to check; {BY_HAND}"
-            return
-        formulas = [x.rate for x in curves] + [x.momentum for x in curves if x.momentum]
+            raise NoTwinError(f"a milestone is over {MOST_EPOCHS:,} steps off, too far to check")
+        formulas = [x.rate for x in schedules] + [x.momentum for x in schedules if x.momentum]
         try:
-            with playing(), jax.enable_x64(True):
-                real = self.spare().play(first, last)[:, : len(formulas)]
+            with stepping_alone(), jax.enable_x64(True):
+                real = self.copy().sample(first, last)[:, : len(formulas)]
                 schedules = built(formulas)
                 table = quick_jit(jax.vmap(lambda epoch: [each(epoch) for each in schedules]))
                 ours = np.stack(table(np.arange(first, last + 1)), 1)
         except (ArithmeticError, TypeError, ValueError) as error:
-            yield f"this {self.name} does not fit its twin ({error}); {BY_SAMPLING}"
-            return
+            raise NoTwinError(f"this {self.name} does not fit its twin ({error})") from None
         # A rate in float32 drifts from the formula, since most schedulers multiply the last one.
         rtol = 1e-3 if any(isinstance(g["lr"], Tensor | np.float32) for g in self.groups) else 1e-5
-        floor = 1e-7 * np.resize(
-            [plain(group["initial_lr"]) for group in self.groups], len(formulas)
-        )
-        for row, column in np.argwhere(~np.isclose(real, ours, rtol, floor))[:1]:
-            if row or column >= len(curves):
-                yield (
-                    f"this {self.name} gives {real[row, column]:.6g} at {first + row}, and its "
-                    f"twin {ours[row, column]:.6g}; {BY_SAMPLING}"
-                )
-            else:
-                gap = other_rate(column, real[0, column], ours[0, column], first)
-                yield f"{gap} If not, {BY_SAMPLING}"
+        atol = 1e-7 * np.resize(plain([g["initial_lr"] for g in self.groups]), len(formulas))
+        for row, column in np.argwhere(~np.isclose(real, ours, rtol, atol)):
+            found = real[row, column], ours[row, column]
+            if row == 0 and column < len(schedules):
+                raise NoTwinError(f"{other_rate(column, *found, first)} If not, it has no twin")
+            gap = f"{found[0]:.6g} at {first + row}, and its twin {found[1]:.6g}"
+            raise NoTwinError(f"this {self.name} gives {gap}")
 
     def _disagreements(self, epoch: int, count: int) -> Iterable[str]:
         counts = (
@@ -154,7 +149,7 @@ class TorchScheduler(Playable):
         set_rates(self.groups, [group["initial_lr"] for group in self.groups])
         _internals.restart(self.scheduler)
 
-    def tick(self, epoch: int) -> None:
+    def step_to(self, epoch: int) -> None:
         self.scheduler.step()
 
     def check_sample(self, is_replayed: bool) -> None:
@@ -162,7 +157,7 @@ class TorchScheduler(Playable):
             if _internals.last_rates(self.scheduler) not in (None, [g["lr"] for g in self.groups]):
                 raise ValueError("the groups' rates are not those that it set")
             return
-        for stage in _internals.with_stages(self.scheduler):
+        for stage in self.stages:
             is_lambda = isinstance(stage, lr_scheduler.LambdaLR)
             if is_lambda and any(map(ignores_its_step, users_functions(stage))):
                 raise ValueError("its function ignores the step, and reads a variable outside it")
@@ -170,15 +165,14 @@ class TorchScheduler(Playable):
     def seek(self, position: int) -> None:
         """Most schedulers multiply the rate that they find, so this replays from the start."""
         if max(self.epoch, position // self.period) > MOST_EPOCHS:
-            raise ValueError(f"at most {MOST_EPOCHS:,} of its steps are replayed; {BY_HAND}")
-        stages = _internals.with_stages(self.scheduler)
-        methods = (method for stage in stages for method in (stage.get_lr, stage.step))
+            raise ValueError(f"at most {MOST_EPOCHS:,} of its steps are replayed; {USE_OPTAX}")
+        methods = (method for stage in self.stages for method in (stage.get_lr, stage.step))
         is_known = all(method.__module__.startswith(("torch.", "torch_ref.")) for method in methods)
         is_ahead = self.epoch > position // self.period
         # The user's own code may keep state that a restart would not put back.
-        is_pure = is_known and not any(map(users_functions, stages))
-        with playing():
-            if any(isinstance(stage, lr_scheduler.ChainedScheduler) for stage in stages):
+        is_pure = is_known and not any(map(users_functions, self.stages))
+        with stepping_alone():
+            if any(isinstance(stage, lr_scheduler.ChainedScheduler) for stage in self.stages):
                 self._check_chain()
             if is_pure or ((is_known or is_ahead) and self.replayed(self.epoch) is not None):
                 self.restart()
@@ -198,7 +192,7 @@ class TorchScheduler(Playable):
             )
 
     def advance(self, position: int) -> None:
-        with playing():
+        with stepping_alone():
             for _ in range(position // self.period - self.epoch):
                 self.scheduler.step()
 
@@ -206,26 +200,24 @@ class TorchScheduler(Playable):
         return self.total_steps or self.period * self._length()
 
     def _length(self) -> float:
-        """PyTorch's cosine rises again after `T_max`, where Optax's own stays down."""
+        """Its last epoch. After `T_max`, PyTorch's cosine rises again, unlike stock Optax's."""
         last, start = self.scheduler, 0
         while isinstance(last, lr_scheduler.SequentialLR):
             start += max(_internals.milestones(last), default=0)
             last = _internals.stages(last)[-1]
-        return start + (
-            getattr(last, "T_max", None) or getattr(last, "total_steps", None) or math.inf
-        )
+        return start + (getattr(last, "T_max", 0) or getattr(last, "total_steps", 0) or math.inf)
 
     def later_steps(self, position: int) -> list[int]:
-        """Also those on either side of its turns. It must be stepped all the way to each."""
+        """Also those around its breakpoints. Their distance is bounded, since it steps to each."""
         epoch, period = position // self.period, self.period
-        turns = sorted({x for x in _turns(self.scheduler) if x > epoch})[:16]
-        steps = {*super().later_steps(position), *(x * period - i for x in turns for i in (0, 1))}
-        reach = max([epoch + _AHEAD, *turns]) if self.end() == math.inf else math.inf
+        points = sorted({x for x in _breakpoints(self.scheduler) if x > epoch})[:16]
+        steps = {*super().later_steps(position), *(x * period - i for x in points for i in (0, 1))}
+        reach = max([epoch + _AHEAD, *points]) if self.end() == math.inf else math.inf
         last = min(period * min(reach, epoch + MOST_EPOCHS), self.end() - 1)
         return sorted(step for step in steps if step <= last)
 
 
-def _turns(scheduler: Any, start: int = 0) -> Iterator[int]:
+def _breakpoints(scheduler: Any, start: int = 0) -> Iterator[int]:
     """The epochs at which a scheduler's attributes say that its formula changes."""
     lengths = [getattr(scheduler, name, None) for name in _LENGTHS]
     if isinstance(scheduler, lr_scheduler.MultiStepLR):
@@ -233,8 +225,6 @@ def _turns(scheduler: Any, start: int = 0) -> Iterator[int]:
     is_sequential = isinstance(scheduler, lr_scheduler.SequentialLR)
     starts = [0, *_internals.milestones(scheduler)] if is_sequential else itertools.repeat(0)
     for stage, begins in zip(_internals.stages(scheduler), starts, strict=False):
-        lengths += [begins, *_turns(stage, begins)]
-    numbers = map(plain, lengths)
-    return (
-        start + math.ceil(x) for x in numbers if isinstance(x, int | float) and math.isfinite(x)
-    )
+        lengths += [begins, *_breakpoints(stage, begins)]
+    numbers = (x for x in map(plain, lengths) if isinstance(x, int | float) and math.isfinite(x))
+    return (start + math.ceil(x) for x in numbers)

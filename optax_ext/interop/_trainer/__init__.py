@@ -2,7 +2,7 @@
 
 A live Trainer has the objects already, or knows how to make them (`_live`). A checkpoint folder
 (`_folder`) has only their contents, in files that are read without running code (`_files`). Its
-weights are laid under a copy of the model (`_weights`), and its optimizer and scheduler are made
+weights are put into a copy of the model (`_weights`), and its optimizer and scheduler are made
 again from the saved arguments (`_rebuilding`). The folder does not record what the run really used,
 so all that it does record is compared with what was made, and its files with each other (`_steps`).
 A PEFT adapter's folder lacks the frozen weights, so those of the model are checked (`_base`).
@@ -11,5 +11,3 @@ Only `_from_trainer` may be imported without transformers.
 """
 
 from ._from_trainer import from_trainer
-
-__all__ = ["from_trainer"]

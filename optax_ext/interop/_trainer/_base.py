@@ -26,7 +26,7 @@ class Base(NamedTuple):
     stored: Collection[int]  # The `id` of each of its tensors that is from the checkpoint.
     config: dict[str, Any]  # As in adapter_config.json.
 
-    def faults(self, moved: Iterable[Tensor], check_base: bool) -> Iterable[str]:
+    def problems(self, moved: Iterable[Tensor], check_base: bool) -> Iterable[str]:
         """Why some of these tensors of the model may not have the values that the run had."""
         ids = {id(x) for x in moved if not x.is_meta} - set(self.stored)
         held = {k: x for k, x in self.model.state_dict(keep_vars=True).items() if id(x) in ids}

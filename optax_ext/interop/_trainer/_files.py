@@ -21,7 +21,7 @@ from _optax_ext_common import some
 from .._problems import Problems
 
 
-class Inert:
+class Stub:
     """Stands in for each class and function that a pickle names, and only keeps what it is given.
 
     So the arguments of any subclass of `TrainingArguments` can be read without importing it.
@@ -36,15 +36,15 @@ class Inert:
         vars(self).update(state if isinstance(state, dict) else {})
 
 
-def _numpy_scalar(dtype: Inert, data: bytes) -> Any:
+def _numpy_scalar(dtype: Stub, data: bytes) -> Any:
     """A float keeps its type, since a schedule computes in the precision of its rate."""
     value = np.frombuffer(data, dtype.arguments[0])[0] if data else np.str_()
     return value if isinstance(value, np.floating) else value.item()
 
 
-# By the names under which NumPy 1 and 2 pickle a number, such as a sweep gives.
+# The names under which NumPy 1 and 2 pickle a number, such as a rate from `np.logspace`.
 _NUMPY: dict[str, Any] = {
-    "numpy.dtype": Inert,
+    "numpy.dtype": Stub,
     "numpy.core.multiarray.scalar": _numpy_scalar,
     "numpy._core.multiarray.scalar": _numpy_scalar,
 }
@@ -54,51 +54,42 @@ class _ChecksumError(Exception):
     pass
 
 
-def _read(path: Path, load: Callable[[Path], Any], problems: Problems) -> Any:
-    if not path.is_file():
-        problems.append(f"{path} is missing")
-        return None
-    try:
-        return load(path)
-    except _ChecksumError as error:
-        problems.append(f"{path} is damaged: its record {error} does not match its checksum")
-    except pickle.UnpicklingError:  # PyTorch's message would advise running it.
-        problems.append(f"{path} holds more than data, and is not loaded; pass the live Trainer")
-    except Exception as error:  # Damage can surface as nearly any error of these parsers.
-        reason = str(error).partition("\n")[0].partition(". ")[0]
-        problems.append(f"{path} cannot be read, and may be truncated ({reason})")
-    return None
-
-
-def _with_fields(
+def _read(
     path: Path, load: Callable[[Path], Any], fields: dict[str, Any], problems: Problems
 ) -> Any:
     """A file that holds a dict, with at least these keys and their types."""
-    found = Problems()
-    content = _read(path, load, found)
-    given = content if isinstance(content, dict) else {}
-    bad = [key for key, kind in fields.items() if not isinstance(given.get(key), kind)]
-    if not found and (bad or given is not content):
-        found.append(f"{path} is not what a Trainer writes: it has no valid {some(bad) or 'dict'}")
-    problems.extend(found)
-    return None if found else content
+    try:
+        content = load(path)
+    except FileNotFoundError:
+        problem = "is missing"
+    except _ChecksumError as error:
+        problem = f"is damaged: its record {error} does not match its checksum"
+    except pickle.UnpicklingError:  # PyTorch's message would advise running it.
+        problem = "holds more than data, and is not loaded; pass the live Trainer"
+    except Exception as error:  # Damage can surface as nearly any error of these parsers.
+        reason = str(error).partition("\n")[0].partition(". ")[0]
+        problem = f"cannot be read, and may be truncated ({reason})"
+    else:
+        given = content if isinstance(content, dict) else {}
+        bad = [key for key, kind in fields.items() if not isinstance(given.get(key), kind)]
+        if given is content and not bad:
+            return content
+        problem = f"is not what a Trainer writes: it has no valid {some(bad) or 'dict'}"
+    problems.append(f"{path} {problem}")
+    return None
 
 
 def read_json(path: Path, problems: Problems, **fields: Any) -> Any:
-    return _with_fields(path, lambda path: json.loads(path.read_bytes()), fields, problems)
+    return _read(path, lambda path: json.loads(path.read_bytes()), fields, problems)
 
 
 def read_state_dict(path: Path, problems: Problems, **fields: Any) -> Any:
-    return _with_fields(path, _unpickle, fields, problems)
+    return _read(path, _unpickle, fields, problems)
 
 
 def read_arguments(path: Path, problems: Problems, **fields: Any) -> Any:
-    """The attributes of a pickled object, as a namespace. Any objects among them are `Inert`."""
-
-    def load(path: Path) -> Any:
-        return getattr(_unpickle(path, any_class=True), "__dict__", None)
-
-    content = _with_fields(path, load, fields, problems)
+    """The attributes of a pickled object, as a namespace. Any objects among them are `Stub`."""
+    content = _read(path, lambda x: getattr(_unpickle(x, True), "__dict__", None), fields, problems)
     return content and SimpleNamespace(**content)
 
 
@@ -108,13 +99,13 @@ def _unpickle(path: Path, any_class: bool = False) -> Any:
         if has_checksums and (record := archive.testzip()):
             raise _ChecksumError(record)
     names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    stand_ins = [(_NUMPY.get(name, Inert), name) for name in names if any_class or name in _NUMPY]
-    with torch.serialization.safe_globals([*stand_ins]):
+    allowed = [(_NUMPY.get(name, Stub), name) for name in names if any_class or name in _NUMPY]
+    with torch.serialization.safe_globals([*allowed]):
         return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
 
 
 def read_weights(folder: Path, problems: Problems, adapter: bool = False) -> dict[str, Tensor]:
-    """A model's or an adapter's tensors, in one file or in shards. transformers 4 could pickle."""
+    """A model's or an adapter's tensors, in one file or in shards, as safetensors or pickles."""
     stems = ("adapter_model", "adapter_model") if adapter else ("model", "pytorch_model")
     path, pickled = folder / f"{stems[0]}.safetensors", folder / f"{stems[1]}.bin"
     if not any(folder.glob(f"{path.name}*")) and any(folder.glob(f"{pickled.name}*")):
@@ -126,7 +117,7 @@ def read_weights(folder: Path, problems: Problems, adapter: bool = False) -> dic
     elif index.exists() and any(folder.glob(f"{path.stem}-*-of-*{path.suffix}")):
         problems.append(f"{path} and the shards beside it are from two saves; remove the older")
     load = _unpickle if path is pickled else _map_tensors
-    shards = (_with_fields(folder / name, load, {}, problems) for name in names)
+    shards = (_read(folder / name, load, {}, problems) for name in names)
     return {key: tensor for shard in shards for key, tensor in (shard or {}).items()}
 
 

@@ -8,27 +8,22 @@ from typing import Any
 
 import transformers
 from torch import nn
+from transformers import PreTrainedModel
 
 from _optax_ext_common.config import is_from_version_4
 
-from .._problems import Problems
+from .._problems import Problems, refuse
+from . import _weights
 from ._base import Base
-from ._files import Inert, read_arguments, read_json, read_state_dict
+from ._files import Stub, read_arguments, read_json, read_state_dict
 from ._rebuilding import check_optimizer, rebuild_optimizer, rebuild_scheduler
 from ._steps import check_steps
-from ._training import SHARDED, Training
-from ._weights import (
-    as_from_pretrained,
-    load_weights,
-    model_from_config,
-    read_model_or_adapter,
-    renamed,
-)
+from ._training import SHARDED, TrainerRun
 
 _ARGUMENTS: dict[str, Any] = {
     **dict.fromkeys(("learning_rate", "adam_beta1", "adam_beta2", "adam_epsilon"), Real),
     **dict.fromkeys(("weight_decay", "warmup_steps"), Real),
-    **dict.fromkeys(("optim", "lr_scheduler_type"), Inert | str),
+    **dict.fromkeys(("optim", "lr_scheduler_type"), Stub | str),
     **dict.fromkeys(("fp16", "bf16"), bool),
     "max_grad_norm": (Real, NoneType),
     "gradient_accumulation_steps": int,
@@ -42,43 +37,41 @@ _SHARDED_FILES = {
 
 def read_folder(
     folder: Path, model: nn.Module | None, check_version: bool, problems: Problems
-) -> Training:
+) -> TrainerRun:
     """Each stage needs the one before it, so this refuses at the first that has problems."""
     if not folder.is_dir():
         raise FileNotFoundError(f"there is no folder {folder}")
-    problems.extend(_other_kinds(folder))
-    problems.refuse()
+    refuse(*_other_kinds(folder))
 
     args = read_arguments(folder / "training_args.bin", problems, **_ARGUMENTS)
     if getattr(args, "save_only_model", False) and not (folder / "optimizer.pt").exists():
-        problems.append(
+        refuse(
             f"{folder} was written with save_only_model, so it has no optimizer. To move the "
             "weights alone, load the model and call to_optax(model)"
         )
-        problems.refuse()
     if args is not None:
-        check_optimizer(args, problems)
-        problems.refuse()
+        check_optimizer(args)
     state = read_json(folder / "trainer_state.json", problems, **_STATE)
     saved = read_state_dict(folder / "optimizer.pt", problems, state=dict, param_groups=list)
     saved_scheduler = read_state_dict(folder / "scheduler.pt", problems)
-    weights = read_model_or_adapter(folder, model, problems)
-    release = _other_release(folder / "config.json", args, model, problems)
+    weights = _weights.read_model_or_adapter(folder, model, problems)
+    config = read_json(path, problems) if (path := folder / "config.json").exists() else {}
     problems.refuse()
+    release = _other_release(config, args, model)
     check_steps(folder, args, state, saved, saved_scheduler, problems)
     problems.refuse()
 
     is_given = model is not None
-    model = model_from_config(folder, problems) if model is None else model
-    weights = renamed(weights, model)
+    model = _weights.model_from_config(folder, config) if model is None else model
+    weights = _weights.renamed(weights, model)
     if not is_given:
         trained = sum(len(group["params"]) for group in saved["param_groups"])
-        as_from_pretrained(model, weights.tensors, trained)
-    model, stored = load_weights(model, weights, problems)
+        _weights.as_from_pretrained(model, weights.tensors, trained)
+    model, stored = _weights.load_weights(model, weights, problems)
     if problems and release:
         problems.append(release)
     problems.refuse()
-    optimizer = rebuild_optimizer(model, stored, args, saved, release, problems)
+    optimizer = rebuild_optimizer(model, stored, args, saved, release)
     if check_version and release:
         problems.append(
             f"{release}. optimizer.pt knows parameters only by their order, so if that is the same "
@@ -89,7 +82,7 @@ def read_folder(
     batch_size = state.get("train_batch_size") or args.per_device_train_batch_size
     base = None if weights.adapter is None else Base(model, stored, weights.adapter_config)
     objects = model, optimizer, scheduler
-    return Training(*objects, args, state["max_steps"], batch_size, processes, base)
+    return TrainerRun(*objects, args, state["max_steps"], batch_size, processes, base)
 
 
 def _other_kinds(folder: Path) -> Iterable[str]:
@@ -103,22 +96,15 @@ def _other_kinds(folder: Path) -> Iterable[str]:
         yield f"{folder} is a run's output_dir; pass one of its checkpoints, such as {inner[-1]}"
 
 
-def _other_release(
-    config: Path, args: Any, model: nn.Module | None, problems: Problems
-) -> str | None:
+def _other_release(config: dict[str, Any], args: Any, model: nn.Module | None) -> str | None:
     """What to say if another release wrote the folder, and the model is partly transformers' own.
 
     A PEFT adapter has no config.json, so only the fields of its arguments tell.
     """
-    written = "4" if args and is_from_version_4(vars(args)) else None
-    if config.exists():
-        written = (read_json(config, problems) or {}).get("transformers_version", written)
+    written = config.get("transformers_version", "4" if is_from_version_4(vars(args)) else None)
     own, parts = transformers.__version__, str(written).split(".")[:2]
-    if not written or parts == own.split(".")[: len(parts)]:
-        return None
-    if model is not None and not any(
-        isinstance(x, transformers.PreTrainedModel) for x in model.modules()
-    ):
+    is_theirs = model is None or any(isinstance(x, PreTrainedModel) for x in model.modules())
+    if not written or parts == own.split(".")[: len(parts)] or not is_theirs:
         return None
     return (
         f"transformers {written} wrote the checkpoint, and this is {own}, which may rename, join, "

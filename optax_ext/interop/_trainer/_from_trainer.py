@@ -1,5 +1,6 @@
 """From a Hugging Face Trainer to Optax."""
 
+import dataclasses
 import os
 import sys
 from pathlib import Path
@@ -16,7 +17,8 @@ from optax_ext._runs import Run
 from .._arguments import unwrapped
 from .._links import map_model
 from .._problems import Problems
-from .._to_optax import move
+from .._table import accumulation_remark
+from .._to_optax import to_optax
 from ._live import read_trainer
 
 
@@ -80,26 +82,23 @@ def from_trainer(
     else:
         found = type(source).__name__
         raise TypeError(f"source must be a Trainer or a checkpoint folder's path, got a {found}")
+    naming: dict[str, Any] = dict(rename=rename, layouts=layouts, stack=stack, ignore=ignore)
     if training.base is not None:  # The move itself will report the problems of this mapping.
-        naming = dict(rename=rename, layouts=layouts, stack=stack, ignore=ignore)
         mapping = map_model(training.model, like, buffers, Problems(), **naming)
         moved = (link.tensor for link in (*mapping.params, *mapping.buffers))
-        problems.extend(training.base.faults(moved, check_base))
+        problems.extend(training.base.problems(moved, check_base))
     problems.refuse()
 
     args, scheduler = training.args, unwrapped(training.scheduler)
     # The scheduler follows each step, so its position holds however many of them float16 skipped.
     is_stepped = not isinstance(scheduler, ReduceLROnPlateau) and hasattr(scheduler, "last_epoch")
-    return move(
+    run = to_optax(
         training.model,
-        training.optimizer,
+        unwrapped(training.optimizer),
         scheduler=scheduler,
         like=like,
-        rename=rename,
-        layouts=layouts,
-        stack=stack,
-        ignore=ignore,
         buffers=buffers,
+        **naming,
         step=scheduler.last_epoch if is_stepped else None,
         steps_per_epoch=1,
         total_steps=int(training.total_steps),
@@ -107,6 +106,7 @@ def from_trainer(
         check_rates=check_rates,
         trial=trial,
         max_grad_norm=max(float(args.max_grad_norm or 0), 0),
-        accumulation_steps=int(args.gradient_accumulation_steps),
-        remarks=training.remarks(),
     )
+    batches = int(args.gradient_accumulation_steps)
+    table = "\n".join([str(run), *accumulation_remark(batches), *training.remarks()])
+    return dataclasses.replace(run, accumulation_steps=batches, _table=table)

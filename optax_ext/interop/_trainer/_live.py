@@ -10,15 +10,14 @@ from _optax_ext_common import some
 
 from .._arguments import unwrapped
 from .._copying import copy_optimizer
-from .._problems import Problems
-from ._training import SHARDED, Training
+from .._problems import Problems, refuse
+from ._training import SHARDED, TrainerRun
 
 
-def read_trainer(trainer: Any, model: nn.Module | None, problems: Problems) -> Training:
+def read_trainer(trainer: Any, model: nn.Module | None, problems: Problems) -> TrainerRun:
     if model is not None and model is not unwrapped(trainer.model):
         raise ValueError("model is for a checkpoint folder; a Trainer is moved with its own")
-    problems.extend(_faults(trainer))
-    problems.refuse()
+    refuse(*_problems(trainer))
     total_steps = trainer.state.max_steps or _planned_steps(trainer)
     if trainer.lr_scheduler is None:
         trainer = _prepared_copy(trainer, total_steps)
@@ -27,10 +26,10 @@ def read_trainer(trainer: Any, model: nn.Module | None, problems: Problems) -> T
         problems.extend(_clipped_but_not_trained(trainer.model, trainer.optimizer))
     batch_size = trainer.state.train_batch_size or args.train_batch_size
     objects = trainer.model, trainer.optimizer, trainer.lr_scheduler
-    return Training(*objects, args, total_steps, batch_size, args.world_size)
+    return TrainerRun(*objects, args, total_steps, batch_size, args.world_size)
 
 
-def _faults(trainer: Any) -> Iterable[str]:
+def _problems(trainer: Any) -> Iterable[str]:
     if trainer.is_deepspeed_enabled:
         yield SHARDED.format("DeepSpeed")
     if trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled:
@@ -76,9 +75,8 @@ def _prepared_copy(trainer: Any, total_steps: int) -> Any:
 
 def _clipped_but_not_trained(model: nn.Module, optimizer: Any) -> Iterable[str]:
     trained = {id(x) for group in optimizer.param_groups for x in group["params"]}
-    if names := [
-        k for k, x in model.named_parameters() if x.requires_grad and id(x) not in trained
-    ]:
+    others = {k: x for k, x in model.named_parameters() if id(x) not in trained}
+    if names := [name for name, x in others.items() if x.requires_grad]:
         yield (
             f"the optimizer does not train {some(names)}, but the Trainer's clipping counts their "
             "gradients. To go on without that, freeze them with requires_grad_(False)"

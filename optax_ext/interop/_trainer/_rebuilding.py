@@ -22,8 +22,8 @@ from _optax_ext_common.config import is_from_version_4
 from optax_ext.huggingface import TWINS, nearest
 
 from .._arrays import plain
-from .._problems import Problems
-from ._files import Inert
+from .._problems import Problems, refuse
+from ._files import Stub
 
 # Older releases of PyTorch do not save these.
 _NEWER = {"decoupled_weight_decay", "fused", "foreach", "capturable", "differentiable", "maximize"}
@@ -40,15 +40,15 @@ _FROZEN = (
 
 def _choice(value: Any, choices: type[Enum]) -> str:
     """An enum's value. Some releases of Python pickle a member by its value, and some by name."""
-    spelt = value.arguments[-1] if isinstance(value, Inert) and value.arguments else value
+    spelt = value.arguments[-1] if isinstance(value, Stub) and value.arguments else value
     member = choices.__members__.get(spelt, spelt)
     return str(getattr(member, "value", member))
 
 
-def check_optimizer(args: Any, problems: Problems) -> None:
+def check_optimizer(args: Any) -> None:
     """This comes before its state is read, which may hold a class of the optimizer's package."""
     if (name := _choice(args.optim, OptimizerNames)) not in TWINS:
-        problems.append(
+        refuse(
             f"optim={name!r} has no Optax equivalent; {', '.join(TWINS)} do{nearest(name)}. To "
             "move the weights alone, load the model and call to_optax(model)"
         )
@@ -56,47 +56,38 @@ def check_optimizer(args: Any, problems: Problems) -> None:
         try:
             import torchao.optim  # noqa: F401  It tells `torch.load` that its state is plain data.
         except ImportError:
-            problems.append(
-                f"reading the state of optim={name!r} needs torchao: pip install torchao"
-            )
+            refuse(f"reading the state of optim={name!r} needs torchao: pip install torchao")
 
 
 def rebuild_optimizer(
-    model: nn.Module,
-    stored: Collection[int],
-    args: Any,
-    saved: Any,
-    cause: str | None,
-    problems: Problems,
+    model: nn.Module, stored: Collection[int], args: Any, saved: Any, cause: str | None
 ) -> Optimizer:
     """It has no state yet. Only the parameters in `stored` can have been trained.
 
-    `cause` is the likely one if the state does not fit them, where that is not their freezing.
+    If the state does not fit them, the error blames `cause`, or else which of them are frozen.
     """
     name = _choice(args.optim, OptimizerNames)
     options = {"optim_args": None} | vars(args) | {"optim": OptimizerNames(name)}
-    if is_from_version_4(options):  # It gave them to none of the optimizers that have a twin.
+    if is_from_version_4(options):  # Version 4 ignored `optim_args` for all that have a twin.
         options["optim_args"] = None
     cls, options = Trainer.get_optimizer_cls_and_kwargs(SimpleNamespace(**options))
 
     decayed = set(Trainer.get_decay_parameter_names(None, model))
     params = {key: x for key, x in model.named_parameters() if id(x) in stored}
-    sorts = [{k: x for k, x in params.items() if (k in decayed) == d} for d in (True, False)]
+    halves = [{k: x for k, x in params.items() if (k in decayed) == d} for d in (True, False)]
     groups = [
-        {"params": [x for x in sort.values() if x.requires_grad], "weight_decay": decay}
-        for sort, decay in zip(sorts, (args.weight_decay, 0.0), strict=True)
+        {"params": [x for x in half.values() if x.requires_grad], "weight_decay": decay}
+        for half, decay in zip(halves, (args.weight_decay, 0.0), strict=True)
     ]
     optimizer = cls(groups, **options)
     if differences := list(_other_options(optimizer.param_groups, saved["param_groups"])):
-        problems.append(
+        refuse(
             f"optimizer.pt is not from the {name} that training_args.bin describes: "
             f"{some(differences)}. {_REMEDY}"
         )
-        problems.refuse()
-    for index, (sort, group) in enumerate(zip(sorts, saved["param_groups"], strict=True)):
+    for index, (half, group) in enumerate(zip(halves, saved["param_groups"], strict=True)):
         states = [saved["state"].get(number, {}) for number in group["params"]]
-        problems.extend(f"{x}. {cause or _FROZEN}" for x in _misfits(index, sort, states))
-    problems.refuse()
+        refuse(*(f"{x}. {cause or _FROZEN}" for x in _mismatches(index, half, states)))
     return optimizer
 
 
@@ -117,7 +108,9 @@ def _other_options(own: Sequence[Mapping], saved: Sequence[Mapping]) -> Iterable
                 yield f"group {index} has {key}={theirs[key]!r}, not {group[key]!r}"
 
 
-def _misfits(index: int, params: Mapping[str, Tensor], states: Sequence[Mapping]) -> Iterable[str]:
+def _mismatches(
+    index: int, params: Mapping[str, Tensor], states: Sequence[Mapping]
+) -> Iterable[str]:
     """`params` are all that the Trainer would put in this group if none were frozen."""
     trained = [name for name, x in params.items() if x.requires_grad]
     if len(trained) != len(states):
@@ -125,8 +118,8 @@ def _misfits(index: int, params: Mapping[str, Tensor], states: Sequence[Mapping]
             f"group {index} of optimizer.pt has {len(states)} parameters, but the model has "
             f"{len(trained)} that require gradients and belong there"
         )
-    elif misfits := [k for k, x in zip(trained, states, strict=True) if not _fits(x, params[k])]:
-        yield f"optimizer.pt has state of another shape for {some(misfits)}"
+    elif others := [k for k, x in zip(trained, states, strict=True) if not _fits(x, params[k])]:
+        yield f"optimizer.pt has state of another shape for {some(others)}"
 
 
 def _fits(state: Mapping[str, Any], param: Tensor) -> bool:

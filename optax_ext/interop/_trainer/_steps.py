@@ -25,9 +25,8 @@ def check_steps(
     step = state["global_step"]
     earliest = step - _most_skipped(folder, args, step, problems)
     found = []
-    if (match := re.fullmatch(r"checkpoint-(\d+)", folder.resolve().name)) and int(
-        match[1]
-    ) != step:
+    match = re.fullmatch(r"checkpoint-(\d+)", folder.resolve().name)
+    if match and int(match[1]) != step:
         found.append(f"the folder is named for step {match[1]}")
     steps = {
         "optimizer.pt": [plain(x["step"]) for x in optimizer["state"].values() if "step" in x],

@@ -10,7 +10,7 @@ SHARDED = (
 )
 
 
-class Training(NamedTuple):
+class TrainerRun(NamedTuple):
     model: nn.Module
     optimizer: Any
     scheduler: Any

@@ -14,7 +14,7 @@ from _optax_ext_common import some
 from optax_ext._mapping import bare
 
 from .. import _internals
-from .._problems import Problems
+from .._problems import Problems, refuse
 from ._files import read_json, read_weights
 
 # With one of these, making the model would fetch something or run code from elsewhere.
@@ -30,28 +30,25 @@ class Weights(NamedTuple):
 def read_model_or_adapter(folder: Path, model: nn.Module | None, problems: Problems) -> Weights:
     """The tensors have the names that they were saved under."""
     configs = getattr(model, "peft_config", {})
-    adapters = list(configs)
-    if len(adapters) > 1:
-        problems.append(f"the model has several adapters, {some(adapters)}; pass the live Trainer")
-    elif adapters:
-        if (folder / adapters[0]).is_dir():  # Any but the default one has a folder of its name.
-            folder = folder / adapters[0]
+    if len(configs) > 1:
+        refuse(f"the model has several adapters, {some([*configs])}; pass the live Trainer")
+    for name, config in configs.items():
+        if (folder / name).is_dir():  # Any adapter but the default one has a folder of its name.
+            folder = folder / name
         saved = read_json(folder / "adapter_config.json", problems) or {}
         for key in ("lora_alpha", "alpha_pattern", "use_rslora"):  # Shapes do not show these.
-            if key in saved and saved[key] != (own := getattr(configs[adapters[0]], key, None)):
+            if key in saved and saved[key] != (own := getattr(config, key, None)):
                 problems.append(f"the model has {key}={own!r}, but the run had {saved[key]!r}")
-        return Weights(read_weights(folder, problems, adapter=True), adapters[0], saved)
-    elif any(folder.rglob("adapter_config.json")):
-        problems.append(
+        return Weights(read_weights(folder, problems, adapter=True), name, saved)
+    if any(folder.rglob("adapter_config.json")):
+        refuse(
             f"{folder} holds a PEFT adapter without its base model. Pass the model that "
             "peft.get_peft_model gave the Trainer, or one made in the same way"
         )
-    else:
-        return Weights(read_weights(folder, problems))
-    return Weights({})
+    return Weights(read_weights(folder, problems))
 
 
-def model_from_config(folder: Path, problems: Problems) -> nn.Module:
+def model_from_config(folder: Path, config: Any) -> nn.Module:
     """One of transformers' own models, on the meta device."""
     path, keys = folder / "config.json", set[str]()
 
@@ -65,18 +62,16 @@ def model_from_config(folder: Path, problems: Problems) -> nn.Module:
         kept = (key for key in value if "_implementation" not in key and not key.startswith("_"))
         return {key: without_kernels(value[key]) for key in kept}
 
-    config = without_kernels(read_json(path, problems) if path.exists() else {})
-    problems.refuse()
+    config = without_kernels(config)
     match config:
         case {"architectures": [str(name)]}:
             cls: Any = getattr(transformers, name, None)
         case _:
             cls = None
     if not (isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)):
-        problems.append(f"{folder} names none of transformers' own models; pass model")
-    elif outside := sorted(keys & _OUTSIDE):
-        problems.append(f"{path} has {some(outside)}, which is not followed here; pass model")
-    problems.refuse()
+        refuse(f"{folder} names none of transformers' own models; pass model")
+    if outside := sorted(keys & _OUTSIDE):
+        refuse(f"{path} has {some(outside)}, which is not followed here; pass model")
     try:
         with torch.random.fork_rng(devices=[]), torch.device("meta"):
             return cls(cls.config_class.from_dict(config))
@@ -88,20 +83,17 @@ def as_from_pretrained(model: nn.Module, saved: Mapping[str, Tensor], trained: i
     """Change a new model as loading would. `trained` counts the parameters in the optimizer."""
     first: dict[int, str] = {}
     for name, param in list(model.named_parameters(remove_duplicate=False)):
-        # A T5's config ties its head whatever the weights say, and the weights decide.
+        # T5's config always ties the head, but loading unties it if the saved weights differ.
         other = first.setdefault(id(param), name) if name in saved else name
         if other != name and not torch.equal(saved[other], saved[name]):
-            _set(model, name, nn.Parameter(torch.empty_like(param), param.requires_grad))
+            module, _, attribute = name.rpartition(".")
+            untied = nn.Parameter(torch.empty_like(param), param.requires_grad)
+            model.get_submodule(module).register_parameter(attribute, untied)
     # Loading unfreezes what a constructor froze, such as Whisper's table of positions. A run from
     # random weights has it frozen still.
     floats = [x for x in model.parameters() if x.is_floating_point()]
     for param in floats if len(floats) == trained else ():
         param.requires_grad_()
-
-
-def _set(model: nn.Module, name: str, param: nn.Parameter) -> None:
-    module, _, attribute = name.rpartition(".")
-    model.get_submodule(module).register_parameter(attribute, param)
 
 
 def renamed(weights: Weights, model: nn.Module) -> Weights:
@@ -139,7 +131,7 @@ def load_weights(
         if isinstance(old, nn.Parameter):
             value = nn.Parameter(value, old.requires_grad and value.is_floating_point())
             if value.requires_grad and _internals.has_hooks(old):
-                value.register_hook(lambda _: None)  # So that the move sees that it has some.
+                value.register_hook(lambda _: None)  # The copy lacks the hooks, so mark it.
         new[id(old)] = value
     needed = (name for name, x in held.items() if x.requires_grad or weights.adapter is None)
     if missing := [name for name in needed if id(held[name]) not in new]:

@@ -1,4 +1,4 @@
-"""A move proves itself: both frameworks take a few steps on a miniature of the run.
+"""The last check of a move: both frameworks take a few steps on a miniature of the run.
 
 The miniature (`_miniature`) is a copy of the optimizer and its scheduler, with their options and
 step counts, over small stand-ins that keep each parameter's dtype, layout and strides. The real
@@ -10,5 +10,3 @@ and no global random generator is used.
 """
 
 from ._trials import try_to_optax, try_to_torch, try_transformation
-
-__all__ = ["try_to_optax", "try_to_torch", "try_transformation"]

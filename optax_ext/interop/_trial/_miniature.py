@@ -16,20 +16,19 @@ from .._plan import OptimizerPlan
 
 
 def representatives(plan: OptimizerPlan) -> list[Link]:
-    """The first trained parameter of each sort, so that a trial's cost does not grow with depth."""
+    """The first trained parameter of each kind, so that a trial's cost does not grow with depth."""
     first: dict[Hashable, Link] = {}
     for index, links in enumerate(plan.members):
         for link in links:
             tensor, state = link.tensor, tuple(plan.adapter.entries(link.tensor))
             axes = tensor.dim_order(), tuple(np.argsort(link.shape)), link.layout.axes
-            sort = index, tensor.dtype, axes, len(link.leaves), link.only_transposes, state
-            first.setdefault((sort, plan.adapter.quantizes(link)), link)
+            kind = index, tensor.dtype, axes, len(link.leaves), link.only_transposes, state
+            first.setdefault((kind, plan.adapter.quantizes(link)), link)
     return list(first.values())
 
 
-def spread(rng: np.random.Generator, shape: Shape, least: float, most: float = 1.0) -> np.ndarray:
-    """Positive numbers, spread evenly over the powers of ten between two bounds."""
-    return np.exp(rng.uniform(np.log(least), np.log(most), shape))
+def log_uniform(rng: np.random.Generator, shape: Shape, low: float, high: float = 1) -> np.ndarray:
+    return np.exp(rng.uniform(np.log(low), np.log(high), shape))
 
 
 def miniature(
@@ -43,11 +42,11 @@ def miniature(
     """The plan for a copy of the optimizer that holds stand-ins for these parameters alone."""
     rng, small = np.random.default_rng(0), {}
     for link in links:
-        options, is_coded = link.stand_ins() if shrink else [link], plan.adapter.quantizes(link)
-        stand_in = next(x for x in options if plan.adapter.quantizes(x) == is_coded)
+        options, is_8_bit = link.stand_ins() if shrink else [link], plan.adapter.quantizes(link)
+        stand_in = next(x for x in options if plan.adapter.quantizes(x) == is_8_bit)
         # Small weights show a step that a narrow dtype would round away, and large ones the decay.
         least = 1e-3 if link.tensor.dtype == torch.float16 else 1e-5
-        values = spread(rng, stand_in.shape, least) * rng.choice([-1, 1], stand_in.shape)
+        values = log_uniform(rng, stand_in.shape, least) * rng.choice([-1, 1], stand_in.shape)
         tensor = _like(link.tensor, values, dtype).requires_grad_(link.tensor.requires_grad)
         small[id(link.tensor)] = Link(
             link.names, stand_in.shape, stand_in.layout, stand_in.leaves, tensor=tensor
@@ -56,7 +55,7 @@ def miniature(
     optimizer = copy_optimizer(plan.optimizer, [[link.tensor for link in new] for new in members])
     adapter = replace(plan.adapter, optimizer=getattr(optimizer, "base_optimizer", optimizer))
     for group, old in zip(optimizer.param_groups, plan.members, strict=True):
-        if "rounding" in group:  # One other bit in a gradient would give the two sides other noise.
+        if "rounding" in group:  # Gradients seed the noise, and may differ in their last bit.
             group["rounding"] = "nearest"
         for real in (link.tensor for link in old if with_state and id(link.tensor) in small):
             link = small[id(real)]
@@ -67,18 +66,14 @@ def miniature(
                     # So small that the trial's gradients decide a step, if the dtype can hold that.
                     most = 0.1 if real.dtype == torch.float16 else 1e-9
                     bounds = (most / 2, most) if value.is_floating_point() else (1, 256)  # Codes.
-                    values = spread(rng, shapes[key], *bounds)
-                    state[key] = adapter.packed(key, _like(value, values))
+                    values = log_uniform(rng, shapes[key], *bounds)
+                    state[key] = adapter.stored(key, _like(value, values))
                 elif key in adapter.scalars:
                     state[key] = value.detach().clone() if isinstance(value, Tensor) else value
             adapter.store(link.tensor, state)
-    scheduler = plan.scheduler.copied_to(optimizer)
+    scheduler, links = plan.scheduler.copied_to(optimizer), [*small.values()]
     return plan._replace(
-        optimizer=optimizer,
-        adapter=adapter,
-        scheduler=scheduler,
-        links=[*small.values()],
-        members=members,
+        optimizer=optimizer, adapter=adapter, scheduler=scheduler, links=links, members=members
     )
 
 

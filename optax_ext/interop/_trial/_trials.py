@@ -16,16 +16,13 @@ from optax_ext._mapping import Stacks
 from optax_ext._packing import unpacked
 
 from .._arrays import DTYPES, quick_jit
-from .._optax_side._filling import copy_leaves, fill_run_state
-from .._optax_side._merging import merge_groups
-from .._optax_side._state_search import find_states
-from .._optax_side._transformation import describe
+from .._optax_side import copy_leaves, describe, fill_run_state, find_states, merge_groups
 from .._plan import OptimizerPlan
 from .._problems import Problems
-from .._schedulers import Timing, no_scheduler
+from .._schedulers import SchedulerAdapter, Timing
 from .._writing import plan_states, write_states
 from ._miniature import miniature, representatives
-from ._stepping import STEPS, Gradients, Stepper
+from ._stepping import STEPS, Stepper
 
 _FULL_SIZE = 200_000  # A model with no more weights than this is not worth shrinking.
 _LATER_TOLERANCE = 1e-3
@@ -42,23 +39,23 @@ def try_to_optax(plan: OptimizerPlan, timing: Timing, problems: Problems) -> Non
     """Move a miniature of the run as it stands."""
     if links := representatives(plan):
         with _trial(plan, problems):
-            small = miniature(plan, links, with_state=True)
+            small = miniature(plan._replace(stacks=Stacks()), links, with_state=True)
             tx, params, state = _moved(small, timing)
             found = Stepper(small, tx).differences(params, state, timing.position or 0)
             _report(found, _NO_TWIN, problems)
 
 
 def try_to_torch(plan: OptimizerPlan, problems: Problems) -> None:
-    """Write the state of the optimizer's own equivalent into a miniature, at the plan's rate."""
+    """Write the state of the optimizer's twin into a miniature, at the plan's rate."""
     if links := representatives(plan):
         with _trial(plan, problems):
             small = miniature(plan, links, with_state=plan.adapter.begins_with_state)
-            small = small._replace(scheduler=no_scheduler(small.optimizer))
-            gradients = Gradients(small, 1.0)
-            gradients.step_torch(gradients.draw(0))
-            tx, params, state = _moved(small, small.scheduler.constant())
+            small = small._replace(scheduler=SchedulerAdapter(small.optimizer), stacks=Stacks())
+            stepper = Stepper(small, tx=None)
+            stepper.step_torch(stepper.draw(0))  # So that PyTorch has made its state.
+            stepper.tx, params, state = _moved(small, small.scheduler.constant())
             _write(small, state)
-            _report(Stepper(small, tx).differences(params, state, 0), _NO_TWIN, problems)
+            _report(stepper.differences(params, state, 0), _NO_TWIN, problems)
 
 
 def try_transformation(
@@ -73,7 +70,7 @@ def try_transformation(
         size = sum(link.tensor.numel() for link in plan.links)
         small = miniature(plan, plan.links, shrink=size > _FULL_SIZE, dtype=torch.float64)
         params = from_paths(copy_leaves(small.links, None, plan.stacks), params)
-        state = unpacked(quick_jit(tx.init)(params))  # Stand-ins may be packed in another way.
+        state = unpacked(quick_jit(tx.init)(params))  # Small leaves may pack differently.
         new, real = by_path(state), by_path(unpacked(opt_state))
         if differing := sorted(new.keys() ^ real.keys()):
             return problems.append(f"opt_state is not tx's: only one has {some(differing)}")
@@ -86,7 +83,7 @@ def try_transformation(
         limits = (group.get("max_grad_norm", 0) for group in small.optimizer.param_groups)
         limit = max(filter(np.isfinite, limits), default=0)
         unit = np.sqrt(sum(link.tensor.numel() for link in small.links))
-        stepper = Stepper(small, tx, max(1e-2, 5 * limit) / unit, plan.stacks)
+        stepper = Stepper(small, tx, max(1e-2, 5 * limit) / unit)
         _report(stepper.differences(params, state, position), _OTHER_TX, problems)
         if not problems:
             problems.extend(_later_differences(stepper, params, state, position))
@@ -121,8 +118,8 @@ def _later_differences(
 def _other_rounding(plan: OptimizerPlan, tx: Any, params: PyTree, position: int) -> Iterator[str]:
     """Both must round a half-precision weight stochastically, or neither. No state shows which.
 
-    A step that is far too short for a large weight shows it. A stochastic update takes the weight
-    to a value of its dtype, and any other leaves that to `apply_updates`.
+    So take a step from 1536, where half precision is too coarse for it. Only a stochastic update
+    lands on a value of the dtype, since any other leaves the rounding to `apply_updates`.
     """
     dtypes = {plan.stacks.whole(p): DTYPES[x.tensor.dtype] for x in plan.links for p in x.leaves}
     halves = {
@@ -142,17 +139,14 @@ def _other_rounding(plan: OptimizerPlan, tx: Any, params: PyTree, position: int)
         return by_path(tx.update(grads, state, point, grad_fn=lambda *_: grads)[0])
 
     def inexact(dtypes_now: Mapping[str, Any], count: int) -> set[str]:
-        point = {
-            path: np.full(x.shape, 1536, dtypes_now[path]) for path, x in by_path(params).items()
-        }
+        point = {k: np.full(x.shape, 1536, dtypes_now[k]) for k, x in by_path(params).items()}
         steps = updates(from_paths(point, params), np.int32(count))
         ends = {x: 1536 + np.asarray(steps[x]).astype(dtypes[x]).astype(float) for x in halves}
         return {path for path, end in ends.items() if (end.astype(dtypes[path]) != end).any()}
 
     wide = {path: np.promote_types(dtype, np.float32) for path, dtype in dtypes.items()}
-    for count in (
-        (position, position + 2**8, position + 2**16) if halves else ()
-    ):  # A rate may be 0.
+    counts = position, position + 2**8, position + 2**16  # The rate may be 0 at any one of them.
+    for count in counts if halves else ():
         nearest = inexact(dtypes, count)
         moving = nearest if len(nearest) == len(halves) else nearest | inexact(wide, count)
         for path in sorted(x for x in moving if halves[x] == (x in nearest))[:1]:
@@ -187,25 +181,21 @@ def _trial(plan: OptimizerPlan, problems: Problems) -> Iterator[None]:
 
 
 def _moved(plan: OptimizerPlan, timing: Timing) -> tuple[Any, PyTree, Any]:
+    """The transformation, parameters and state of a miniature that has no stacked leaves."""
     problems = Problems()
-    merged, apart = [merge_groups(plan, timing, problems)], Stacks()  # Each layer is a leaf here.
-    call = describe(merged, plan.links, apart, apart, (0, False), problems)
-    _raise_first(problems)
+    merged = [merge_groups(plan, timing, problems)]
+    call = describe(merged, plan.links, plan.stacks, plan.stacks, (0, False), problems)
+    problems.refuse("it is refused")
     tx, params = call.build(), copy_leaves(plan.links, None)
-    return tx, params, fill_run_state(quick_jit(tx.init)(params), merged, apart)
+    return tx, params, fill_run_state(quick_jit(tx.init)(params), merged, plan.stacks)
 
 
 def _write(plan: OptimizerPlan, state: Any) -> None:
     problems = Problems()
     found = find_states(state, plan, problems)
-    _raise_first(problems)
+    problems.refuse("it is refused")
     # Where a dtype differs, the real state has passed its checks, and the stand-in is rounded.
     write_states(plan.adapter, plan_states(plan, found, problems), found)
-
-
-def _raise_first(problems: Problems) -> None:
-    if problems:
-        raise ValueError(problems[0])
 
 
 def _widened(leaf: Any) -> np.ndarray:

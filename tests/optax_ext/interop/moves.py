@@ -21,16 +21,17 @@ def make(scheduler=decay, optimizer=torch.optim.Adam, seed=0):
     return model, optimizer, scheduler(optimizer)
 
 
-def timing(objects):
-    return {"scheduler": objects[2], "steps_per_epoch": 1}
+def usual(objects):
+    """The trial is most of a small move's cost, so the tests that bear on it ask for it."""
+    return {"scheduler": objects[2], "steps_per_epoch": 1, "trial": False}
 
 
 def to_optax(objects, **options):
-    return interop.to_optax(*objects[:2], **timing(objects) | options)
+    return interop.to_optax(*objects[:2], **usual(objects) | options)
 
 
 def to_torch(params, state, objects, **options):
-    interop.to_torch(params, state, *objects[:2], **timing(objects) | options)
+    interop.to_torch(params, state, *objects[:2], **usual(objects) | options)
 
 
 def two_rates(params, lr, second=0.03):

@@ -26,7 +26,7 @@ def test_nnx_optimizer(x64, name):
     net.train_torch(*stayed, range(5))
     graph, like = net.abstract()
     run, start = (
-        interop.to_optax(model, optimizer, scheduler=scheduler, like=like),
+        interop.to_optax(model, optimizer, scheduler=scheduler, like=like, trial=False),
         net.weights(model),
     )
 
@@ -38,9 +38,8 @@ def test_nnx_optimizer(x64, name):
         update(flax_model, flax_optimizer, net.gradient(nnx.state(flax_model), *net.batch(step)))
 
     back = SETUPS[name].make(seed=1)
-    interop.to_torch(
-        nnx.state(flax_model), flax_optimizer.opt_state, *back[:2], scheduler=back[2], tx=run.tx
-    )
+    options = dict(scheduler=back[2], steps_per_epoch=1, tx=run.tx, trial=name != "prodigy")
+    interop.to_torch(nnx.state(flax_model), flax_optimizer.opt_state, *back[:2], **options)
     net.train_torch(*back, range(10, 15))
     net.train_torch(*stayed, range(5, 15))
     assert net.error(net.weights(back[0]), net.weights(model), start) < 1e-9

@@ -53,7 +53,10 @@ def test_the_mistake_shows_and_is_not_made(make, mistake):
     model = small.linear()
     optimizer = make(model.parameters())
     small.train(model, optimizer, None, range(30))
-    run, start = interop.to_optax(model, optimizer, like=small.like()), net.weights(model)
+    run, start = (
+        interop.to_optax(model, optimizer, like=small.like(), trial=False),
+        net.weights(model),
+    )
     small.train(model, optimizer, None, range(30, 60))
 
     def error(state):
@@ -91,6 +94,6 @@ def test_a_frozen_parameter_neither_moves_nor_decays_nor_has_state(in_optimizer)
     model.weight.requires_grad_(not in_optimizer)
     optimizer = adamw(model.parameters() if in_optimizer else [model.bias])
     small.train(model, optimizer, None, range(3))
-    run = interop.to_optax(model, optimizer, like=small.like())
+    run = interop.to_optax(model, optimizer, like=small.like(), trial=False)
     assert all(x.ndim < 2 for x in jax.tree.leaves(run.opt_state))
     assert small.drift(run, model, optimizer, None, range(3, 9)) < 1e-12

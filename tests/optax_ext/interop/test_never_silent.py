@@ -280,8 +280,8 @@ def test_a_warm_up_of_no_steps_moves_as_the_installed_pytorch_runs_it(kind):
         with pytest.raises(ValueError, match=r"milestone of 0 but began.*pass total_steps"):
             to_optax(objects)
         options = {"total_steps": 10}
-    run = to_optax(objects, trial=False, **options)
-    to_torch(run.params, run.opt_state, back, trial=False, **options, tx=run.tx)
+    run = to_optax(objects, **options)
+    to_torch(run.params, run.opt_state, back, **options, tx=run.tx)
     assert back[2].get_last_lr() == pytest.approx(objects[2].get_last_lr(), rel=1e-12)
     assert small.drift(run, *objects, range(3, 10)) < 1e-12
 
@@ -298,4 +298,4 @@ def test_a_warm_up_of_no_steps_moves_as_the_installed_pytorch_runs_it(kind):
 def test_numbers_of_steps_are_taken_as_pytorch_takes_them(scheduler):
     objects = make(scheduler)
     small.train(*objects, range(3))
-    assert small.drift(to_optax(objects, trial=False), *objects, range(3, 10)) < 1e-12
+    assert small.drift(to_optax(objects), *objects, range(3, 10)) < 1e-12

@@ -5,7 +5,6 @@ import torch
 from torch import optim
 
 from optax_ext import interop
-from optax_ext.interop._arguments import Pair
 from optax_ext.interop._links import map_model
 from optax_ext.interop._plan import make_plans
 from optax_ext.interop._problems import Problems
@@ -18,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 def planned(model, *optimizers):
     problems = Problems()
     mapping = map_model(model, small.like(), None, problems)
-    return make_plans(mapping, [Pair(*x, None) for x in optimizers], problems), problems
+    return make_plans(mapping, [(*x, None) for x in optimizers], problems), problems
 
 
 def test_a_plan_takes_any_number_of_optimizers():

@@ -36,7 +36,7 @@ def test_an_option_that_an_adapter_lost_is_found(monkeypatch, option, dtype):
 
 
 def test_pytorchs_shared_eps_would_be_found_without_its_own_check(monkeypatch):
-    monkeypatch.setattr(_torch_optim._Adafactor, "faults", lambda self: ())
+    monkeypatch.setattr(_torch_optim._Adafactor, "problems", lambda self: ())
     objects = mixed_adafactor()
     assert "the steps of 1.weight" in small.refusal(lambda: interop.to_optax(*objects), *objects)
 
@@ -45,7 +45,7 @@ def test_state_written_with_the_wrong_strides_would_be_found(monkeypatch):
     objects = channels_last(optim.AdamW, 0)
     small.train(*objects, None, range(2))
     run = interop.to_optax(*objects)
-    monkeypatch.setattr(_writing, "_beside", lambda param, slot: slot)
+    monkeypatch.setattr(_writing, "_placed", lambda param, slot: slot)
     text = small.refusal(
         lambda: interop.to_torch(run.params, run.opt_state, *objects, tx=run.tx), *objects
     )
@@ -215,9 +215,9 @@ def test_large_leaves_have_small_stand_ins_and_nothing_is_disturbed(monkeypatch)
 
     sizes, init = [], Stepper.__init__
 
-    def spy(self, plan, *args):
+    def spy(self, plan, *args, **kwargs):
         sizes.append([link.tensor.numel() for link in plan.links])
-        init(self, plan, *args)
+        init(self, plan, *args, **kwargs)
 
     def everything():
         grads = [p.grad.tolist() for p in model.parameters()]

@@ -1,6 +1,5 @@
 """What a move cannot see it takes from an object that knows, or asks for. The answer must work."""
 
-import json
 from functools import partial
 
 import jax
@@ -19,8 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import optax_ext
 import torch_ref
 from optax_ext import interop, torch_optim
-from optax_ext._runs._call import Call
-from optax_ext._runs._description import from_json, to_json
+from optax_ext._runs import Call
 from optax_ext.interop._schedulers import _closed_forms
 from tests.optax_ext.interop import small
 from tests.optax_ext.interop.moves import decay, make, native, to_optax, to_torch, trained
@@ -40,9 +38,11 @@ def test_a_state_needs_its_tx(trial):
 def test_a_schedule_is_not_left_behind():
     run, params, state = native(torch_optim.adam(torch_optim.cosine_annealing_lr(0.01, 9)))
     objects = make(lambda optimizer: None)
-    assert "scheduler" in small.refusal(lambda: to_torch(params, state, objects, tx=run.tx))
+    assert "scheduler" in small.refusal(
+        lambda: to_torch(params, state, objects, tx=run.tx, trial=True)
+    )
     objects = make(partial(lr.CosineAnnealingLR, T_max=9))
-    to_torch(params, state, objects, tx=run.tx, steps_per_epoch=None)
+    to_torch(params, state, objects, tx=run.tx, steps_per_epoch=None, trial=True)
     assert objects[2].last_epoch == 4
 
 
@@ -53,7 +53,7 @@ def test_the_way_back_does_not_take_epochs_for_steps(trial):
     run = to_optax(objects, steps_per_epoch=10)
     move = partial(to_torch, run.params, run.opt_state, back, tx=run.tx, trial=trial)
     assert "steps_per_epoch" in small.refusal(partial(move, steps_per_epoch=None), *back)
-    move(steps_per_epoch=10)
+    move(steps_per_epoch=10, trial=False)
     assert snapshot(*back) == snapshot(*objects)
 
 
@@ -104,7 +104,7 @@ def test_a_rate_that_no_given_scheduler_has_set_is_not_taken_for_a_constant(fact
     for group in objects[1].param_groups:
         group["lr"] *= factor
     assert "pass check_rates=False" in small.refusal(lambda: interop.to_optax(*objects), *objects)
-    run = interop.to_optax(*objects, check_rates=False)
+    run = interop.to_optax(*objects, check_rates=False, trial=False)
     assert small.drift(run, *objects, None, range(4, 8)) < 1e-12
 
 
@@ -188,7 +188,7 @@ def test_a_parameter_is_left_alone_until_it_gets_a_gradient(optimizer, stacked):
     small.train(model.layers[0], *others, range(4))
     mapping = {"stack": {"layers": 0}} if stacked else {}
     like = small.shapes(layers=dict(kernel=(2, 3, 3), bias=(2, 3))) if stacked else None
-    run, start = to_optax((model, *others), like=like, **mapping), weights(model)
+    run, start = to_optax((model, *others), like=like, trial=True, **mapping), weights(model)
     assert "as in PyTorch: layers.1.weight, layers.1.bias" in str(run)
 
     def gradient(path, p, step):
@@ -209,7 +209,9 @@ def test_a_parameter_is_left_alone_until_it_gets_a_gradient(optimizer, stacked):
         small.train(part, *others, steps)
         for step in steps:
             both = advance(*both, step)
-        to_torch(*both, back, tx=run.tx, total_steps=20, trial=part is not model, **mapping)
+        to_torch(
+            *both, back, tx=run.tx, total_steps=20, trial=stacked and part is not model, **mapping
+        )
         assert error(weights(back[0]), weights(model), start) < 1e-9
     for objects in ((model, *others), back):
         small.train(*objects, range(10, 12))
@@ -247,7 +249,7 @@ def restarted_late(optimizer):
 @pytest.mark.parametrize("scheduler", [nested, restarted_late])
 def test_a_scheduler_that_parts_from_its_twin_is_sampled_or_refused(scheduler):
     objects = make(scheduler)
-    assert "pass total_steps" in small.refusal(lambda: to_optax(objects, trial=False), *objects)
+    assert "pass total_steps" in small.refusal(lambda: to_optax(objects), *objects)
     if scheduler is nested:
         run, back = to_optax(objects, total_steps=15), make(nested)
         assert small.drift(run, *objects, range(15)) < 1e-12
@@ -257,7 +259,7 @@ def test_a_scheduler_that_parts_from_its_twin_is_sampled_or_refused(scheduler):
 
 
 def test_every_closed_form_is_checked_as_far_as_its_last_turn(monkeypatch):
-    wrong = _closed_forms.Curves(Call(torch_optim.multi_step_lr, (0.01, [300, 5001])))
+    wrong = _closed_forms.GroupSchedule(Call(torch_optim.multi_step_lr, (0.01, [300, 5001])))
     forms = _closed_forms.CLOSED_FORMS
     monkeypatch.setitem(forms, "torch.optim.lr_scheduler.MultiStepLR", lambda *_: wrong)
     objects = make(partial(lr.MultiStepLR, milestones=[300, 5000]))
@@ -334,13 +336,13 @@ def test_half_precision_weights_are_rounded_alike_or_refused(name, rounding):
         return trained(partial(HALF[name], rounding=rounding), second=second, **options)
 
     objects, back = build(rounding, 3), build(rounding, 0)
-    run = interop.to_optax(*objects)
+    run = interop.to_optax(*objects, trial=False)
     interop.to_torch(run.params, run.opt_state, *back, tx=run.tx)
     assert snapshot(*back)[0, "weight"] == snapshot(*objects)[0, "weight"]
 
-    params, state = run.params, run.opt_state
+    params, state, update = run.params, run.opt_state, jax.jit(run.tx.update)
     for _ in range(5):
-        updates, state = run.tx.update(params, state, params)
+        updates, state = update(params, state, params)
         params = optax.apply_updates(params, updates)
         for model, optimizer in (objects, back):
             for p in model.parameters():
@@ -365,14 +367,3 @@ def test_rounding_does_not_matter_for_wider_weights():
 @pytest.mark.parametrize("source", [lion_pytorch.Lion, prodigyopt.Prodigy])
 def test_a_sources_class_rounds_to_the_nearest(source):
     assert "rounding='nearest'" in str(interop.to_optax(*trained(source), trial=False))
-
-
-@pytest.mark.parametrize("scheduler", [lambda _: None, lr.ReduceLROnPlateau])
-def test_a_run_that_was_saved_without_the_option_rounds_to_the_nearest(scheduler):
-    def described(rounding):
-        run = to_optax(make(scheduler, partial(torch_ref.Lion, rounding=rounding)), trial=False)
-        return json.dumps(to_json(run._described[1]))
-
-    released = described("stochastic").replace(', "rounding": "stochastic"', "")
-    assert "rounding" not in released
-    assert from_json(json.loads(released)) == from_json(json.loads(described("nearest")))

@@ -35,7 +35,7 @@ def test_format_1_opens_whole_and_continues_on_both_sides(name, x64):
     trained = ["kernel"] if case.frozen_bias else ["kernel", "bias"]
     assert_same_path(*([x[key] for key in trained] for x in (end, saved["later"], saved["params"])))
 
-    timing = dict(scheduler=scheduler, steps_per_epoch=case.steps_per_epoch)
+    timing = dict(scheduler=scheduler, steps_per_epoch=case.steps_per_epoch, trial=False)
     interop.to_torch(saved["params"], saved["state"], model, optimizer, **timing, tx=run.tx)
     for objects in (stayed, (model, optimizer, scheduler)):
         case.train(objects, AFTER)

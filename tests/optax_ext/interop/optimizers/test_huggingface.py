@@ -20,10 +20,13 @@ def test_a_run_with_no_rate_goes_on_and_comes_back(warmup_init, x64):
 
     stayed, back = make(0), make(1)
     net.train_torch(*stayed, NO_SCHEDULER, range(5))
-    start, run = net.weights(stayed[0]), interop.to_optax(*stayed, like=net.abstract()[1])
+    start, run = (
+        net.weights(stayed[0]),
+        interop.to_optax(*stayed, like=net.abstract()[1], trial=warmup_init),
+    )
     assert "adafactor(None" in str(run)
     params, state = net.train_flax(run.tx, run.params, run.opt_state, range(5, 10))
-    interop.to_torch(params, state, *back, tx=run.tx)
+    interop.to_torch(params, state, *back, tx=run.tx, trial=warmup_init)
     net.train_torch(*stayed, NO_SCHEDULER, range(5, 15))
     net.train_torch(*back, NO_SCHEDULER, range(10, 15))
     assert net.error(net.weights(back[0]), net.weights(stayed[0]), start) <= 1e-9

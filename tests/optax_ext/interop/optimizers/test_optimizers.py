@@ -9,6 +9,7 @@ import torch
 
 import torch_ref
 from optax_ext import interop, torch_optim
+from optax_ext._runs._description import FUNCTIONS
 from optax_ext.interop._optimizers import ADAPTERS
 from optax_ext.interop._schedulers._closed_forms import CLOSED_FORMS
 from tests.optax_ext.interop import network as net
@@ -93,6 +94,12 @@ def test_every_optimizer_has_a_setup():
     assert {x for x in exported if isinstance(x, type)} <= classes
     twins = {x for n, x in vars(torch.optim).items() if n.lower() in torch_optim.__all__}
     assert {x for x in twins if isinstance(x, type)} <= classes
+
+
+def test_a_saved_run_may_name_every_twin():
+    wanted = {adapter.factory for adapter in ADAPTERS.values()}
+    wanted |= {x for name, x in vars(torch_optim).items() if name.endswith(("_lr", "_momentum"))}
+    assert set(filter(callable, wanted)) <= set(FUNCTIONS.values())
 
 
 def test_every_twin_of_a_scheduler_has_a_closed_form():

@@ -24,10 +24,10 @@ from tests.optax_ext.interop.network import snapshot, uses_layout, weights
 factored = partial(torch_ref.AdafactorBigVision, lr=0.01, min_dim_size_to_factor=2)
 
 
-def there_and_back(make, **options):
+def there_and_back(make, trial=False, **options):
     objects, back = trained(make, **options), trained(make, **options | dict(steps=0, seed=1))
-    run = interop.to_optax(*objects, like=small.like(*objects[0].weight.shape[::-1]))
-    interop.to_torch(run.params, run.opt_state, *back, tx=run.tx)
+    run = interop.to_optax(*objects, like=small.like(*objects[0].weight.shape[::-1]), trial=trial)
+    interop.to_torch(run.params, run.opt_state, *back, tx=run.tx, trial=trial)
     assert snapshot(*back) == snapshot(*objects)
     return run, objects
 
@@ -45,7 +45,7 @@ def there_and_back(make, **options):
     ],
 )
 def test_the_layout_is_changed_only_where_needed(x64, make, outputs, needed):
-    run, objects = there_and_back(make, outputs=outputs)
+    run, objects = there_and_back(make, trial=needed, outputs=outputs)
     assert uses_layout(run.opt_state) == needed
     assert small.drift(run, *objects, None, range(4, 10)) < 1e-9
 
@@ -120,8 +120,8 @@ def test_float64_without_x64_is_refused():
 
 def test_prodigy_in_float32_still_knows_that_d_is_d0():
     early, back = (trained(torch_ref.Prodigy, steps=n, dtype=torch.float32) for n in (1, 9))
-    run = interop.to_optax(*early)
-    interop.to_torch(run.params, run.opt_state, *back, tx=run.tx)
+    run = interop.to_optax(*early, trial=False)
+    interop.to_torch(run.params, run.opt_state, *back, tx=run.tx, trial=False)
     assert back[1].param_groups[0]["d"] == early[1].param_groups[0]["d"] == 1e-6
 
 
@@ -133,7 +133,7 @@ def test_no_memory_is_shared_or_kept():
     for _ in range(2):
         small.train(model, optimizer, None, range(2))
         assert jax.tree.all(jax.tree.map(np.array_equal, arrays, values))
-        interop.to_torch(*arrays, model, optimizer, tx=run.tx)
+        interop.to_torch(*arrays, model, optimizer, tx=run.tx, trial=False)
 
     model, optimizer = trained(optim.Adafactor, dtype=torch.float32)
     run, weight = interop.to_optax(model, optimizer, like=small.like()), weakref.ref(model.weight)
@@ -271,15 +271,15 @@ def test_diagnostics_are_those_of_a_run_that_was_always_in_optax(x64, make, rtol
             for p in model.parameters():
                 p.grad = scale * p.detach()
             optimizer.update_hessian()
-    early = interop.to_optax(model, optimizer, like=small.like(8, 8))
+    early = interop.to_optax(model, optimizer, like=small.like(8, 8), trial=False)
     before = snapshot(model, optimizer)
-    interop.to_torch(early.params, early.opt_state, model, optimizer, tx=early.tx)
+    interop.to_torch(early.params, early.opt_state, model, optimizer, tx=early.tx, trial=False)
     assert snapshot(model, optimizer) == before
 
     wanted = optax_ext.diagnostics(small.go_on(early, range(4))[1])
     small.train(model, optimizer, None, range(4))
     found = optax_ext.diagnostics(
-        interop.to_optax(model, optimizer, like=small.like(8, 8)).opt_state
+        interop.to_optax(model, optimizer, like=small.like(8, 8), trial=False).opt_state
     )
     assert all(0 < x <= 1 for x in wanted.values())
     assert wanted.get("sophia_unclipped") != 1

@@ -44,9 +44,9 @@ SCHEDULERS = {
 def test_a_moved_schedule_goes_on_past_its_end_and_comes_back(name):
     objects, back = (make(SCHEDULERS[name], two_rates, seed) for seed in range(2))
     small.train(*objects, range(30))
-    run = to_optax(objects, trial=False)
+    run = to_optax(objects)
     assert f"get_scheduler('{name}', 0.03" in str(run)
-    to_torch(run.params, run.opt_state, back, trial=False, tx=run.tx)
+    to_torch(run.params, run.opt_state, back, tx=run.tx)
     assert snapshot(*back) == snapshot(*objects)
     assert small.drift(run, *objects, range(30, 60)) < 1e-12
 
@@ -68,7 +68,7 @@ def test_every_schedule_of_the_step_is_tested():
 def test_under_the_trial(scheduler, optimizer):
     objects = make(scheduler, optimizer)
     small.train(*objects, range(5))
-    assert small.drift(to_optax(objects), *objects, range(5, 20)) < 1e-12
+    assert small.drift(to_optax(objects, trial=True), *objects, range(5, 20)) < 1e-12
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def test_a_moved_run_goes_on_with_cuts_on_both_sides_and_comes_back(name):
     assert moved_at[0] < rates(back)[0]
 
     run = interop.to_optax(model, optimizer, scheduler=scheduler, like=net.abstract()[1])
-    to_torch(run.params, run.opt_state, back, tx=run.tx)
+    to_torch(run.params, run.opt_state, back, tx=run.tx, trial=True)
     assert net.snapshot(*back) == net.snapshot(*stayed) == before
 
     train_torch(stayed, range(30, 60))
@@ -73,7 +73,7 @@ def test_a_moved_run_goes_on_with_cuts_on_both_sides_and_comes_back(name):
     print(f"{name} on a plateau: {error:.0e}")
     assert error <= 1e-9
 
-    to_torch(params, state, back, trial=False, tx=run.tx)
+    to_torch(params, state, back, tx=run.tx)
     assert back[2].state_dict() == scheduler.state_dict()
     assert rates(back) == rates(stayed)
 
@@ -129,7 +129,7 @@ def test_in_float32_the_rate_comes_back_with_all_its_digits():
     ],
 )
 def test_another_scheduler_is_refused(there, back, problem):
-    run, back = to_optax(make(there), trial=False), make(back)
+    run, back = to_optax(make(there)), make(back)
     assert problem in small.refusal(
         lambda: to_torch(run.params, run.opt_state, back, tx=run.tx), *back
     )
@@ -162,8 +162,8 @@ def test_a_frozen_group_gets_the_cuts_of_the_others(floor):
     for model, *_ in (objects, back):
         model.bias.requires_grad_(False)
     stall(objects, 3)
-    run = to_optax(objects, trial=False)
-    move = partial(to_torch, run.params, run.opt_state, back, tx=run.tx, trial=False)
+    run = to_optax(objects)
+    move = partial(to_torch, run.params, run.opt_state, back, tx=run.tx)
     assert "pass a ReduceLROnPlateau" in small.refusal(partial(move, scheduler=None), *back)
     if floor:
         assert "pass check_rates=False" in small.refusal(move, *back)

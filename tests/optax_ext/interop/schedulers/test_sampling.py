@@ -121,7 +121,7 @@ def test_a_sampled_run_goes_on_and_comes_back(name):
     assert "pass total_steps" in small.refusal(lambda: to_optax(objects))
     run = to_optax(objects, total_steps=60, trial=name in ("lambda", "closure"))
     assert ("first=30" in str(run)) == (name in WITH_STATE)
-    to_torch(run.params, run.opt_state, back, trial=False, tx=run.tx)
+    to_torch(run.params, run.opt_state, back, tx=run.tx)
     assert small.drift(run, *objects, range(30, 60)) < 1e-12
 
     small.train(*back, range(30, 60))
@@ -134,9 +134,9 @@ def test_a_sampled_run_goes_on_and_comes_back(name):
 def test_to_torch_winds_it_back(name):
     objects = make(REPLAYED[name], two_rates)
     small.train(*objects, range(5))
-    run, before = to_optax(objects, total_steps=20, trial=False), snapshot(*objects[:2])
+    run, before = to_optax(objects, total_steps=20), snapshot(*objects[:2])
     small.train(*objects, range(5, 12))
-    to_torch(run.params, run.opt_state, objects, trial=False, tx=run.tx)
+    to_torch(run.params, run.opt_state, objects, tx=run.tx)
     assert snapshot(*objects[:2]) == before
     assert small.drift(run, *objects, range(5, 20)) < 1e-12
 
@@ -144,7 +144,7 @@ def test_to_torch_winds_it_back(name):
 @pytest.mark.parametrize("name", ["closure", "own step"])
 def test_state_of_its_own_is_not_wound_back(name):
     objects = make(WITH_STATE[name])
-    run = to_optax(objects, total_steps=20, trial=False)
+    run = to_optax(objects, total_steps=20)
     small.train(*objects, range(5))
     text = small.refusal(lambda: to_torch(run.params, run.opt_state, objects, tx=run.tx), *objects)
     assert "cannot be wound back; pass a new one" in text
@@ -154,7 +154,7 @@ def test_a_chain_whose_start_cannot_be_made_again_is_refused_both_ways():
     def chain(optimizer):  # LambdaLR's constructor undoes the first step of the warm-up.
         return lr.ChainedScheduler([warm(optimizer), by(wave)(optimizer)][::-1])
 
-    run, objects = to_optax(make(), trial=False), make(chain)
+    run, objects = to_optax(make()), make(chain)
     for move in (
         partial(to_optax, objects, total_steps=9),
         partial(to_torch, run.params, run.opt_state, objects, tx=run.tx),
@@ -179,7 +179,7 @@ def test_the_last_rate_is_held_past_the_end_and_the_run_says_so():
         "adam(sampled(<12 values, from 0.01 to 0.0140425>)), step 10, schedule at 10, stepped "
         "after every optimizer step, and held at its last rate from step 12 on"
     )
-    to_torch(run.params, run.opt_state, objects, tx=run.tx, total_steps=12)
+    to_torch(run.params, run.opt_state, objects, tx=run.tx, total_steps=12, trial=True)
     assert small.drift(run, *held, range(10, 20)) < 1e-12
     assert "already at step 10" in small.refusal(lambda: to_optax(objects, total_steps=9))
     assert "<11 values" in str(to_optax(objects, total_steps=10))

@@ -17,11 +17,11 @@ pytestmark = pytest.mark.usefixtures("x64")
 
 def test_before_the_first_step_it_converts_the_recipe():
     objects = make(partial(lr.OneCycleLR, max_lr=0.1, total_steps=23, three_phase=True))
-    run = to_optax(objects)
+    run = to_optax(objects, trial=True)
     fresh = jax.tree.map(lambda a, b: bool((a == b).all()), run.opt_state, run.tx.init(run.params))
     assert jax.tree.all(fresh)
     before = snapshot(*objects)
-    to_torch(run.params, run.opt_state, objects, tx=run.tx)
+    to_torch(run.params, run.opt_state, objects, tx=run.tx, trial=True)
     assert snapshot(*objects) == before
     assert small.drift(run, *objects, range(23)) < 1e-12
 
@@ -34,8 +34,8 @@ def test_a_scheduler_ahead_of_the_optimizer_or_behind_it(skipped, early):
     small.train(*objects, range(8))
     for _ in range(skipped):
         scheduler.step()
-    run, back = to_optax(objects, steps_per_epoch=None), make(seed=1)
-    to_torch(run.params, run.opt_state, back, tx=run.tx)
+    run, back = to_optax(objects, steps_per_epoch=None, trial=True), make(seed=1)
+    to_torch(run.params, run.opt_state, back, tx=run.tx, trial=bool(skipped))
     assert snapshot(*back) == snapshot(*objects)
     assert small.drift(run, *objects, range(8, 16)) < 1e-12
 
@@ -46,7 +46,7 @@ def test_a_scheduler_that_steps_once_per_epoch_must_be_declared():
     text = small.refusal(lambda: to_optax(objects, steps_per_epoch=None), *objects)
     assert "pass steps_per_epoch" in text
     run, back = to_optax(objects, steps_per_epoch=4), make(seed=1)
-    to_torch(run.params, run.opt_state, back, steps_per_epoch=4, tx=run.tx)
+    to_torch(run.params, run.opt_state, back, steps_per_epoch=4, tx=run.tx, trial=True)
     assert snapshot(*back) == snapshot(*objects)
     assert small.drift(run, *objects, range(10, 21), every=4) < 1e-12
 
