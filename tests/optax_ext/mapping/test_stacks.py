@@ -40,7 +40,11 @@ def there_and_back(make, *, axis=0, bound=1e-9, trial=False):
     run = interop.to_optax(model, stayed[1], scheduler=stayed[2], like=like, **common)
     assert everything(*stayed) == before
     interop.to_torch(run.params, run.opt_state, *back[:2], scheduler=back[2], tx=run.tx, **common)
-    assert everything(*back) == before
+    for optimizer in (x for x in stayed[1] if isinstance(x, torch_ref.Prodigy)):
+        # The state of a group at rate 0 is blank, and the next step makes it again.
+        for param in (p for x in optimizer.param_groups if not x["lr"] for p in x["params"]):
+            assert optimizer.state.pop(param)["step"] == 0
+    assert everything(*back) == everything(*stayed)
 
     scanned.train_torch(*stayed, range(30, 60))
     hessian = hasattr(stayed[1][0], "update_hessian")
