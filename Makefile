@@ -54,7 +54,7 @@ test-oldest test-latest: test-%: .venv-%/.dev
 # otherwise look there for the plugin of the newer hub client.
 test-ports: .venv/.dev .ports/.installed
 	PYTHONPATH=.ports PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/python -m pytest \
-		tests/parity_tests/test_transformers_ports.py tests/optax_ext/interop/trainer/test_version_4.py
+		tests/parity_tests/model/test_transformers_ports.py tests/optax_ext/interop/trainer/test_version_4.py
 
 .ports/.installed: Makefile | .venv/.dev
 	$(BIN)/python $(PIP) --no-deps --upgrade --target .ports \

@@ -110,7 +110,7 @@ def compare(
     from ._diagnose import find_causes
     from ._model_gradients import ModelProblem
     from ._run import run
-    from ._stepping import Sides, check_device, quantizes
+    from ._stepping import Runners, Sides, check_device
     from ._twin import twin_to_suggest
 
     if not callable(make_torch):
@@ -146,8 +146,9 @@ def compare(
         else:
             rng = np.random.default_rng(seed)
             if leaves is None:
-                is_quantized = quantizes(sides, LEAVES, dtype, device)
-                leaves = LEAVES | LARGE_LEAVES if is_quantized else LEAVES
+                runners = Runners.create(sides, LEAVES, dtype, device)
+                runners.reset(np.ones(runners.layout.sizes.sum()))
+                leaves = LEAVES | LARGE_LEAVES if runners.has_eight_bits() else LEAVES
             start = starting_point(leaves, rng)
             stream = itertools.repeat(gradients or bowl(start, rng), count)
         is_model = model is not None

@@ -1,20 +1,9 @@
-"""The pairs of optax_ext and torch_ref. The twins of other libraries have tests of their own."""
-
-import pytest
+"""The pairs, and what the tests of them share. `PAIRS` has those of optax_ext and torch_ref."""
 
 from parity_tests.pairs import load_pairs
 
-PAIRS = {name: pair for name, pair in load_pairs().items() if "." not in name}
-
-
-def each(field):
-    """Run a test on every (pair, case) in the pairs' `cases` or `bad_inputs`."""
-    rows = [
-        pytest.param(pair, case, id=f"{name}: {case.description}")
-        for name, pair in PAIRS.items()
-        for case in getattr(pair, field)
-    ]
-    return pytest.mark.parametrize(("pair", "case"), rows)
+ALL_PAIRS = load_pairs()
+PAIRS = {name: pair for name, pair in ALL_PAIRS.items() if "." not in name}
 
 
 def case_of(name, words):
@@ -23,9 +12,12 @@ def case_of(name, words):
     return case
 
 
-def bound(pair, case):
-    """The float64 error that a case declares. `compare` alone allows more if both sides round."""
-    return {"min_tolerance": 1e-9, **pair.settings, **case.settings}["min_tolerance"]
+def assert_agrees(pair, case, **settings):
+    """In float64, to the case's own bound. `compare` alone allows more if both sides round."""
+    __tracebackhide__ = True
+    report = pair.compare(case, diagnose=False, **settings)
+    assert_ok(report)
+    assert report.max_error <= {**pair.settings, **case.settings}.get("min_tolerance", 1e-9)
 
 
 def assert_ok(report):

@@ -1,6 +1,5 @@
 """The twins of transformers' Adafactor and of the Trainer's optimizer, against the real ones."""
 
-import inspect
 import itertools
 import json
 import re
@@ -21,27 +20,14 @@ from optax_ext.huggingface._decay import trainer_decay_mask
 from optax_ext.huggingface._optimizer import TWINS
 from optax_ext.huggingface._schedules import CURVES
 from parity_tests import Case
+from parity_tests.pairs._common import defaults
 from parity_tests.pairs.huggingface import PAIRS
 from parity_tests.suite.mutation import mutate
 from parity_tests.suite.older_versions import multi_steps
-from parity_tests.suite.ours import assert_ok, bound
+from parity_tests.suite.ours import assert_ok
 
 ADAFACTOR, SCHEDULER, OPTIMIZER = PAIRS.values()
 PARAMS = {"kernel": np.float32([[1.0, -2.0], [0.5, 3.0]]), "bias": np.float32([1.0, 2.0])}
-
-
-@pytest.mark.parametrize(
-    ("pair", "case"),
-    [
-        pytest.param(pair, case, id=f"{name}: {case.description}")
-        for name, pair in PAIRS.items()
-        for case in pair.cases
-    ],
-)
-def test_equal_in_float64(pair, case):
-    report = pair.compare(case, steps=100, diagnose=False)
-    assert_ok(report)
-    assert report.max_error <= bound(pair, case)
 
 
 @pytest.mark.parametrize(
@@ -64,19 +50,11 @@ def test_an_error_planted_in_transformers_is_caught(
     assert report.max_error > 1e-8
 
 
-def test_the_cases_reach_every_option_and_schedule():
-    varied = {key for case in ADAFACTOR.cases for key in case.options}
-    assert set(inspect.signature(huggingface.adafactor).parameters) - varied == {
-        "mask",
-        "axis_name",
-    }
+def test_the_cases_reach_every_schedule():
     assert {case.description for case in SCHEDULER.cases} == CURVES.keys()
 
 
 def test_adafactors_options_and_defaults_are_the_sources():
-    def defaults(function):
-        return {key: p.default for key, p in inspect.signature(function).parameters.items()}
-
     wanted = defaults(transformers.Adafactor)
     wanted["eps1"], wanted["eps2"] = wanted.pop("eps")
     wanted |= dict(learning_rate=wanted.pop("lr"), b1=wanted.pop("beta1"), relative_step=None)
@@ -101,23 +79,9 @@ def test_adafactor_refuses_the_rates_that_the_source_cannot_run(options):
         huggingface.adafactor(**options)
 
 
-@pytest.mark.parametrize(("warmup_init", "start"), [(False, 9_990), (True, 9_990), (True, 10**6)])
-def test_adafactors_own_rate_where_it_turns_to_one_over_the_root(warmup_init, start):
-    def torch_hook(step, optimizer):
-        for state in optimizer.state.values() if step == 1 else ():
-            state["step"] = start
-
-    def optax_hook(step, grads, state, params):
-        return grads, state._replace(count=state.count + (start - 1) * (step == 1))
-
-    case = Case("", dict(warmup_init=warmup_init))
-    hooks = dict(torch_hook=torch_hook, optax_hook=optax_hook)
-    assert_ok(ADAFACTOR.compare(case, steps=20, diagnose=False, leaves={"w": (3, 2)}, **hooks))
-
-
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
-def test_adafactor_is_close_in_lower_precision(dtype):
-    assert_ok(ADAFACTOR.compare(ADAFACTOR.cases[1], steps=60, dtype=dtype, diagnose=False))
+@pytest.mark.slow
+def test_adafactor_is_close_in_bfloat16():
+    assert_ok(ADAFACTOR.compare(ADAFACTOR.cases[1], steps=60, dtype="bfloat16", diagnose=False))
 
 
 @pytest.mark.real_compiler
@@ -130,12 +94,11 @@ def test_adafactor_with_rows_that_have_had_no_gradient_and_transposed():
     np.testing.assert_allclose(first(g.T).T, first(g), rtol=1e-5)
 
 
-@pytest.mark.parametrize("shape", [(0,), (0, 3), (3, 0), (2, 0, 3)])
-def test_adafactor_keeps_finite_state_for_a_leaf_with_no_entries(shape):
+def test_adafactor_keeps_finite_state_for_a_leaf_with_no_entries():
     tx = huggingface.adafactor(b1=0.9, weight_decay=0.1)
-    params = {"w": jnp.ones((2, 2)), "empty": jnp.zeros(shape)}
-    found = tx.update(params, tx.init(params), params)
-    assert all(jnp.isfinite(x).all() for x in jax.tree.leaves(found))
+    params = [np.ones(shape, "float32") for shape in [(2, 2), (0,), (0, 3), (3, 0), (2, 0, 3)]]
+    found = jax.jit(lambda p: tx.update(p, tx.init(p), p))(params)
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(found))
 
 
 def travel(args, **options):
@@ -412,7 +375,6 @@ def test_a_whole_run_of_the_trainer_with_accumulation(optim, tmp_path, x64):
         params = optax.apply_updates(params, updates)
     for key, theirs in model.state_dict().items():
         gap, distance = (np.linalg.norm(x[key] - theirs.numpy()) for x in (params, start))
-        print(key, gap / distance)
         assert gap <= 1e-9 * distance
 
 

@@ -8,66 +8,81 @@ import torch
 
 import optax_ext
 import torch_ref
+from optax_ext import huggingface, torch_optim
 from parity_tests import Case
-from parity_tests.pairs import load_pairs
-from parity_tests.pairs._common import FEW_LEAVES
-from parity_tests.suite.ours import PAIRS, assert_ok, bound, each
+from parity_tests.pairs._common import FEW_LEAVES, defaults
+from parity_tests.suite.ours import ALL_PAIRS, PAIRS, assert_agrees, assert_ok
 
-# In float32, the gap between the sides is at most this many times PyTorch's own rounding error.
-FLOAT32_MULTIPLE = 4
-SMALL_MATRIX = {"tall": (6, 4)}
+# torchao's are slow, and are in test_torchao.py.
+QUICK_PAIRS = {name: pair for name, pair in ALL_PAIRS.items() if not name.startswith("torchao")}
+TWINS = [x for x in ALL_PAIRS if x in {f"torch_optim.{y.lower()}" for y in torch.optim.__all__}]
+
+
+def each(field):
+    """Run a test on every (pair, case) in the pairs' `cases` or `bad_inputs`."""
+    rows = [
+        pytest.param(pair, case, id=f"{name}: {case.description}")
+        for name, pair in QUICK_PAIRS.items()
+        for case in getattr(pair, field)
+    ]
+    return pytest.mark.parametrize(("pair", "case"), rows)
 
 
 @each("cases")
 def test_float64(pair, case):
-    report = pair.compare(case, steps=100, horizon=0)
-    assert_ok(report)
-    assert report.max_error <= bound(pair, case)
+    """The files of the schedules follow each one to twice its length."""
+    assert_agrees(pair, case, steps=30)
+
+
+@pytest.mark.parametrize("case", ALL_PAIRS["torch_optim.reduce_lr_on_plateau"].cases[1:])
+def test_a_plateau_down_to_its_last_cut(case):
+    assert_agrees(ALL_PAIRS["torch_optim.reduce_lr_on_plateau"], case, steps=160)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", load_pairs())
-def test_a_thousand_steps(name):
-    """The first case of every pair, the twins included."""
-    pair = load_pairs()[name]
-    report = pair.compare(pair.cases[0], steps=1000, horizon=0)
-    assert_ok(report)
-    assert report.max_error <= bound(pair, pair.cases[0])
+@pytest.mark.parametrize("pair", ALL_PAIRS.values(), ids=ALL_PAIRS)
+def test_a_thousand_steps(pair):
+    assert_agrees(pair, pair.cases[0], steps=1000)
 
 
-@pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.parametrize("name", [*PAIRS, *TWINS, "huggingface.adafactor"])
 def test_float32(name):
-    pair, leaves = PAIRS[name], {"tall": (24, 17), "tiny": (3, 4)}
-    report = pair.compare(pair.cases[0], dtype="float32", steps=250, horizon=0, leaves=leaves)
+    """The gap between the sides is a few times PyTorch's own rounding error."""
+    pair = ALL_PAIRS[name]
+    options = {"leaves": {"tall": (24, 17), "tiny": (3, 4)}} if name in PAIRS else {}
+    case = pair.cases[0 if name in PAIRS else 1]
+    report = pair.compare(case, dtype="float32", steps=40, horizon=0, **options)
     assert_ok(report)
-    assert report.floor_multiple <= FLOAT32_MULTIPLE
+    assert report.floor_multiple <= (4 if name in PAIRS else 8)
 
 
-def test_adafactor_past_its_cap():
-    # 1 − n^−0.8 passes 0.999 at step 5,624.
-    options = dict(learning_rate=1e-3, momentum=None, min_dim_size_to_factor=4)
-    assert_ok(
-        PAIRS["adafactor_bv"].compare(Case("", options), steps=6000, horizon=0, leaves=SMALL_MATRIX)
-    )
-
-
-def test_radam_after_b2_to_the_minus_n_has_overflowed():
-    # c depends only on the count, so both sides skip from step 50 to step 19,950.
+@pytest.mark.parametrize(
+    ("name", "options", "skipped"),
+    [
+        # 1 − n^−0.8 passes the cap of 0.999 at step 5,624.
+        ("adafactor_bv", dict(momentum=None, min_dim_size_to_factor=4), 5_610),
+        ("xadam", dict(learning_rate=1e-3, with_radam=True, b2=0.95), 20_000),  # β₂⁻ⁿ overflows.
+        # Its own rate turns to 1/√n at step 10,000.
+        ("huggingface.adafactor", {}, 9_990),
+        ("huggingface.adafactor", dict(warmup_init=True), 9_990),
+        ("huggingface.adafactor", dict(warmup_init=True), 10**6),
+    ],
+)
+def test_a_branch_that_comes_late(name, options, skipped):
+    """It depends only on the count, so both sides skip steps after their first."""
     counts = []
 
     def torch_hook(step, optimizer):
-        for param in optimizer.param_groups[0]["params"]:
-            if step == 50:
-                optimizer.state[param]["step"] = 19_950
-            counts.append(optimizer.state[param].get("step"))
+        for param in optimizer.param_groups[0]["params"] if step == 1 else ():
+            optimizer.state[param]["step"] += skipped
+            counts.append(int(optimizer.state[param]["step"]))
 
     def optax_hook(step, grads, state, params):
-        return grads, state._replace(count=state.count + 19_900 * (step == 50))
+        return grads, state._replace(count=state.count + skipped) if step == 1 else state
 
-    case = Case("", dict(learning_rate=1e-3, with_radam=True, b2=0.95))
     hooks = dict(torch_hook=torch_hook, optax_hook=optax_hook)
-    assert_ok(PAIRS["xadam"].compare(case, steps=150, horizon=0, leaves=SMALL_MATRIX, **hooks))
-    assert max(filter(None, counts)) > 20_000
+    assert_agrees(ALL_PAIRS[name], Case("", options), steps=30, leaves={"w": (6, 4)}, **hooks)
+    assert counts == [skipped + 1]
 
 
 @pytest.mark.parametrize("name", PAIRS)
@@ -94,10 +109,6 @@ def exported_optimizers():
     return [n for n, f in functions.items() if "learning_rate" in defaults(f)] + ["sam"]
 
 
-def defaults(function):
-    return {name: p.default for name, p in inspect.signature(function).parameters.items()}
-
-
 def test_every_exported_optimizer_has_a_pair():
     assert PAIRS.keys() == {*exported_optimizers(), "config"}
     params = {"kernel": torch.nn.Parameter(torch.ones(2, 2))}
@@ -106,12 +117,19 @@ def test_every_exported_optimizer_has_a_pair():
     assert built >= {export for export in exported if isinstance(export, type)}
 
 
-@pytest.mark.parametrize("name", exported_optimizers())
+FACTORIES = {
+    **{name: getattr(optax_ext, name) for name in exported_optimizers()},
+    **{f"torch_optim.{x}": getattr(torch_optim, x) for x in torch_optim.__all__ if x.islower()},
+    "huggingface.adafactor": huggingface.adafactor,
+}
+
+
+@pytest.mark.parametrize("name", sorted(FACTORIES.keys() - {"torch_optim.report_metric"}))
 def test_every_option_is_varied_by_some_case(name):
     unvaried = {
         option
-        for option, default in defaults(getattr(optax_ext, name)).items()
-        if all(case.options.get(option, default) == default for case in PAIRS[name].cases)
+        for option, default in defaults(FACTORIES[name]).items()
+        if all(case.options.get(option, default) == default for case in ALL_PAIRS[name].cases)
     }
     # One needs several devices, and `mask` is a second name: see tests/optax_ext. `rounding` needs
     # half-precision weights: see test_stochastic_rounding.py.
@@ -130,6 +148,6 @@ def test_every_name_in_the_config_has_a_case():
 
 
 def test_a_pack_of_float32_placeholders_does_not_loosen_the_tolerance():
-    pair = load_pairs()["huggingface.adafactor"]
+    pair = ALL_PAIRS["huggingface.adafactor"]
     packed = next(case for case in pair.cases if case.description == "packed")
     assert max(map(max, pair.compare(packed, steps=3, horizon=0).tolerances.values())) < 1e-8

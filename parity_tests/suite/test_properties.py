@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from parity_tests import Case
 from parity_tests.pairs._common import matrices
-from parity_tests.suite.ours import PAIRS, assert_ok, bound
+from parity_tests.suite.ours import PAIRS, assert_agrees
 from torch_ref._schedules import XADAM_SCHEDULES
 
 
@@ -113,14 +113,13 @@ def options_of(name):
     return st.fixed_dictionaries({}, optional={k: st.sampled_from(v) for k, v in values.items()})
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("search", ["wide"], indirect=True)
 @pytest.mark.parametrize("name", PAIRS)
 def test_no_mismatch_is_found(name, search):
     @search
     @given(options_of(name), LEAVES, st.integers(0, 99))
     def check(options, leaves, problem):
-        case = Case("drawn", options)
-        report = PAIRS[name].compare(case, leaves=leaves, seed=problem, steps=25, diagnose=False)
-        assert_ok(report)
-        assert report.max_error <= bound(PAIRS[name], case)
+        assert_agrees(PAIRS[name], Case("drawn", options), leaves=leaves, seed=problem, steps=25)
 
     check()

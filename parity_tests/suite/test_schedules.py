@@ -29,18 +29,18 @@ def config_rates(config, steps):
 
 
 # In floating point, 30 × 0.1 is above 3 and 100 × 0.29 is below 29.
-@pytest.mark.parametrize(
-    ("total", "warmup"),
-    [(30, 0.1), (100, 0.29), (49, 0.0), (7, 0.5), (12.5, 0.2), (100 / 3, 0.0)],
-)
+LENGTHS = [(30, 0.1), (100, 0.29), (49, 0.0), (7, 0.5), (12.5, 0.2), (100 / 3, 0.0)]
+
+
 @pytest.mark.parametrize("name", XADAM_SCHEDULES)
-def test_xadam_schedules(name, total, warmup):
-    options = dict(schedule=name, t_total=total, warmup=warmup, lr_ends=0.2)
-    optimizer = torch_ref.XAdam([torch.zeros(1)], lr=1.0, **options)
-    expected = [optimizer.step() for _ in range(int(2 * total) + 1)]
-    with jax.enable_x64(True):
-        schedule = optax_ext.xadam_schedule(name, 1.0, total, warmup=warmup, ends=0.2)
-        np.testing.assert_allclose(optax_rates(schedule, len(expected)), expected, 0, 1e-14)
+def test_xadam_schedules(name, x64):
+    ours = [optax_ext.xadam_schedule(name, 1.0, n, warmup=share, ends=0.2) for n, share in LENGTHS]
+    found = optax_rates(lambda count: [schedule(count) for schedule in ours], 201)
+    for (total, warmup), rates in zip(LENGTHS, found, strict=True):
+        options = dict(schedule=name, t_total=total, warmup=warmup, lr_ends=0.2)
+        optimizer = torch_ref.XAdam([torch.zeros(1)], lr=1.0, **options)
+        expected = [optimizer.step() for _ in range(int(2 * total) + 1)]
+        np.testing.assert_allclose(rates[: len(expected)], expected, 0, 1e-14, err_msg=str(options))
 
 
 @pytest.mark.parametrize("warmup", [0, 7])

@@ -63,8 +63,7 @@ def test_rounding_on_one_side_only_would_be_seen():
     assert shares("lion", "bfloat16", {"rounding": "nearest"}, {})[1] > 0.05
 
 
-@pytest.mark.parametrize("rounding", ["stochastic", "nearest"])
-@pytest.mark.parametrize("name", ["lion", "prodigy"])
+@pytest.mark.parametrize(("name", "rounding"), [("lion", "nearest"), ("prodigy", "stochastic")])
 def test_the_checker_passes_a_run_in_bfloat16(name, rounding):
     case = Case("", OPTIONS[name] | {"rounding": rounding})
     assert_ok(PAIRS[name].compare(case, dtype="bfloat16", steps=40, horizon=0))

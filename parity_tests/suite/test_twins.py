@@ -1,7 +1,6 @@
 """The twins of torch.optim's optimizers and clipping, against PyTorch itself."""
 
 import dataclasses
-import inspect
 import math
 
 import jax
@@ -17,10 +16,10 @@ from optax_ext.torch_optim import _muon
 from parity_tests import Case, assert_parity, compare
 from parity_tests._optimizer import bowl, starting_point
 from parity_tests._optimizer._stepping import Sides, TorchRunner
+from parity_tests.pairs._common import defaults
 from parity_tests.pairs.torch_optim import PAIRS
 from parity_tests.suite.older_versions import muon_adjusts_by
 from parity_tests.suite.one_side import trajectory
-from parity_tests.suite.ours import bound
 
 CLASSES = {
     name.lower(): getattr(torch.optim, name)
@@ -32,44 +31,8 @@ LEAVES = {"tall": (6, 4), "tiny": (2, 3)}
 NO_EFFECT = {"params", "foreach", "fused", "capturable", "differentiable"}
 
 
-def every_case():
-    for key, pair in PAIRS.items():
-        name = key.removeprefix("torch_optim.")
-        for case in pair.cases:
-            yield pytest.param(name, pair, case, id=f"{name}: {case.description}")
-
-
-@pytest.mark.parametrize(("name", "pair", "case"), list(every_case()))
-def test_equal_in_float64(name, pair, case):
-    # A schedule is followed past its end here, and to twice its length in test_twins_schedules.py.
-    steps = 100 if name in CLASSES else 160
-    report = pair.compare(case, steps=steps, diagnose=False)
-    assert report.ok, report
-    assert report.max_error <= bound(pair, case)
-
-
-@pytest.mark.parametrize("name", CLASSES)
-def test_close_in_float32(name):
-    pair = PAIRS[f"torch_optim.{name}"]
-    report = pair.compare(pair.cases[1], steps=100, dtype="float32", diagnose=False)
-    assert report.ok, report
-    assert name == "muon" or report.floor_multiple < 8
-
-
-@pytest.mark.parametrize(
-    "name", [x for x in torch_optim.__all__ if x.islower() and x != "report_metric"]
-)
-def test_a_case_varies_every_option(name):
-    varied = {key for case in PAIRS[f"torch_optim.{name}"].cases for key in case.options}
-    options = set(inspect.signature(getattr(torch_optim, name)).parameters)
-    assert options - varied <= {"axis_name", "mask"}  # tests/optax_ext has those.
-
-
 @pytest.mark.parametrize("name", CLASSES)
 def test_options_and_defaults_are_pytorchs(name):
-    def defaults(function):
-        return {key: p.default for key, p in inspect.signature(function).parameters.items()}
-
     wanted = {key: value for key, value in defaults(CLASSES[name]).items() if key not in NO_EFFECT}
     wanted |= dict(
         learning_rate=wanted.pop("lr"), weight_decay_mask=None, mask=None, state_dtype=None
@@ -100,23 +63,18 @@ def test_decay_that_drowns_the_gradient_is_chaotic_in_pytorch_itself():
     assert np.abs(end(0.1) - end(math.nextafter(0.1, 1))).max() > 1e-7
 
 
-@pytest.mark.parametrize("index", [0, 1])
-def test_muon_is_exact_but_for_its_bfloat16(index, monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
-    monkeypatch.setattr(_muon, "_narrow", lambda x: x)
-    pair = PAIRS["torch_optim.muon"]
-    leaves = {"tall": (6, 4), "wide": (3, 5), "tiny": (2, 3)}
-    report = pair.compare(pair.cases[index], leaves=leaves, tolerance=1e-9, diagnose=False)
-    assert report.ok, report
+UNCLAMPED = pytest.param(
+    Case("", {"adjust_lr_fn": "spectral_unclamped"}),
+    marks=pytest.mark.skipif(not muon_adjusts_by("spectral_unclamped"), reason="PyTorch 2.14's"),
+)
 
 
-@pytest.mark.skipif(not muon_adjusts_by("spectral_unclamped"), reason="it came with PyTorch 2.14")
-def test_muon_with_the_unclamped_adjustment(monkeypatch):
+@pytest.mark.parametrize("case", [*PAIRS["torch_optim.muon"].cases[:2], UNCLAMPED])
+def test_muon_is_exact_but_for_its_bfloat16(case, monkeypatch):
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
     monkeypatch.setattr(_muon, "_narrow", lambda x: x)
-    case = Case("", {"adjust_lr_fn": "spectral_unclamped"})
-    leaves = {"tall": (6, 4), "wide": (3, 5)}
-    report = PAIRS["torch_optim.muon"].compare(case, leaves=leaves, tolerance=1e-9, diagnose=False)
+    options = dict(leaves={"tall": (6, 4), "wide": (3, 5), "tiny": (2, 3)}, tolerance=1e-9)
+    report = PAIRS["torch_optim.muon"].compare(case, steps=30, diagnose=False, **options)
     assert report.ok, report
 
 

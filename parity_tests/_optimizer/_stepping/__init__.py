@@ -9,7 +9,7 @@ from ._eight_bit import optax_codes, torch_codes, torchao_block_sizes
 from ._optax_runner import OptaxRunner
 from ._precision import EPS, coarsest, rounded
 from ._runner import GradientAt, OptimizerError, Runner, Sides, gradient_at
-from ._runners import SIDES, Runners, quantizes
+from ._runners import SIDES, Runners
 from ._skipping import FIRST_STEPS, Skipper, growing_scale
 from ._step_check import GRADIENT_NORM, StepCheck, StepResult
 from ._torch_runner import TorchRunner

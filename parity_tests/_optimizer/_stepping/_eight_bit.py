@@ -31,12 +31,6 @@ def torchao_block_sizes(optimizers: list[Any]) -> set[int]:
     return {x.block_size for x in optimizers if is_torchao(x) and np.isfinite(x.block_size)}
 
 
-def has_eight_bits(optimizers: list[Any], optax_state: Any) -> bool:
-    """Whether either side would quantise a leaf that is large enough."""
-    nodes = jax.tree.leaves(optax_state, is_quantized)
-    return bool(torchao_block_sizes(optimizers)) or any(map(is_quantized, nodes))
-
-
 def torch_codes(optimizers: list[Any], params: Mapping[str, torch.Tensor]) -> Codes:
     """Return the codes in torchao's state."""
     return {

@@ -24,6 +24,11 @@ def _widen_counter(leaf: Any) -> Any:
     return np.int64(leaf) if is_counter else leaf
 
 
+def _strongly_typed(leaf: Any) -> Any:
+    """A step turns weak types into strong ones, so the second step would compile again."""
+    return np.asarray(leaf) if jax.typeof(leaf).weak_type else leaf
+
+
 class OptaxRunner(Runner):
     """An Optax transformation under jit. It compiles once, however often it is reset."""
 
@@ -33,8 +38,9 @@ class OptaxRunner(Runner):
         super().__init__(*args)
         self.jax_device = jax_device(self.device)
         is_small = self.jax_device.platform == "cpu" and self.layout.sizes.sum() < 100_000
-        jit = functools.partial(jax.jit, compiler_options=quick_options() if is_small else None)
-        self._jit_init, self._jit_update = jit(self._init), jit(self._update)
+        options = quick_options() if is_small else None
+        self._jit_update = jax.jit(self._update, compiler_options=options)
+        self._start, self._first_state = np.empty(0), None
         self._widens_counters = self.dtype == "float64"
         self._argument_shapes: Any = None
         self._callback_error: BaseException | None = None
@@ -52,9 +58,9 @@ class OptaxRunner(Runner):
     def _join(self, leaves: Mapping[str, Any]) -> jax.Array:
         return jnp.concatenate([jnp.ravel(leaves[name]) for name in self.layout.names])
 
-    def _init(self, vector: jax.Array) -> Any:
+    def _init(self) -> Any:
         try:
-            return self.sides.tx.init(self.layout.split(vector))
+            return self.sides.tx.init(jax.device_put(self.layout.split(self.params)))
         except Exception as error:
             error.add_note(
                 f"The checker called tx.init on a flat dict of leaves ({some(self.layout.names)}). "
@@ -63,18 +69,12 @@ class OptaxRunner(Runner):
             )
             raise
 
-    def state_shapes(self) -> Any:
-        """Return the state with shapes in place of arrays, which needs no compile."""
-        vector = jax.ShapeDtypeStruct((self.layout.sizes.sum(),), jnp.dtype(self.dtype))
-        with self._users_code():
-            return jax.eval_shape(self._init, vector)
-
     def reset(self, start: np.ndarray) -> None:
         self.move_to(start)
-        with self._users_code():
-            state = self._jit_init(self.params)
-        # A step turns weak types into strong ones, so the second step would compile again.
-        self.state = jax.tree.map(lambda x: np.asarray(x) if jax.typeof(x).weak_type else x, state)
+        if not np.array_equal(start, self._start):  # Most probes start where the last one did.
+            with self._users_code():
+                self._start, self._first_state = start, self._init()
+        self.state = jax.tree.map(_strongly_typed, self._first_state)
 
     def _grad_fn(self, params: Mapping[str, Any], *_: Any) -> dict[str, Any]:
         """Fetch a gradient from the host, as bytes: the callback's thread may have x64 off."""

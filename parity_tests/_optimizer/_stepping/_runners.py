@@ -2,7 +2,10 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
+
+from optax_ext._core import is_quantized
 
 from .._flat import FlatLayout, Shapes
 from . import _eight_bit
@@ -49,7 +52,10 @@ class Runners(NamedTuple):
         return min(self.precisions(), key=EPS.__getitem__)
 
     def has_eight_bits(self) -> bool:
-        return _eight_bit.has_eight_bits(self.torch.optimizers, self.optax.state)
+        """Whether either side would quantise a leaf that is large enough."""
+        nodes = jax.tree.leaves(self.optax.state, is_quantized)
+        in_torch = _eight_bit.torchao_block_sizes(self.torch.optimizers)
+        return bool(in_torch) or any(map(is_quantized, nodes))
 
     def settle_ties(self) -> None:
         if codes := _eight_bit.torch_codes(self.torch.optimizers, self.torch.params):
@@ -80,10 +86,3 @@ class Runners(NamedTuple):
             return self.variant(shapes)
         self.torch.is_probing = self.optax.is_probing = True
         return self
-
-
-def quantizes(sides: Sides, shapes: Shapes, dtype: str, device: Any) -> bool:
-    """Whether either side would keep 8-bit state, if the leaves were large enough."""
-    torch, optax = Runners.create(sides, shapes, dtype, device)
-    torch.reset(np.ones(torch.layout.sizes.sum()))
-    return _eight_bit.has_eight_bits(torch.optimizers, optax.state_shapes())

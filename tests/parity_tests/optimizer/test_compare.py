@@ -79,10 +79,10 @@ def test_error_is_a_share_of_the_distance():
 
 
 def test_long_run_keeps_a_bounded_history_and_the_exact_step():
-    tx = optax.sgd(lambda t: jnp.where(t == 1500, 0.2, 0.1))
-    report = compare(sgd, tx, steps=2001, leaves={"w": (2,)}, diagnose=False)
-    assert report.first_bad_step == 1501
-    assert (len(report.errors["w"]), report.recorded_steps[-1]) == (667, 2001)
+    tx = optax.sgd(lambda t: jnp.where(t == 1000, 0.2, 0.1))
+    report = compare(sgd, tx, steps=1001, leaves={"w": (2,)}, diagnose=False)
+    assert report.first_bad_step == 1001
+    assert (len(report.errors["w"]), report.recorded_steps[-1]) == (501, 1001)
     assert max(report.errors["w"]) == report.max_error
 
 

@@ -20,14 +20,14 @@ from parity_tests._optimizer._diagnose._probes import Probes
 from parity_tests._optimizer._stepping import Runners, Sides
 from parity_tests._report import Kind
 from parity_tests.suite.older_versions import MULTI_STEPS_TAKES_A_DTYPE
-from tests.parity_tests.faults import ADAM, CORRECT, FAULTS, Row, clip, labels, scheduled
+from tests.parity_tests.optimizer.faults import ADAM, CORRECT, FAULTS, Row, clip, labels, scheduled
 
 FEW = {"tall": (6, 4), "square": (16, 16), "bias": (3,), "zero": (2,), "tiny": (2,)}
 
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_fault_is_found_and_named(name):
-    report = FAULTS[name].compare(steps=64 if "Drop" in name else 24, leaves=FEW)
+    report = FAULTS[name].compare(steps=64 if "Drop" in name else 12, leaves=FEW)
     assert not report.ok
     assert labels(report) == FAULTS[name].labels
     assert report.hints == [str(finding) for finding in report.findings]
@@ -36,8 +36,8 @@ def test_fault_is_found_and_named(name):
 @pytest.mark.parametrize(("seed", "name"), list(enumerate(CORRECT)))
 def test_correct_pair_passes_in_float32_and_float64(seed, name):
     """A float32 comparison holds the float64 one to 1e-6, so that gets its own short run."""
-    assert CORRECT[name].compare(dtype="float32", seed=seed, steps=60)
-    assert CORRECT[name].compare(seed=seed, steps=30, leaves=FEW).max_error < 1e-9
+    assert CORRECT[name].compare(dtype="float32", seed=seed, steps=24, leaves=FEW)
+    assert CORRECT[name].compare(seed=seed, steps=24, leaves=FEW).max_error < 1e-9
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

@@ -15,7 +15,7 @@ from optax_ext import torch_optim
 from parity_tests import assert_parity, compare
 from parity_tests._optimizer._stepping import Skipper
 from parity_tests.pairs import load_pairs
-from tests.parity_tests.faults import ADAM, CORRECT, scheduled, sgd
+from tests.parity_tests.optimizer.faults import ADAM, CORRECT, scheduled, sgd
 
 SGD, FEW = optax.sgd(0.1), {"w": (6, 4), "bias": (3,)}
 # A vector needs one compile for its larger size, where a matrix needs four.

@@ -10,7 +10,7 @@ import optax_ext
 import torch_ref
 from optax_ext import torch_optim
 from parity_tests import compare
-from tests.parity_tests.faults import labels
+from tests.parity_tests.optimizer.faults import labels
 
 adafactor = partial(torch_ref.AdafactorBigVision, lr=1e-3)
 MATRICES = {"tall": (24, 17), "wide": (16, 21), "zero": (5, 3)}
@@ -23,7 +23,7 @@ PAIRS = {
 @pytest.mark.parametrize("name", PAIRS)
 def test_an_equal_pair_matches(name):
     make_torch, port, options = PAIRS[name]
-    report = compare(make_torch, port(1e-3), horizon=0, **options)
+    report = compare(make_torch, port(1e-3), steps=60, horizon=0, **options)
     assert report.ok, report
     assert report.max_error > 1e-9  # Or there was no rounding to allow for.
 

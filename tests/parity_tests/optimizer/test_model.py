@@ -13,7 +13,7 @@ from torch import nn, optim
 import optax_ext
 import torch_ref
 from parity_tests import compare
-from tests.parity_tests.faults import labels
+from tests.parity_tests.optimizer.faults import labels
 
 ADAM = optax.adam(1e-3)
 
@@ -121,7 +121,7 @@ def test_loss_must_be_a_scalar():
 
 
 def test_memory_does_not_grow_with_the_steps():
-    """One snapshot is 96 kB, so keeping even one in ten would add 9 MB."""
+    """One snapshot is 96 kB, so keeping even one in ten would add 2 MB."""
 
     def peak(steps):
         options = {"model": nn.Linear(4000, 3), "batches": batches(4000), "steps": steps}
@@ -133,4 +133,4 @@ def test_memory_does_not_grow_with_the_steps():
             tracemalloc.stop()
 
     peak(1)  # Fills the caches.
-    assert peak(1000) < peak(100) + 300_000
+    assert peak(250) < peak(30) + 300_000

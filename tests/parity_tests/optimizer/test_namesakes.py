@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.parity_tests.namesakes import NAMESAKES
+from tests.parity_tests.optimizer.namesakes import NAMESAKES
 
 UNKNOWN = {
     "timm AdaBelief",

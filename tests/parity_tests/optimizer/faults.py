@@ -2,7 +2,7 @@
 
 The whole table, in float64 and float32, with the correct pairs on 20 seeds:
 
-    python -m tests.parity_tests.faults
+    python -m tests.parity_tests.optimizer.faults
 """
 
 import argparse

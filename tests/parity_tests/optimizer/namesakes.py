@@ -3,7 +3,7 @@
 Each cause was read from the two sources, and is proved by a mended pair that matches. A hint is
 right if its label is among the row's, and wrong if it is any other but Unknown. The whole table:
 
-    python -m tests.parity_tests.namesakes
+    python -m tests.parity_tests.optimizer.namesakes
 """
 
 import collections
