@@ -85,7 +85,11 @@ def _json(data: bytes) -> Any:
             raise ValueError(f"{twice[0]} is given twice")
         return dict(pairs)
 
-    return json.loads(data, object_pairs_hook=table)
+    try:
+        return json.loads(data, object_pairs_hook=table)
+    except json.JSONDecodeError as error:  # Its message does not show what stands there.
+        around = error.doc[max(error.pos - 20, 0) : error.pos + 20]
+        raise ValueError(f"{error}, near {around!r}") from None
 
 
 def _toml(data: bytes) -> Any:

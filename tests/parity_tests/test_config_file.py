@@ -45,6 +45,7 @@ REFUSED = {
     "two.yaml": ("a: 1\n---\na: 2", "found another document at line 2"),
     "broken.yaml": ("a: 1\n b: 2", "line 2"),
     "broken.json": ('{\n"a": }', "line 2"),
+    "comment.json": ('// Mine\n{"a": 1}', "line 1.* near '// Mine"),
     "broken.toml": ("a = 1\nb =\n", "line 2"),
     "tab.yaml": ("a:\n\tb: 1", r"line 2, '\\tb: 1'"),
     "pasted.yaml": ("a:\xa01\nb: 2", "no-break space"),
