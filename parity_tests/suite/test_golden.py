@@ -62,16 +62,8 @@ def test_a_recorded_run_is_reproduced(case, side, device):
     assert_reproduced(case, side, device, START, gradients)
 
 
-def packed_cases():
-    """Every case that names its optimizer. The first of each is quick."""
-    seen = set()
-    for case in CASES:
-        if (name := case["name"].split("-")[0]) != "config":
-            yield pytest.param(case, id=case["name"], marks=[pytest.mark.slow] * (name in seen))
-            seen.add(name)
-
-
-@pytest.mark.parametrize("case", list(packed_cases()))
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [x for x in CASES if "config" not in x], ids=lambda x: x["name"])
 def test_a_recorded_run_is_reproduced_when_packed(case, device):
     # No two recorded leaves are alike. Each is packed with zeros, which add nothing to any sum.
     idle = {f"idle {name}": np.zeros_like(value) for name, value in START.items()}

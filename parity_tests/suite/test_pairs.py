@@ -1,6 +1,7 @@
 """Every pair agrees in every case, and both of its sides refuse the same bad input."""
 
 import inspect
+import re
 
 import numpy as np
 import pytest
@@ -13,24 +14,23 @@ from parity_tests import Case
 from parity_tests.pairs._common import FEW_LEAVES, defaults
 from parity_tests.suite.ours import ALL_PAIRS, PAIRS, assert_agrees, assert_ok
 
-# torchao's are slow, and are in test_torchao.py.
-QUICK_PAIRS = {name: pair for name, pair in ALL_PAIRS.items() if not name.startswith("torchao")}
+# Other tests take the rest of these pairs' cases, or follow their schedules step by step.
+TESTED_ELSEWHERE = "cycl|restarts|get_scheduler|plateau|torchao"
 TWINS = [x for x in ALL_PAIRS if x in {f"torch_optim.{y.lower()}" for y in torch.optim.__all__}]
 
 
-def each(field):
-    """Run a test on every (pair, case) in the pairs' `cases` or `bad_inputs`."""
-    rows = [
-        pytest.param(pair, case, id=f"{name}: {case.description}")
-        for name, pair in QUICK_PAIRS.items()
-        for case in getattr(pair, field)
-    ]
+def each(rows):
+    """Run a test on each (name of a pair, case)."""
+    rows = [pytest.param(ALL_PAIRS[x], case, id=f"{x}: {case.description}") for x, case in rows]
     return pytest.mark.parametrize(("pair", "case"), rows)
 
 
-@each("cases")
+@each(
+    (name, case)
+    for name, pair in ALL_PAIRS.items()
+    for case in (pair.cases[:1] if re.search(TESTED_ELSEWHERE, name) else pair.cases)
+)
 def test_float64(pair, case):
-    """The files of the schedules follow each one to twice its length."""
     assert_agrees(pair, case, steps=30)
 
 
@@ -94,7 +94,7 @@ def test_zero_gradients_at_first_are_finite_and_equal(name):
     assert_ok(pair.compare(pair.cases[0], steps=8, horizon=0, gradients=gradients, **FEW_LEAVES))
 
 
-@each("bad_inputs")
+@each((name, case) for name, pair in PAIRS.items() for case in pair.bad_inputs)
 def test_both_sides_refuse_bad_input(pair, case):
     with pytest.raises((ValueError, TypeError), match=case.description):
         pair.make_torch({"kernel": torch.nn.Parameter(torch.ones(2, 2))}, **case.options)

@@ -1,7 +1,5 @@
 """The pairs agree on shapes and hyperparameters that nobody chose."""
 
-from collections import defaultdict
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -99,27 +97,15 @@ OPTIONS = {
 }
 
 
-def options_of(name):
-    """The ranges above. A pair that has none draws its exact cases' values in new combinations."""
-    if name == "config":  # It refuses an eps for Lion.
-        drawn = st.fixed_dictionaries(OPTIONS[name])
-        return drawn.map(lambda x: x | {"eps": None} if x["optimizer"] == "lion" else x)
-    if name in OPTIONS:
-        return st.fixed_dictionaries(OPTIONS[name])
-    values = defaultdict(list)
-    for case in PAIRS[name].cases:
-        for key, value in () if "min_tolerance" in case.settings else case.options.items():
-            values[key].append(value)
-    return st.fixed_dictionaries({}, optional={k: st.sampled_from(v) for k, v in values.items()})
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("search", ["wide"], indirect=True)
 @pytest.mark.parametrize("name", PAIRS)
 def test_no_mismatch_is_found(name, search):
     @search
-    @given(options_of(name), LEAVES, st.integers(0, 99))
+    @given(st.fixed_dictionaries(OPTIONS[name]), LEAVES, st.integers(0, 99))
     def check(options, leaves, problem):
+        if options.get("optimizer") == "lion":  # A config refuses an eps for it.
+            options["eps"] = None
         assert_agrees(PAIRS[name], Case("drawn", options), leaves=leaves, seed=problem, steps=25)
 
     check()

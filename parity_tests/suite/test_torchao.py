@@ -19,12 +19,9 @@ EPS = np.finfo(np.float32).eps
 B1, B2, RATE = 0.9, 0.999, 1e-3
 
 
-@pytest.mark.parametrize(
-    ("pair", "case"),
-    [CASES[0], *(pytest.param(*row, marks=pytest.mark.slow) for row in CASES[1:])],
-    ids=[case.description for _, case in CASES],
-)
-def test_every_case(pair, case):
+@pytest.mark.slow
+@pytest.mark.parametrize(("pair", "case"), CASES[1:], ids=[x.description for _, x in CASES[1:]])
+def test_every_case_but_the_first(pair, case):
     assert_ok(pair.compare(case, steps=30, horizon=0))
 
 

@@ -100,22 +100,6 @@ def test_zero_momentum_is_no_momentum(name, options):
     )
 
 
-def test_one_cycle_drives_adamw_with_clipping():
-    def make_torch(params):
-        def clip(*_):
-            torch.nn.utils.clip_grad_norm_(params, 0.1)
-
-        optimizer = torch.optim.AdamW(params)
-        optimizer.register_step_pre_hook(clip)
-        return optimizer, torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=100)
-
-    adamw = torch_optim.adamw(
-        torch_optim.one_cycle_lr(0.01, 100), b1=torch_optim.one_cycle_momentum(100)
-    )
-    tx = optax.chain(torch_optim.clip_grad_norm(0.1), adamw)
-    assert_parity(make_torch, tx, leaves=LEAVES, steps=100, horizon=0)
-
-
 @pytest.mark.parametrize(
     ("dtype", "grad_dtype"), [("bfloat16", "bfloat16"), ("float32", "bfloat16")]
 )

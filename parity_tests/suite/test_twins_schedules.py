@@ -2,7 +2,9 @@
 
 import inspect
 import math
+import operator
 from collections import Counter
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -70,20 +72,22 @@ def pytorch_values(make_scheduler, steps):
     return np.array(values).T
 
 
-def assert_follows(schedule, wanted):
+def assert_all_follow(schedules, curves):
     """To 1e-12 of the peak in float64, and to a few roundings of each value in float32."""
-    counts, peak = np.arange(len(wanted), dtype=np.int32), np.abs(wanted).max()
-    for dtype, rtol, atol in (("float64", 0, 1e-12), ("float32", 3e-6, 1e-12)):
+    counts = [np.arange(len(curve), dtype=np.int32) for curve in curves]
+    for dtype, rtol in (("float64", 0), ("float32", 3e-6)):
         with jax.enable_x64(dtype == "float64"), jax.numpy_dtype_promotion("strict"):
-            found = jax.jit(jax.vmap(schedule))(counts)
-        assert found.dtype == dtype
-        np.testing.assert_allclose(found, wanted, rtol=rtol, atol=atol * peak)
+            found = jax.jit(lambda t: [*map(operator.call, map(jax.vmap, schedules), t)])(counts)
+        for values, curve in zip(found, curves, strict=True):
+            assert values.dtype == dtype
+            np.testing.assert_allclose(values, curve, rtol=rtol, atol=1e-12 * np.abs(curve).max())
 
 
-@pytest.mark.parametrize(("name", "length", "options"), CASES, ids=str)
-def test_schedule(name, length, options):
-    rates, _ = pytorch_values(lambda optimizer: CLASSES[name](optimizer, **options), 2 * length + 1)
-    assert_follows(getattr(torch_optim, name)(RATE, **options), rates)
+@pytest.mark.parametrize("name", CLASSES)
+def test_schedule(name):
+    rows = [(2 * length + 1, options) for each, length, options in CASES if each == name]
+    curves = [pytorch_values(partial(CLASSES[name], **options), n)[0] for n, options in rows]
+    assert_all_follow([getattr(torch_optim, name)(RATE, **options) for _, options in rows], curves)
 
 
 def test_a_long_cosine_follows_pytorchs_closed_form_where_its_recursion_drifts():
@@ -98,7 +102,7 @@ def test_a_long_cosine_follows_pytorchs_closed_form_where_its_recursion_drifts()
     for t in range(total + 1, len(rates)):
         closed[0].last_epoch = t
         rates[t] = closed[0]._get_closed_form_lr()[0]
-    assert_follows(torch_optim.cosine_annealing_lr(RATE, total), rates)
+    assert_all_follow([torch_optim.cosine_annealing_lr(RATE, total)], [rates])
 
 
 @pytest.mark.parametrize(
@@ -116,8 +120,8 @@ def test_cyclic(length, shape):
     rates, momenta = pytorch_values(
         lambda optimizer: lr_scheduler.CyclicLR(optimizer, 0.01, RATE, **shape), 2 * length + 1
     )
-    assert_follows(torch_optim.cyclic_lr(0.01, RATE, **shape), rates)
-    assert_follows(torch_optim.cyclic_momentum(**shape), momenta)
+    ours = torch_optim.cyclic_lr(0.01, RATE, **shape), torch_optim.cyclic_momentum(**shape)
+    assert_all_follow(ours, [rates, momenta])
 
 
 @pytest.mark.parametrize(
@@ -140,15 +144,15 @@ def test_one_cycle(shape):
     with pytest.raises(ValueError, match="Tried to step"):
         pytorch_values(make, total + 2)
     rates, momenta = (np.r_[x, [x[total - 1]] * total] for x in pytorch_values(make, total + 1))
-    assert_follows(torch_optim.one_cycle_lr(RATE, **shape), rates)
-    assert_follows(torch_optim.one_cycle_momentum(**shape), momenta)
+    ours = torch_optim.one_cycle_lr(RATE, **shape), torch_optim.one_cycle_momentum(**shape)
+    assert_all_follow(ours, [rates, momenta])
 
 
 def test_one_cycle_skips_a_phase_of_no_length():
     with pytest.raises(ZeroDivisionError):
         pytorch_values(lambda opt: lr_scheduler.OneCycleLR(opt, 1.0, 10, pct_start=0.1), 1)
     schedule = torch_optim.one_cycle_lr(1.0, 10, pct_start=0.1, final_div_factor=math.inf)
-    assert_follows(schedule, (1 + np.cos(np.pi * np.arange(10) / 9)) / 2)
+    assert_all_follow([schedule], [(1 + np.cos(np.pi * np.arange(10) / 9)) / 2])
 
 
 @pytest.mark.parametrize("milestones", [[3, 10, 20, 29, 41, 50, 60], [0, 4, 4, 30, 31, 32, 49]])
@@ -171,7 +175,8 @@ def test_sequential(milestones):
         return lr_scheduler.SequentialLR(optimizer, schedulers, milestones)
 
     schedules = [getattr(torch_optim, name)(RATE, **options) for name, options in parts.items()]
-    assert_follows(torch_optim.sequential_lr(schedules, milestones), pytorch_values(make, 121)[0])
+    rates, _ = pytorch_values(make, 121)
+    assert_all_follow([torch_optim.sequential_lr(schedules, milestones)], [rates])
 
 
 @pytest.mark.parametrize("name", CLASSES | CYCLES)

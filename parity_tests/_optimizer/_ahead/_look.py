@@ -13,7 +13,7 @@ from optax_ext._core import SMALL
 from parity_tests._report import Finding, Kind
 from parity_tests._torch_objects import metric_of, watches_a_metric
 
-from .._diagnose import HALF_DTYPES, find_clipping, find_eight_bit_storage, find_lost_steps
+from .._diagnose import HALF_DTYPES, Probes, clipping, find_eight_bit_storage, find_lost_steps
 from .._flat import Shapes
 from .._run import PairedRun
 from .._stepping import EPS, GRADIENT_NORM, OptimizerError, Runners, Skipper, StepCheck, StepResult
@@ -93,7 +93,7 @@ def _huge_gradients(check: StepCheck, outlook: Outlook) -> None:
         seen = f"the sides differ by the time the gradient's norm is {norm:.2g}."
         outlook.findings += [
             dataclasses.replace(x, evidence=f"{seen} {x.evidence[0].upper()}{x.evidence[1:]}")
-            for x in find_clipping(check.runners)
+            for x in clipping(Probes(check.runners, first_bad_step=1, run_length=1))
         ] or Kind.THRESHOLD.found(
             f"{seen} Look for a clip, or a step that one side skips.", leaves=check.leaves(result)
         )

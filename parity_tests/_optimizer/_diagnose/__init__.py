@@ -4,6 +4,8 @@
 findings, which is empty if the cause does not fit.
 """
 
-from ._causes import find_causes, find_clipping
+from ._causes import find_causes
+from ._probes import Probes
 from ._quantization import find_eight_bit_storage
+from ._size import clipping
 from ._small_steps import HALF_DTYPES, find_lost_steps

@@ -7,7 +7,7 @@ import numpy as np
 from parity_tests._report import Finding, Kind
 
 from .._run import Outcome
-from .._stepping import SIDES, OptimizerError, Runners
+from .._stepping import SIDES, OptimizerError
 from . import _confirm, _decay, _direction, _quantization, _rate, _size
 from ._probes import EXACT, HUGE, MAX_STEPS, TINY, Probes
 from ._small_steps import HALF_DTYPES, find_lost_steps
@@ -167,11 +167,6 @@ def _precision_causes(outcome: Outcome) -> list[Finding]:
             for finding in find_lost_steps(outcome.float64.runners.for_probing(), dtype) or []:
                 evidence += f" {finding.evidence}"
     return Kind.ROUNDING.found(evidence)
-
-
-def find_clipping(runners: Runners) -> list[Finding]:
-    """Test whether clipping explains a difference on huge gradients."""
-    return _size.clipping(Probes(runners, first_bad_step=1, run_length=1))
 
 
 def find_causes(outcome: Outcome) -> list[Finding]:

@@ -52,6 +52,7 @@ def test_config_exercises_each_piece(run, monkeypatch, optimizer, piece, fault):
     text += "grad_clip: 1e6"  # The usual gradients stay far below this.
     assert run(text, flags=["--horizon", "0"])[0] == 0
     monkeypatch.setattr(piece, fault)
+    monkeypatch.setattr("parity_tests._optimizer._diagnose.find_causes", lambda outcome: [])
     assert run(text, flags=["--horizon", "0"])[0] == 1
 
 

@@ -23,7 +23,7 @@ PAIRS = {
 @pytest.mark.parametrize("name", PAIRS)
 def test_an_equal_pair_matches(name):
     make_torch, port, options = PAIRS[name]
-    report = compare(make_torch, port(1e-3), steps=60, horizon=0, **options)
+    report = compare(make_torch, port(1e-3), horizon=0, **options)
     assert report.ok, report
     assert report.max_error > 1e-9  # Or there was no rounding to allow for.
 
