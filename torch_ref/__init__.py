@@ -2,6 +2,8 @@
 
 Each class keeps the name, arguments, defaults and state keys of the implementation that it
 replaces, so changing the import is the whole migration and old ``state_dict``s load.
+
+Each optimizer's file opens with one function that is its whole step, in the paper's symbols.
 """
 
 from _optax_ext_common import __version__ as __version__

@@ -9,135 +9,64 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torch_ref import _checks as check
-from torch_ref import _foreach as each
 from torch_ref._distributed import refuse_flat_shards
-from torch_ref._foreach import Tensors
-from torch_ref._optimizer import Closure, Group, Reference, with_gradients
-from torch_ref._paths import Paths
-from torch_ref._rounding import rounding_rule, seed_of
+from torch_ref._fast import Leaf, Leaves, Scalar, average_, descend_, scale_, wide, without_autograd
+from torch_ref._optimizer import Closure, Group, Reference
 from torch_ref._state_request import answers_state_request
-from torch_ref._tensors import Scalar, average_, beside, count_, descend_, shift_, wide
 
-_DTYPES = {
-    "float16": torch.float16,
-    "bfloat16": torch.bfloat16,
-    "float32": torch.float32,
-    "float64": torch.float64,
-}
-State = dict[str, Tensor]
+
+def adafactor_step(leaf: Leaf, group: Group) -> None:
+    """The whole step n of one parameter θ, in place. It keeps either v, or both R and C.
+
+    Axes count from the end, so that parameters of one ``shape`` can be stepped as a stack.
+    """
+    theta, g, m, v, R, C, shape, n = leaf
+    lr, eps, threshold = group["lr"], group["eps"], group["clipping_threshold"]
+    legacy, every_axis = group["legacy"], tuple(range(-len(shape), 0))
+    if eps is None:
+        eps = 1e-7 if g.dtype == torch.float16 else 1e-30
+    offset = 0 if legacy else group["decay_offset"]
+    beta = min(1 - max(n - offset, 1.0) ** -group["decay_rate"], group["beta2_cap"])
+
+    q = wide(g).square().add_(eps)  # q = g² + eps. Below, u takes over its memory.
+    if v is None:
+        i, j = _largest_axes(shape)
+        average_(R, q.mean(j, keepdim=True), beta)  # R ← βR + (1−β)·mean_j q
+        average_(C, q.mean(i, keepdim=True), beta)  # C ← βC + (1−β)·mean_i q
+        mean_R = R.mean(i - 1 if legacy and i > j else i, keepdim=True)
+        # u = g / √(R / mean_i R) / √C. That quotient would underflow for a zero row.
+        u = q.copy_(g).mul_(R.rsqrt() * mean_R.sqrt()).mul_(C.rsqrt())
+    else:
+        average_(v, q, beta)  # v ← βv + (1−β)·q
+        u = q.copy_(v).rsqrt_().mul_(g)  # u = g / √v
+
+    if threshold is not None:
+        rms = u.square().mean(every_axis, keepdim=True).sqrt()
+        if legacy:
+            u /= torch.where(rms == 0, 1.0, (rms * threshold).clamp(max=1))
+        else:
+            u /= (rms / threshold).clamp(min=1)
+    if group["momentum"] is not None:
+        m.lerp_(u.to(m.dtype), 1 - group["momentum"])  # m ← m + (1−μ)·(u − m), in m's dtype
+        u.copy_(m)
+        if group["caution"]:
+            agrees = (u * g).gt_(0)
+            u.mul_(agrees).div_(agrees.mean(every_axis, keepdim=True).clamp(min=1e-3))
+
+    if group["unscaled_wd"]:
+        descend_(theta, scale_(u, lr), 1.0, group["weight_decay"])  # θ ← θ − γu − λθ
+    else:
+        descend_(theta, u, lr, group["weight_decay"])  # θ ← θ − γ·(u + λθ)
+
+
+def _largest_axes(shape: Sequence[int]) -> list[int]:
+    """The second largest axis i and the largest axis j. Of two equal ones, the later is larger."""
+    return sorted(range(-len(shape), 0), key=lambda axis: (shape[axis], axis))[-2:]
 
 
 def _momentum_dtype(name: str, value: Any) -> torch.dtype:
-    return value if value in _DTYPES.values() else _DTYPES[check.one_of(_DTYPES)(name, value)]
-
-
-def _factored_axes(shape: Sequence[int], least: int) -> tuple[int, int] | None:
-    """The second largest axis i and the largest axis j, if the leaf is factored."""
-    axes = sorted(range(len(shape)), key=lambda axis: (shape[axis], axis))
-    return (axes[-2], axes[-1]) if len(axes) >= 2 and shape[axes[-2]] >= least else None
-
-
-def _beta(n: Scalar, group: Group) -> Scalar:
-    n = n - (0 if group["legacy"] else group["decay_offset"])
-    if isinstance(n, Tensor):
-        return (1 - n.clamp(min=1) ** -group["decay_rate"]).clamp(max=group["beta2_cap"])
-    return min(1 - max(n, 1.0) ** -group["decay_rate"], group["beta2_cap"])
-
-
-def _eps(grad: Tensor, group: Group) -> float:
-    if group["eps"] is not None:
-        return group["eps"]
-    return 1e-7 if grad.dtype == torch.float16 else 1e-30
-
-
-def _row_factor(rows: Tensor, i: int, j: int, group: Group) -> Tensor:
-    """1 / √(R / mean R). The quotient itself would underflow for a zero row beside huge ones."""
-    row_mean = rows.mean(i - 1 if group["legacy"] and i > j else i, keepdim=True)
-    return rows.rsqrt().mul_(row_mean.sqrt_())
-
-
-def _normalized(grad: Tensor, state: State, beta: Scalar, group: Group) -> Tensor:
-    """Update the second moment, and divide g by its root. The result takes q's memory."""
-    g = wide(grad)
-    q = shift_(g * g, _eps(grad, group))
-    axes = _factored_axes(g.shape, group["min_dim_size_to_factor"])
-    if axes is None:
-        return q.copy_(average_(state["exp_avg_sq"], q, beta)).rsqrt_().mul_(g)
-    i, j = axes
-    rows = average_(state["exp_avg_sq_r"], q.mean(j, keepdim=True), beta)
-    columns = average_(state["exp_avg_sq_c"], q.mean(i, keepdim=True), beta)
-    return q.copy_(g).mul_(_row_factor(rows, i, j, group)).mul_(columns.rsqrt())
-
-
-def _clip_divisor(rms: Tensor, group: Group) -> Tensor:
-    if group["legacy"]:
-        return torch.where(rms == 0, 1.0, (rms * group["clipping_threshold"]).clamp(max=1))
-    return (rms / group["clipping_threshold"]).clamp(min=1)
-
-
-def _adafactor(param: Tensor, grad: Tensor, state: State, n: Scalar, group: Group) -> None:
-    u = _normalized(grad, state, _beta(n, group), group)
-    if group["clipping_threshold"] is not None:
-        u /= _clip_divisor(u.square().mean().sqrt(), group)
-    if group["momentum"] is not None:
-        m = state["exp_avg"]
-        u.copy_(m.lerp_(u.to(m.dtype), 1 - group["momentum"]))
-        if group["caution"]:
-            agrees = (u * grad).gt_(0)
-            u.mul_(agrees).div_(agrees.mean().clamp(min=1e-3))
-    lr = group["lr"]
-    if group["unscaled_wd"]:
-        u, lr = u.mul_(beside(lr, u)), 1.0
-    descend_(param, u, lr, group["weight_decay"], seed_of(group, grad, n))
-
-
-def _normalized_stack(grads: Tensors, states: list[State], beta: Scalar, group: Group) -> Tensor:
-    """No foreach kernel takes a mean, so leaves of one shape are stacked along a first axis."""
-
-    def averaged(key: str, values: Tensor) -> Tensor:
-        return torch.stack(each.average_([x[key] for x in states], list(values.unbind()), beta))
-
-    g = wide(torch.stack(grads))
-    q = (g * g).add_(_eps(grads[0], group))
-    axes = _factored_axes(grads[0].shape, group["min_dim_size_to_factor"])
-    if axes is None:
-        return g.mul_(averaged("exp_avg_sq", q).rsqrt_())
-    i, j = (axis + 1 for axis in axes)
-    rows = averaged("exp_avg_sq_r", q.mean(j, keepdim=True))
-    columns = averaged("exp_avg_sq_c", q.mean(i, keepdim=True))
-    return g.mul_(_row_factor(rows, i, j, group)).mul_(columns.rsqrt_())
-
-
-def _leaf_means(stack: Tensor) -> Tensor:
-    return stack.mean(tuple(range(1, stack.ndim)), keepdim=True) if stack.ndim > 1 else stack
-
-
-def _adafactor_foreach(
-    params: Tensors, grads: Tensors, states: list[State], ns: list[Scalar], group: Group
-) -> None:
-    u = _normalized_stack(grads, states, _beta(ns[0], group), group)
-    us = list(u.unbind())
-    if group["clipping_threshold"] is not None:
-        u /= _clip_divisor(_leaf_means(u.square()).sqrt(), group)
-    if group["momentum"] is not None:
-        ms = [state["exp_avg"] for state in states]
-        torch._foreach_lerp_(ms, u.to(ms[0].dtype).unbind(), 1 - group["momentum"])
-        torch._foreach_copy_(us, ms)
-        if group["caution"]:
-            agrees = (u * torch.stack(grads)).gt_(0)
-            u.mul_(agrees).div_(_leaf_means(agrees).clamp(min=1e-3))
-    lr = group["lr"]
-    if group["unscaled_wd"]:
-        us, lr = each.scale_(us, lr), 1.0
-    each.descend_(params, us, lr, group["weight_decay"], seed_of(group, grads, ns))
-
-
-_STEP = Paths(
-    _adafactor,
-    _adafactor_foreach,
-    by_shard=False,
-    alike=lambda row: (row[1].shape, row[1].dtype, row[3]),  # The gradient's, and the count.
-)
+    dtypes = {key: getattr(torch, key) for key in ("float16", "bfloat16", "float32", "float64")}
+    return value if value in dtypes.values() else dtypes[check.one_of(dtypes)(name, value)]
 
 
 class AdafactorBigVision(Reference):
@@ -185,8 +114,7 @@ class AdafactorBigVision(Reference):
     """
 
     _slots = ("exp_avg", "exp_avg_sq")
-    _rules: ClassVar = {
-        "lr": check.non_negative,
+    _rules: ClassVar = Reference._rules | {
         "min_dim_size_to_factor": check.integer(1),
         "decay_rate": check.positive,
         "decay_offset": check.non_negative,
@@ -198,8 +126,6 @@ class AdafactorBigVision(Reference):
         "clipping_threshold": check.optional(check.positive),
         "unscaled_wd": check.flag,
         "caution": check.flag,
-        "foreach": check.optional(check.flag),
-        "rounding": rounding_rule,
         "legacy": check.flag,
     }
 
@@ -223,24 +149,7 @@ class AdafactorBigVision(Reference):
         legacy: bool = False,
         rounding: str = "stochastic",
     ) -> None:
-        defaults = dict(
-            lr=lr,
-            min_dim_size_to_factor=min_dim_size_to_factor,
-            decay_rate=decay_rate,
-            decay_offset=decay_offset,
-            beta2_cap=beta2_cap,
-            momentum=momentum,
-            momentum_dtype=momentum_dtype,
-            eps=eps,
-            weight_decay=weight_decay,
-            clipping_threshold=clipping_threshold,
-            unscaled_wd=unscaled_wd,
-            caution=caution,
-            foreach=foreach,
-            legacy=legacy,
-            rounding=rounding,
-        )
-        super().__init__(params, defaults)
+        super().__init__(params, locals())
 
     def state_dict(self) -> dict[str, Any]:
         """The checkpoint. Under ``torch.no_grad``, ``momentum_dtype`` is given by its name."""
@@ -258,22 +167,23 @@ class AdafactorBigVision(Reference):
         refuse_flat_shards("a tensor's statistics", self.param_groups)
         loss = self._begin(closure)
         for group in self.param_groups:
-            rows = [(p, g, self._state_of(p, group)) for p, g in with_gradients([group])]
-            counts = count_([state["step"] for *_, state in rows])
-            _STEP.run([(*row, n) for row, n in zip(rows, counts, strict=True)], group, group)
+            leaves = Leaves(self._counted_leaves(group), group, whole=True)
+            with without_autograd([group]):
+                for leaf in leaves:
+                    adafactor_step(leaf, group)
         return loss
 
-    def _state_of(self, param: Tensor, group: Group) -> State:
-        self._counter(param, group, torch.float64)
-        axes = _factored_axes(param.shape, group["min_dim_size_to_factor"])
-        if axes is None:
-            self._slot("exp_avg_sq", param, group)
-        elif "exp_avg_sq_r" not in self.state[param]:
-            self._slot("exp_avg_sq_r", param, group, like=param.narrow(axes[1], 0, 1))
-            self._slot("exp_avg_sq_c", param, group, like=param.narrow(axes[0], 0, 1))
-        if group["momentum"] is not None:
-            self._slot("exp_avg", param, group)
-        return self.state[param]
+    def _state_of(self, param: Tensor, group: Group) -> Leaf:
+        n, shape = self._counter(param, group, torch.float64), param.shape
+        m = None if group["momentum"] is None else self._slot("exp_avg", param, group)
+        if len(shape) < 2 or sorted(shape)[-2] < group["min_dim_size_to_factor"]:
+            return m, self._slot("exp_avg_sq", param, group), None, None, shape, n
+        state = self.state[param]
+        if "exp_avg_sq_r" not in state:
+            i, j = _largest_axes(shape)
+            self._slot("exp_avg_sq_r", param, group, like=param.narrow(j, 0, 1))
+            self._slot("exp_avg_sq_c", param, group, like=param.narrow(i, 0, 1))
+        return m, None, state["exp_avg_sq_r"], state["exp_avg_sq_c"], shape, n
 
     def _dtype(self, key: str, param: Tensor, group: Group) -> torch.dtype:
         return group["momentum_dtype"] if key == "exp_avg" else super()._dtype(key, param, group)

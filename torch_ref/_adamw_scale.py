@@ -1,5 +1,6 @@
 """AdamW with its rate divided by the norm of the parameters."""
 
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import torch
@@ -7,118 +8,54 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torch_ref import _checks as check
-from torch_ref import _foreach as each
+from torch_ref import _fast as fast
 from torch_ref._distributed import refuse_flat_shards
-from torch_ref._foreach import Tensors
-from torch_ref._norms import combined, norms_of
-from torch_ref._optimizer import Closure, Group, Reference, group_option, with_gradients
-from torch_ref._paths import Paths, Row
-from torch_ref._rounding import rounding_rule, seed_of
+from torch_ref._fast import Leaf, Scalar, average_, average_square_, debias, descend_, norm, number
+from torch_ref._optimizer import Closure, Group, Reference
 from torch_ref._state_request import answers_state_request
-from torch_ref._tensors import (
-    Scalar,
-    average_square_,
-    count_,
-    debias,
-    descend_by_ratio_,
-    interpolate_,
-    number,
-    shift_,
-    stacked,
-    wide,
-)
 
 
-def _adamw(
-    param: Tensor,
-    grad: Tensor,
-    m: Tensor,
-    v: Tensor,
-    largest: Tensor,
-    n: Scalar,
-    lr: Scalar,
-    group: Group,
-) -> None:
-    beta1, beta2 = group["betas"]
-    g = -wide(grad) if group["maximize"] else wide(grad)
-    interpolate_(m, g, beta1)
-    average_square_(v, g, beta2)
-    del g  # It may be a copy.
-    if group["differentiable"]:  # Autograd needs the operands as they are now.
-        m, v = m.clone(), v.clone()
-    if group["amsgrad"]:
-        v = largest.clamp_(min=v)
-    # m̂ / (√v̂ + eps) = c·u. The bias corrections go into scalars, which saves two passes.
-    root = debias(beta2, n) ** 0.5
-    c = root / debias(beta1, n)
-    denominator = shift_(v.sqrt(), root * group["eps"])
-    seed = seed_of(group, grad, n)
-    descend_by_ratio_(param, m, denominator, c * lr, group["weight_decay"] / c, seed)
-
-
-def _adamw_foreach(
-    params: Tensors,
-    grads: Tensors,
-    ms: Tensors,
-    vs: Tensors,
-    largest: Tensors,
-    ns: list[Scalar],
-    lr: Scalar,
-    group: Group,
-) -> None:
+def adamw_scale_step(params: Iterable[Tensor], leaves: Iterable[Leaf], group: Group) -> None:
+    """The whole step of one group, in place. ``params`` are the θ of its ``leaves``."""
+    lr, eps, weight_decay = number(group["lr"]), group["eps"], group["weight_decay"]
     beta1, beta2 = map(number, group["betas"])
-    gs = each.gradients(grads, group["maximize"])
-    each.average_(ms, gs, beta1)
-    each.average_square_(vs, gs, beta2)
-    if group["amsgrad"]:
-        torch._foreach_maximum_(largest, vs)
-        vs = largest
-    roots = [debias(beta2, n) ** 0.5 for n in ns]
-    cs: list[Any] = [root / debias(beta1, n) for root, n in zip(roots, ns, strict=True)]
-    us = each.quotients(ms, each.roots(vs), [root * group["eps"] for root in roots])
-    torch._foreach_mul_(us, cs)
-    each.descend_(params, us, lr, group["weight_decay"], seed_of(group, grads, ns))
+    if group["scale_lr"]:
+        factor = 1 / norm(params).clamp(min=1)  # min(1, 1/‖θ‖)
+        lr = lr * number(_running_product(factor, group) if group["compound"] else factor)
+
+    for theta, g, m, v, v_max, n in leaves:
+        g = -g if group["maximize"] else g
+        average_(m, g, beta1)  # m ← β₁m + (1−β₁)g
+        average_square_(v, g, beta2)  # v ← β₂v + (1−β₂)g²
+        if group["differentiable"]:  # Autograd needs them as they are before the next step.
+            m, v = m.clone(), v.clone()
+        if group["amsgrad"]:
+            v = v_max.clamp_min_(v)
+        # With m̂ = m/(1−β₁ⁿ) and v̂ = v/(1−β₂ⁿ), Adam's m̂ / (√v̂ + eps) is c·u.
+        root = debias(beta2, n) ** 0.5
+        c = root / debias(beta1, n)
+        u = m / (v.sqrt() + root * eps)
+        descend_(theta, u, c * lr, weight_decay / c)  # θ ← θ − γ·(c·u + λθ)
 
 
-_STEP = Paths(_adamw, _adamw_foreach)
+def _running_product(factor: Tensor, group: Group) -> Scalar:
+    """The product of every factor so far, which the group keeps as ``lr_factor``."""
+    product = group.get("lr_factor", 1.0)
+    if (group["capturable"] or torch.compiler.is_compiling()) and not group["differentiable"]:
+        # A graph that is run again sees only changes made in place.
+        product = torch.as_tensor(product, dtype=factor.dtype, device=factor.device).mul_(factor)
+    else:
+        product = product * number(factor)
+    group["lr_factor"] = product
+    return product
 
 
-def _factor(group: Group) -> Tensor:
-    """min(1, 1/‖θ‖)."""
-    params = [param for param, _ in with_gradients([group])]
-    if group["differentiable"]:
-        params = [param.clone() for param in params]  # Autograd needs them as they are now.
-    return 1 / combined(norms_of(params, group)).clamp(min=1)
-
-
-def _factors(groups: list[Group]) -> list[Scalar]:
-    """Each group's factor, or its running product, which the group keeps as ``lr_factor``."""
-    factors: list[Any] = [1.0] * len(groups)
-    to_read = []
-    for index, group in enumerate(groups):
-        if not group["scale_lr"]:
-            continue
-        with torch.set_grad_enabled(group["differentiable"]):
-            factors[index] = factor = _factor(group)
-            if not group["compound"]:
-                continue
-            product = group.get("lr_factor", 1.0)
-            if group["differentiable"]:
-                group["lr_factor"] = product * factor
-            elif group["capturable"] or torch.compiler.is_compiling():
-                # A graph that is run again sees only changes made in place.
-                product = torch.as_tensor(product, dtype=factor.dtype, device=factor.device)
-                group["lr_factor"] = product.mul_(factor)
-            else:
-                to_read.append((group, factor))
-    if to_read:
-        values = stacked([factor for _, factor in to_read]).tolist()
-        for (group, _), value in zip(to_read, values, strict=True):
-            group["lr_factor"] = group.get("lr_factor", 1.0) * value
-    return [
-        group["lr_factor"] if group["scale_lr"] and group["compound"] else factor
-        for group, factor in zip(groups, factors, strict=True)
-    ]
+def _group_option(name: str) -> Any:
+    """An attribute that reads an option from the first group, and sets it in all of them."""
+    return property(
+        lambda self: self.param_groups[0][name],
+        lambda self, value: self._set_everywhere(name, value),
+    )
 
 
 class AdamWScale(Reference, torch.optim.AdamW):
@@ -154,15 +91,12 @@ class AdamWScale(Reference, torch.optim.AdamW):
     """
 
     _slots = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-    _rules: ClassVar = {
-        "lr": check.non_negative,
+    _rules: ClassVar = Reference._rules | {
         "betas": check.betas,
         "eps": check.non_negative,
         "weight_decay": check.non_negative,
         "amsgrad": check.flag,
         "maximize": check.flag,
-        "foreach": check.optional(check.flag),
-        "rounding": rounding_rule,
         "capturable": check.flag,
         "differentiable": check.flag,
         "fused": check.optional(check.flag),
@@ -170,8 +104,8 @@ class AdamWScale(Reference, torch.optim.AdamW):
         "compound": check.flag,
     }
 
-    scale_lr = group_option("scale_lr")
-    compound = group_option("compound")
+    scale_lr = _group_option("scale_lr")
+    compound = _group_option("compound")
 
     def __init__(
         self,
@@ -191,22 +125,7 @@ class AdamWScale(Reference, torch.optim.AdamW):
         compound: bool = False,
         rounding: str = "stochastic",
     ) -> None:
-        defaults = dict(
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-            maximize=maximize,
-            foreach=foreach,
-            capturable=capturable,
-            differentiable=differentiable,
-            fused=fused,
-            scale_lr=scale_lr,
-            compound=compound,
-            rounding=rounding,
-        )
-        super().__init__(params, defaults)
+        super().__init__(params, locals())
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group. A distributed checkpoint loads only the keys that it has from the start."""
@@ -228,16 +147,13 @@ class AdamWScale(Reference, torch.optim.AdamW):
             "their norm", [group for group in self.param_groups if group["scale_lr"]]
         )
         loss = self._begin(closure)
-        groups = [group for group in self.param_groups if with_gradients([group])]
-        for group, factor in zip(groups, _factors(groups), strict=True):
+        for group in self.param_groups:
             with torch.set_grad_enabled(group["differentiable"]):
-                _STEP.run(self._counted_rows(group), group, number(group["lr"] * factor), group)
+                if leaves := self._counted_leaves(group):
+                    params = fast.pieces([leaf[0] for leaf in leaves], group)
+                    with fast.without_autograd([group]):
+                        adamw_scale_step(params, fast.Leaves(leaves, group), group)
         return loss
-
-    def _counted_rows(self, group: Group) -> list[Row]:
-        rows = [(p, g, *self._state_of(p, group)) for p, g in with_gradients([group])]
-        counts = count_([row[-1] for row in rows])
-        return [(*row[:-1], n) for row, n in zip(rows, counts, strict=True)]
 
     def _state_of(self, param: Tensor, group: Group) -> tuple[Tensor, Tensor, Any, Tensor]:
         n = self._counter(param, group)

@@ -8,43 +8,19 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torch_ref import _checks as check
-from torch_ref import _foreach as each
-from torch_ref._foreach import Tensors
-from torch_ref._optimizer import Closure, Group, Reference, with_gradients
-from torch_ref._paths import Paths, Row
-from torch_ref._rounding import DROPPED_BITS, rounding_rule, seed_of
+from torch_ref._fast import Leaves, Scalar, add, average_, descend_, sign_, without_autograd
+from torch_ref._optimizer import Closure, Group, Reference
+from torch_ref._rounding import is_stochastic
 from torch_ref._state_request import answers_state_request
-from torch_ref._tensors import Scalar, add, average_, count_, descend_, sign_, wide
 
 
-def _lion(param: Tensor, grad: Tensor, m: Tensor, n: Scalar | None, group: Group) -> None:
+def lion_step(theta: Tensor, g: Tensor, m: Tensor, group: Group) -> None:
+    """The whole step of one parameter θ, with gradient g and momentum m, in place."""
     beta1, beta2 = group["betas"]
-    g = -wide(grad) if group["maximize"] else wide(grad)
-    blend = add(g, m, beta1 / (1 - beta1))  # It has the sign of β₁m + (1−β₁)g.
-    average_(m, g, beta2)
-    del g  # It may be a copy.
-    descend_(param, sign_(blend), group["lr"], group["weight_decay"], seed_of(group, grad, n))
-
-
-def _lion_foreach(
-    params: Tensors, grads: Tensors, ms: Tensors, ns: list[Scalar | None], group: Group
-) -> None:
-    beta1, beta2 = group["betas"]
-    gs = each.gradients(grads, group["maximize"])
-    blends = each.add(gs, ms, beta1 / (1 - beta1))
-    each.average_(ms, gs, beta2)
-    signs = torch._foreach_sign(blends)
-    us = each.clamp_(blends, signs, signs)
-    each.descend_(params, us, group["lr"], group["weight_decay"], seed_of(group, grads, ns))
-
-
-_STEP = Paths(_lion, _lion_foreach)
-
-
-def _counted(rows: Sequence[Row], group: Group) -> list[int]:
-    """Which rows need a step count for their rounding. The others keep the source's state."""
-    dtypes = DROPPED_BITS if group["rounding"] == "stochastic" else ()
-    return [i for i, row in enumerate(rows) if row[0].dtype in dtypes]
+    g = -g if group["maximize"] else g
+    u = sign_(add(g, m, beta1 / (1 - beta1)))  # u = sign(β₁m + (1−β₁)g), divided through by 1−β₁
+    descend_(theta, u, group["lr"], group["weight_decay"])  # θ ← θ − γ·(u + λθ)
+    average_(m, g, beta2)  # m ← β₂m + (1−β₂)g
 
 
 @torch.no_grad()
@@ -72,8 +48,9 @@ def lion(
     check.step_options(beta1=beta1, beta2=beta2, lr=lr, weight_decay=weight_decay)
     check.leaves(params, grads, exp_avgs=exp_avgs)
     group = dict(betas=(beta1, beta2), lr=lr, weight_decay=weight_decay, maximize=maximize)
-    rows = ((*row, None) for row in zip(params, grads, exp_avgs, strict=True))
-    _STEP.run(rows, {"params": params}, group | {"rounding": "nearest"})
+    leaves = list(zip(params, grads, exp_avgs, strict=True))
+    for theta, g, m in Leaves(leaves, {"params": params, "rounding": "nearest"}):
+        lion_step(theta, g, m, group)
 
 
 class Lion(Reference):
@@ -104,13 +81,10 @@ class Lion(Reference):
     """
 
     _slots = ("exp_avg",)
-    _rules: ClassVar = {
-        "lr": check.non_negative,
+    _rules: ClassVar = Reference._rules | {
         "betas": check.betas,
         "weight_decay": check.non_negative,
         "maximize": check.flag,
-        "foreach": check.optional(check.flag),
-        "rounding": rounding_rule,
     }
 
     def __init__(
@@ -124,15 +98,7 @@ class Lion(Reference):
         *,
         rounding: str = "stochastic",
     ) -> None:
-        defaults = dict(
-            lr=lr,
-            betas=betas,
-            weight_decay=weight_decay,
-            maximize=maximize,
-            foreach=foreach,
-            rounding=rounding,
-        )
-        super().__init__(params, defaults)
+        super().__init__(params, locals())
 
     @answers_state_request
     @torch.no_grad()
@@ -140,19 +106,13 @@ class Lion(Reference):
         """Take one step, and return the closure's loss if there is a closure."""
         loss = self._begin(closure)
         for group in self.param_groups:
-            _STEP.run(self._counted_rows(group), group, group)
+            leaves = Leaves(self._counted_leaves(group), group)
+            with without_autograd([group]):
+                for theta, g, m, _ in leaves:
+                    lion_step(theta, g, m, group)
         return loss
 
-    def _counted_rows(self, group: Group) -> list[Row]:
-        leaves = with_gradients([group])
-        rows: list[Row] = [(p, g, self._slot("exp_avg", p, group), None) for p, g in leaves]
-        counted = _counted(leaves, group)
-        counts = count_([self._counter(rows[i][0], group, torch.float64) for i in counted])
-        for i, n in zip(counted, counts, strict=True):
-            rows[i] = (*rows[i][:3], n)
-        return rows
-
-    def _state_of(self, param: Tensor, group: Group) -> None:
-        self._slot("exp_avg", param, group)
-        if _counted([(param,)], group):
-            self._counter(param, group, torch.float64)
+    def _state_of(self, param: Tensor, group: Group) -> tuple[Tensor, Tensor | None]:
+        """m, and a step count only if the rounding needs one. The source keeps none."""
+        m, is_counted = self._slot("exp_avg", param, group), is_stochastic(param.dtype, group)
+        return m, self._counter(param, group, torch.float64) if is_counted else None

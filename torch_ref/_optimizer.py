@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torch_ref import _checks as check
-from torch_ref._tensors import wide_dtype
+from torch_ref._fast import Leaf, count_, wide_dtype
 
 Group = dict[str, Any]
 Closure = Callable[[], Any]
@@ -41,14 +41,6 @@ def check_last_group(groups: list[Group]) -> None:
         raise
 
 
-def group_option(name: str) -> Any:
-    """An attribute that reads an option from the first group, and sets it in all of them."""
-    return property(
-        lambda self: self.param_groups[0][name],
-        lambda self, value: self._set_everywhere(name, value),
-    )
-
-
 @dataclass
 class _Saved:
     """Hides a parameter's state from ``load_state_dict``, which would cast it to its dtype."""
@@ -59,16 +51,20 @@ class _Saved:
 class Reference(torch.optim.Optimizer):
     """What every optimizer here does besides its maths."""
 
-    _rules: ClassVar[Mapping[str, check.Rule]]
-    """The rule for each option of a group."""
+    _rules: ClassVar[dict[str, check.Rule]] = {
+        "lr": check.non_negative,
+        "foreach": check.optional(check.flag),
+        "rounding": check.one_of(("stochastic", "nearest")),
+    }
+    """The rule for each option of a group. A subclass adds its own."""
 
     _slots: ClassVar[tuple[str, ...]]
     """The state entries that have their parameter's shape."""
 
-    def __init__(self, params: ParamsT, defaults: Group) -> None:
+    def __init__(self, params: ParamsT, arguments: Mapping[str, Any]) -> None:
+        """Those of a subclass's ``arguments`` that have a rule become the groups' defaults."""
         # Here and in `__setstate__`, `super()` would be AdamW for AdamWScale, and add its options.
-        defaults = defaults | check.options(self._rules, defaults)
-        torch.optim.Optimizer.__init__(self, params, defaults)
+        torch.optim.Optimizer.__init__(self, params, check.options(self._rules, arguments))
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group, after checking its options and parameters."""
@@ -112,6 +108,12 @@ class Reference(torch.optim.Optimizer):
     def _state_of(self, param: Tensor, group: Group) -> Any:
         """The parameter's state, which is made here if it has none."""
         raise NotImplementedError
+
+    def _counted_leaves(self, group: Group) -> list[Leaf]:
+        """θ, g and the state, whose last entry is a step count or None. This step is counted."""
+        leaves = [(p, grad, *self._state_of(p, group)) for p, grad in with_gradients([group])]
+        counts = iter(count_([leaf[-1] for leaf in leaves if leaf[-1] is not None]))
+        return [leaf if leaf[-1] is None else (*leaf[:-1], next(counts)) for leaf in leaves]
 
     def _make_state(self) -> None:
         for group in self.param_groups:

@@ -2,29 +2,19 @@
 Learner". It replaces ``prodigyopt.Prodigy``."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torch_ref import _checks as check
-from torch_ref import _foreach as each
-from torch_ref._compiling import on_host, varying
-from torch_ref._distributed import (
-    copies,
-    gathered,
-    has_flat_shards,
-    is_dtensor,
-    local,
-    sharded_like,
-    sharded_vector,
-    sum_over_ranks,
-    world_size,
-)
-from torch_ref._foreach import Tensors
+from torch_ref import _distributed as ranks
+from torch_ref import _fast as fast
+from torch_ref._fast import Leaf, add, add_, average_, average_square_, descend_, scale_, wide
 from torch_ref._optimizer import (
     Closure,
     Group,
@@ -33,169 +23,84 @@ from torch_ref._optimizer import (
     evaluated,
     with_gradients,
 )
-from torch_ref._paths import Paths, Row
-from torch_ref._rounding import rounding_rule, seed_of
 from torch_ref._state_request import answers_state_request
-from torch_ref._tensors import (
-    Scalar,
-    add,
-    add_,
-    average_,
-    average_square_,
-    descend_by_ratio_,
-    scale_,
-    shift_,
-    stacked,
-    wide,
-)
 
-# These define the one d that serves all groups, so they are read from the first group.
-_SHARED = ("betas", "beta3", "decouple", "use_bias_correction", "d_coef", "growth_rate", "d0")
-_SLICED = ("s", "p0")
-_Sums = tuple[Tensor, Tensor]
-_Scales = tuple[Any, Any, Any]  # d, the next d or None if there is no estimate, and a.
+Part = tuple[Group, Iterable[Leaf], Iterable[Leaf]]
+
+
+def prodigy_step(parts: Sequence[Part], shared: Group, total: Callable[..., Any]) -> Group | None:
+    """The whole step of all parameters, in place. It returns the new d and what lies behind it.
+
+    Args:
+        parts: For each group that moves, its options, its leaves ([θ], [g], s, [θ₀]), and its
+            leaves (θ, g, m, v). [x] is every ``slice_p``-th entry of x.
+        shared: The options that all groups share, and what the last step returned.
+        total: Adds up the terms of the two sums, over parameters and over ranks.
+    """
+    (beta1, beta2), d, d0, k = shared["betas"], shared["d"], shared["d0"], shared["k"]
+    beta3 = math.sqrt(beta2) if shared["beta3"] is None else shared["beta3"]
+    a = d * shared["lr"]
+    if shared["use_bias_correction"]:
+        a = a * ((1 - beta2 ** (k + 1)) ** 0.5 / (1 - beta1 ** (k + 1)))
+
+    # Measure the progress Σ g·(θ₀ − θ) since the start, and Σ|s|.
+    terms = []
+    for group, slices, _ in parts:
+        weight = d / d0 * (d if group["safeguard_warmup"] else a)
+        for theta, g, s, theta0 in slices:
+            if not shared["decouple"] and group["weight_decay"] != 0:
+                g = add(g, wide(theta), group["weight_decay"])  # g ← g + λθ
+            add_(scale_(s, beta3), g, weight)  # s ← β₃s + (d/d0)·a·g
+            terms.append((group, (theta0 - wide(theta)).mul_(g).sum(), s.abs().sum()))
+    progress, s_norm = total(terms)
+
+    # Estimate the distance d to the solution. `max` and `min` keep a NaN that comes first.
+    new = None
+    if s_norm != 0:
+        r = beta3 * shared["d_numerator"] + d / d0 * a * progress
+        d_hat = shared["d_coef"] * r / s_norm
+        d_max = max(d_hat, shared["d_max"])
+        new_d = fast.where(d == d0, max(d_hat, d), d)  # Its first rise is not limited.
+        new_d = min(d_max, new_d * shared["growth_rate"])
+        new = dict(d=new_d, d_max=d_max, d_numerator=r, d_denom=s_norm, d_hat=d_hat)
+
+    # Take Adam's step at the rate a. With no estimate, only the moments change.
+    for group, _, leaves in parts:
+        decay = group["weight_decay"] if shared["decouple"] else 0
+        for theta, g, m, v in leaves:
+            if not shared["decouple"] and group["weight_decay"] != 0:
+                g = add(g, wide(theta), group["weight_decay"])  # g ← g + λθ
+            if beta1 > 0:
+                average_(m, g, beta1, d)  # m ← β₁m + (1−β₁)·d·g
+            average_square_(v, g, beta2, d)  # v ← β₂v + (1−β₂)·d²·g²
+            if new is not None:
+                u = (m if beta1 > 0 else g * new_d) / (v.sqrt() + new_d * group["eps"])
+                descend_(theta, u, a, decay)  # θ ← θ − a·(u + λθ)
+    return new
 
 
 def _sliced(x: Tensor, slice_p: int) -> Tensor:
     """[x]: every ``slice_p``-th entry, row-major."""
-    if not is_dtensor(x):
+    if not ranks.is_dtensor(x):
         return x.flatten() if slice_p == 1 else x.flatten()[::slice_p]
     if slice_p == 1:
         return x
     # Flattening would gather the shards, so the other entries are zeroed instead.
     keep = torch.zeros(x.shape, dtype=torch.bool, device=x.device)
     keep.view(-1)[::slice_p] = True
-    return x * sharded_like(keep, x)
+    return x * ranks.sharded_like(keep, x)
 
 
-def _flat(x: Any, slice_p: int) -> Tensor:
-    """[x] of a ``DTensor`` as a sharded vector. One tensor at a time is gathered for it."""
-    return sharded_vector(_sliced(gathered(x), slice_p).contiguous(), x)
+@dataclass
+class _Slices:
+    """[θ], [g], s and [θ₀]. A slice may be a copy, so each is made only when it is reached."""
 
+    found: list[Leaf]
+    slice_p: int
 
-def _gradient(param: Tensor, grad: Tensor, group: Group) -> Tensor:
-    if group["decouple"] or group["weight_decay"] == 0:
-        return wide(grad)
-    return add(wide(grad), wide(param), group["weight_decay"])
-
-
-def _moments(param: Tensor, grad: Tensor, m: Tensor, v: Tensor, group: Group, d: Scalar) -> None:
-    beta1, beta2 = group["betas"]
-    g = _gradient(param, grad, group)
-    if beta1 > 0:
-        average_(m, g, beta1, d)
-    average_square_(v, g, beta2, d)
-
-
-def _sums(param: Tensor, grad: Tensor, s: Tensor, p0: Tensor, group: Group, w: Scalar) -> _Sums:
-    """s ← β₃s + w·g, on sliced tensors. Return this rank's ⟨g, θ₀ − θ⟩ and ‖s‖₁."""
-    moved, g = p0 - param, _gradient(param, grad, group)
-    add_(scale_(s, _beta3(group)), g, w)
-    progress = local(moved.mul_(g)).sum()
-    del moved  # |s| can then take its memory, which is in the cache.
-    return progress, local(s).abs().sum()
-
-
-def _estimate(group: Group, a: float, progress: float, s_norm: float) -> Group:
-    """The next d, with the running values behind it."""
-    d = float(group["d"])
-    r = _beta3(group) * float(group["d_numerator"]) + d / group["d0"] * a * progress
-    d_hat = group["d_coef"] * r / s_norm
-    # `max` and `min` return a first argument that is NaN, so a NaN d̂ is not hidden.
-    if d == group["d0"]:
-        d = max(d_hat, d)
-    d_max = max(d_hat, float(group["d_max"]))
-    d = min(d_max, d * group["growth_rate"])
-    return dict(d=d, d_max=d_max, d_numerator=r, d_denom=s_norm, d_hat=d_hat, k=group["k"] + 1)
-
-
-def _descend(
-    param: Tensor, grad: Tensor, m: Tensor, v: Tensor, group: Group, d: Scalar, a: Scalar
-) -> None:
-    if group["betas"][0] == 0:
-        m = d * _gradient(param, grad, group)
-    denominator = shift_(v.sqrt(), d * group["eps"])
-    decay = group["weight_decay"] if group["decouple"] else 0
-    descend_by_ratio_(param, m, denominator, a, decay, seed_of(group, grad, group["n"]))
-
-
-def _adam(param: Tensor, grad: Tensor, m: Tensor, v: Tensor, group: Group, scales: _Scales) -> None:
-    """The moments wait for the estimate, so that the descent finds them in the cache."""
-    d, next_d, a = scales
-    _moments(param, grad, m, v, group, d)
-    if next_d is not None:
-        _descend(param, grad, m, v, group, next_d, a)
-
-
-def _beta3(group: Group) -> float:
-    return math.sqrt(group["betas"][1]) if group["beta3"] is None else group["beta3"]
-
-
-def _gradients(params: Tensors, grads: Tensors, group: Group) -> Tensors:
-    if group["decouple"] or group["weight_decay"] == 0:
-        return each.wide(grads)
-    return each.add(each.wide(grads), each.wide(params), group["weight_decay"])
-
-
-def _moments_foreach(
-    params: Tensors, grads: Tensors, ms: Tensors, vs: Tensors, group: Group, d: float
-) -> None:
-    beta1, beta2 = group["betas"]
-    gs = _gradients(params, grads, group)
-    if beta1 > 0:
-        each.average_(ms, gs, beta1, d)
-    each.average_square_(vs, gs, beta2, d)
-
-
-def _sums_foreach(
-    params: Tensors, grads: Tensors, ss: Tensors, p0s: Tensors, group: Group, w: float
-) -> _Sums:
-    def joined(tensors: Sequence[Tensor]) -> Tensor:  # No foreach kernel takes a plain sum.
-        return torch.cat([tensor.flatten() for tensor in tensors])
-
-    gs = _gradients(params, grads, group)
-    each.add_(each.scale_(ss, _beta3(group)), gs, w)
-    products = torch._foreach_sub(p0s, each.wide(params))
-    torch._foreach_mul_(products, gs)
-    return joined(products).sum(), joined(ss).abs_().sum()
-
-
-def _descend_foreach(
-    params: Tensors, grads: Tensors, ms: Tensors, vs: Tensors, group: Group, d: float, a: float
-) -> None:
-    if group["betas"][0] == 0:
-        ms = each.mul(_gradients(params, grads, group), d)
-    us = each.quotients(ms, each.roots(vs), d * group["eps"])
-    decay = group["weight_decay"] if group["decouple"] else 0
-    each.descend_(params, us, a, decay, seed_of(group, grads, [group["n"]] * len(grads)))
-
-
-def _adam_foreach(
-    params: Tensors, grads: Tensors, ms: Tensors, vs: Tensors, group: Group, scales: _Scales
-) -> None:
-    d, next_d, a = scales
-    _moments_foreach(params, grads, ms, vs, group, d)
-    if next_d is not None:
-        _descend_foreach(params, grads, ms, vs, group, next_d, a)
-
-
-_SUMS = Paths(_sums, _sums_foreach)
-_ADAM = Paths(_adam, _adam_foreach)
-
-
-class _Part(NamedTuple):
-    """The parameters of one group that will move, and that equally many ranks hold."""
-
-    group: Group
-    holders: float
-    rows: list[Row]  # θ, g, m and v.
-    states: list[dict[str, Any]]
-
-    def sliced_rows(self) -> Iterator[Row]:
-        """[θ], [g], s and [θ₀]."""
-        slice_p = self.group["slice_p"]
-        for (param, grad, _, _), state in zip(self.rows, self.states, strict=True):
-            yield _sliced(param, slice_p), _sliced(grad, slice_p), state["s"], state["p0"]
+    def __iter__(self) -> Iterator[Leaf]:
+        for param, grad, state in self.found:
+            yield _sliced(param, self.slice_p), _sliced(grad, self.slice_p), state["s"], state["p0"]
 
 
 class Prodigy(Reference):
@@ -245,8 +150,7 @@ class Prodigy(Reference):
     """
 
     _slots = ("exp_avg", "exp_avg_sq")
-    _rules: ClassVar = {
-        "lr": check.non_negative,
+    _rules: ClassVar = Reference._rules | {
         "betas": check.betas,
         "beta3": check.optional(check.beta),
         "eps": check.positive,
@@ -259,8 +163,6 @@ class Prodigy(Reference):
         "growth_rate": check.number("a number >= 1", lambda x: x >= 1),
         "fsdp_in_use": check.flag,
         "slice_p": check.integer(1),
-        "foreach": check.optional(check.flag),
-        "rounding": rounding_rule,
     }
 
     # What fairseq asks of an optimizer before it wraps it.
@@ -287,24 +189,7 @@ class Prodigy(Reference):
         foreach: bool | None = None,
         rounding: str = "stochastic",
     ) -> None:
-        defaults = dict(
-            lr=lr,
-            betas=betas,
-            beta3=beta3,
-            eps=eps,
-            weight_decay=weight_decay,
-            decouple=decouple,
-            use_bias_correction=use_bias_correction,
-            safeguard_warmup=safeguard_warmup,
-            d0=d0,
-            d_coef=d_coef,
-            growth_rate=growth_rate,
-            fsdp_in_use=fsdp_in_use,
-            slice_p=slice_p,
-            foreach=foreach,
-            rounding=rounding,
-        )
-        super().__init__(params, defaults)
+        super().__init__(params, locals())
 
     @cached_property
     def d0(self) -> float:
@@ -334,9 +219,11 @@ class Prodigy(Reference):
         for group in saved["param_groups"]:
             for index in group["params"]:
                 state = saved["state"].get(index)
-                if state and is_dtensor(state["s"]):
-                    flat = {key: _flat(state[key], group["slice_p"]) for key in _SLICED}
-                    saved["state"][index] = state | flat
+                if state and ranks.is_dtensor(state["s"]):
+                    saved["state"][index] = state = dict(state)
+                    for key in ("s", "p0"):
+                        flat = _sliced(ranks.gathered(state[key]), group["slice_p"]).contiguous()
+                        state[key] = ranks.sharded_vector(flat, state[key])
         return saved
 
     @answers_state_request
@@ -345,93 +232,74 @@ class Prodigy(Reference):
         loss = evaluated(closure)
         with torch.no_grad():  # torch.compile passes over a method whose body never names torch.
             compiled = torch.compiler.is_compiling()
-            parts, d, a = on_host(self._plan, compiled)
-            sums = []
-            for part in parts:
-                group = part.group
-                w = d / group["d0"] * (d if group["safeguard_warmup"] else a)
-                sums.append(_SUMS.run(part.sliced_rows(), group, group, w))
-            next_d = on_host(self._advance, parts, a, sums, compiled)
-            for part in parts:
-                _ADAM.run(part.rows, part.group, part.group, (d, next_d, a))
+            parts, shared, states = fast.on_host(self._plan, compiled)
+            total = partial(fast.on_host, self._total, compiled)
+            with fast.without_autograd([group for group, *_ in parts]):
+                new = prodigy_step(parts, shared, total)
+            fast.on_host(self._record, new, states)
         return loss
 
-    def _plan(self, compiled: bool) -> tuple[list[_Part], Scalar, Scalar]:
-        """The parameters that will move, then d and a."""
+    def _plan(self, compiled: bool) -> tuple[list[Part], Group, list[dict[str, Any]]]:
+        """The arguments of ``prodigy_step``, and the states of the parameters that will move."""
         # Not in `step`: compiled code that looks at the groups is compiled again when d changes.
         check_gradients(self.param_groups)
         rates = [float(group["lr"]) for group in self.param_groups]
         if len(set(rates) - {0.0}) > 1:
             raise ValueError(f"lr must be the same in every group, or 0 to freeze one, got {rates}")
-        first = self.param_groups[0]
-        shared = {key: first[key] for key in _SHARED}
-        shared["n"] = varying(first["k"] + first["idle_steps"] + 1, compiled)  # It seeds rounding.
-        d, n, (beta1, beta2) = float(first["d"]), first["k"] + 1, first["betas"]
-        a = d * max(rates)
-        if first["use_bias_correction"]:
-            a *= math.sqrt(1 - beta2**n) / (1 - beta1**n)
+        first = self.param_groups[0] | {"lr": max(rates)}
+        changing = ("lr", "d", "d_max", "d_numerator", "k")
+        shared = first | {key: fast.varying(float(first[key]), compiled) for key in changing}
+        step = fast.varying(first["k"] + first["idle_steps"] + 1, compiled)
+        plain_holders = ranks.world_size() if self._sharding() == "dtensor" else 1
+        parts: list[Part] = []
+        states = []
         for group, rate in zip(self.param_groups, rates, strict=True):
-            if (
-                not rate
-            ):  # As in prodigyopt. A distributed checkpoint needs every parameter's state.
-                for param, _ in with_gradients([group]):
-                    self._state_of(param, group)
-        moving = [g | shared for g, rate in zip(self.param_groups, rates, strict=True) if rate]
-        plain_holders = world_size() if self._sharding() == "dtensor" else 1
-        parts = [part for group in moving for part in self._parts(group, plain_holders)]
-        return parts, varying(d, compiled), varying(a, compiled)
+            by_holders: dict[float, list[Leaf]] = {}  # By how many ranks hold each entry.
+            for param, grad in with_gradients([group]):
+                state = self._state_of(param, group)  # A checkpoint needs a frozen group's too.
+                if rate:
+                    holders = ranks.copies(param) if ranks.is_dtensor(param) else plain_holders
+                    by_holders.setdefault(holders, []).append((param, grad, state))
+                    states.append(state)
+            for holders, found in by_holders.items():
+                leaves = [(p, g, x.get("exp_avg"), x["exp_avg_sq"]) for p, g, x in found]
+                options = group | {"holders": holders}
+                slices = fast.Leaves(_Slices(found, group["slice_p"]), options)
+                parts.append((options, slices, fast.Leaves(leaves, options, step)))
+        return parts, shared, states
 
-    def _parts(self, group: Group, plain_holders: int) -> Iterable[_Part]:
-        parts: dict[float, _Part] = {}
-        for param, grad in with_gradients([group]):
-            holders = copies(param) if is_dtensor(param) else plain_holders
-            if holders not in parts:
-                parts[holders] = _Part(group, holders, [], [])
-            state = self._state_of(param, group)
-            parts[holders].rows.append((param, grad, state.get("exp_avg"), state["exp_avg_sq"]))
-            parts[holders].states.append(state)
-        return parts.values()
+    def _total(self, compiled: bool, terms: list[tuple[Group, Tensor, Tensor]]) -> list[Any]:
+        """The two sums, over leaves and ranks. This is the step's one read from the device."""
+        scalars = [
+            ranks.local(x) if group["holders"] == 1 else ranks.local(x).double() / group["holders"]
+            for group, *pair in terms
+            for x in pair
+        ]
+        table = fast.stacked(scalars).view(-1, 2) if scalars else torch.zeros(0, 2, device="cpu")
+        if self._sharding() and any(group["lr"] for group in self.param_groups):
+            sums = ranks.sum_over_ranks(table.double().sum(0))
+        else:
+            sums = table.cpu().double().sum(0)
+        return [fast.varying(x, compiled) for x in sums.tolist()]
 
-    def _advance(
-        self, parts: list[_Part], a: Scalar, sums: list[list[_Sums]], compiled: bool
-    ) -> Scalar | None:
-        """Count the step and return the next d, unless there is nothing to estimate it from."""
-        has_rate = parts or any(group["lr"] for group in self.param_groups)
-        progress, s_norm = self._totals(parts, sums) if has_rate else (0.0, 0.0)
-        if s_norm == 0:
-            for group in self.param_groups:
-                group["idle_steps"] += 1
-            return None
-        estimate = _estimate(self.param_groups[0], float(a), progress, s_norm)
+    def _record(self, new: Group | None, states: list[dict[str, Any]]) -> None:
+        """Count the step, and keep the new d in every group."""
         for group in self.param_groups:
-            group.update(estimate)
-        for part in parts:
-            for state in part.states:
+            group["idle_steps" if new is None else "k"] += 1
+            group.update({key: float(value) for key, value in (new or {}).items()})
+        if new is not None:
+            for state in states:
                 state["step"] += 1
-        return varying(estimate["d"], compiled)
 
     def _sharding(self) -> str | None:
         """How the ranks divide the parameters. One with no gradients must still join the sums."""
-        if world_size() == 1:
+        if ranks.world_size() == 1:
             return None
         params = [param for group in self.param_groups for param in group["params"]]
         flagged = any(group["fsdp_in_use"] for group in self.param_groups)
-        if flagged or has_flat_shards(self.param_groups):
+        if flagged or ranks.has_flat_shards(self.param_groups):
             return "plain"
-        return "dtensor" if any(map(is_dtensor, params)) else None
-
-    def _totals(self, parts: list[_Part], sums: list[list[_Sums]]) -> list[float]:
-        """The two sums, over leaves and ranks. This is the step's one read from the device."""
-        scalars = [
-            x if part.holders == 1 else x.double() / part.holders
-            for part, pairs in zip(parts, sums, strict=True)
-            for pair in pairs
-            for x in pair
-        ]
-        table = stacked(scalars).view(-1, 2) if scalars else torch.zeros(0, 2, device="cpu")
-        if self._sharding():
-            return sum_over_ranks(table.double().sum(0)).tolist()
-        return table.cpu().double().sum(0).tolist()
+        return "dtensor" if any(map(ranks.is_dtensor, params)) else None
 
     def _state_of(self, param: Tensor, group: Group) -> dict[str, Any]:
         state = self.state[param]
@@ -446,9 +314,9 @@ class Prodigy(Reference):
 
     def _loaded(self, key: str, value: Any, param: Tensor, group: Group) -> Any:
         value = super()._loaded(key, value, param, group)
-        if key not in _SLICED:
+        if key not in ("s", "p0"):
             return value
-        value, slice_p = gathered(value), group["slice_p"]
+        value, slice_p = ranks.gathered(value), group["slice_p"]
         size = len(range(0, param.numel(), slice_p))
         if key == "p0" and value.ndim == 0:  # How prodigyopt stores an all-zero tensor.
             value = value.repeat(size)
@@ -458,8 +326,8 @@ class Prodigy(Reference):
             raise ValueError(
                 f"{key} in state_dict must have {size} entries, got shape {tuple(value.shape)}"
             )
-        if not is_dtensor(param):
+        if not ranks.is_dtensor(param):
             return value
         whole = value.new_zeros(param.shape)
         whole.view(-1)[::slice_p] = value
-        return sharded_like(whole, param).clone()
+        return ranks.sharded_like(whole, param).clone()

@@ -1,7 +1,7 @@
 """SAM, from Foret et al. 2020, "Sharpness-Aware Minimization for Efficiently Improving
 Generalization", and ASAM, from Kwon et al. 2021."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,63 +10,37 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
 
 from torch_ref import _checks as check
-from torch_ref import _foreach as each
 from torch_ref._distributed import refuse_flat_shards
-from torch_ref._foreach import Tensors
+from torch_ref._fast import Leaf, Leaves, descend_, norm, number, wide
 from torch_ref._lightning import accumulated_batches
-from torch_ref._norms import combined, norm, norm_foreach
 from torch_ref._optimizer import Closure, Group, check_gradients, check_last_group, with_gradients
-from torch_ref._paths import Paths
 from torch_ref._replay import remember
 from torch_ref._state_request import answers_state_request
-from torch_ref._tensors import Scalar, add_, number, wide
+
+
+def sam_ascent(parts: Sequence[tuple[Group, Iterable[Leaf]]]) -> None:
+    """θ ← θ + ρ·w²·g / (‖w·g‖ + 1e-12), where w = |θ| if ``adaptive`` and 1 otherwise.
+
+    ``parts`` holds each group with its leaves. This is all of SAM's own maths: the gradient is then
+    taken again, θ is put back, and the base optimizer steps with that second gradient.
+    """
+    length = norm(
+        g * wide(theta) if group["adaptive"] else g  # w·g, but for its sign
+        for group, leaves in parts
+        for theta, g in leaves
+    )
+    for group, leaves in parts:
+        scale = group["sam_rho" if "sam_rho" in group else "rho"] / (number(length) + 1e-12)
+        for theta, g in leaves:
+            u = g * wide(theta) ** 2 if group["adaptive"] else g
+            descend_(theta, u, -scale, 0)  # θ ← θ + scale·u
+
 
 _RULES = {"rho": check.non_negative, "sam_rho": check.non_negative, "adaptive": check.flag}
 _REMEDY = (
     "give it sam.base_optimizer to step, and compute each micro-batch's gradients with "
     "sam.accumulate(closure). docs/train/trainers.md shows how."
 )
-
-
-def _weighted_norm(param: Tensor, grad: Tensor, adaptive: bool) -> Tensor:
-    """‖w·g‖."""
-    return norm(wide(grad) * param if adaptive else grad)
-
-
-def _ascend(param: Tensor, grad: Tensor, adaptive: bool, scale: Scalar) -> None:
-    """θ ← θ + scale·w²·g, rounded once."""
-    theta = wide(param)
-    add_(theta, (wide(grad) * theta).mul_(theta) if adaptive else wide(grad), scale)
-    if theta is not param:
-        param.copy_(theta)
-
-
-def _weighted_norm_foreach(params: Tensors, grads: Tensors, adaptive: bool) -> Tensor:
-    gs = each.wide(grads)
-    return norm_foreach(list(torch._foreach_mul(gs, each.wide(params))) if adaptive else gs)
-
-
-def _ascend_foreach(params: Tensors, grads: Tensors, adaptive: bool, scale: Scalar) -> None:
-    thetas, gs = each.wide(params), each.wide(grads)
-    if adaptive:
-        gs = list(torch._foreach_mul(gs, thetas))
-        torch._foreach_mul_(gs, thetas)
-    each.add_(thetas, gs, scale)
-    if thetas is not params:
-        torch._foreach_copy_(params, thetas)
-
-
-_NORMS = Paths(_weighted_norm, _weighted_norm_foreach, by_shard=False)
-_ASCEND = Paths(_ascend, _ascend_foreach)
-
-
-def _perturb(groups: list[Group]) -> None:
-    """θ ← θ + ρ·w²·g / (‖w·g‖ + 1e-12)."""
-    parts = (_NORMS.run(with_gradients([group]), group, group["adaptive"]) for group in groups)
-    length = number(combined([x for norms in parts for x in norms])) + 1e-12
-    for group in groups:
-        rho = group["sam_rho" if "sam_rho" in group else "rho"]
-        _ASCEND.run(with_gradients([group]), group, group["adaptive"], rho / length)
 
 
 def _checked_closure(closure: Any) -> Closure:
@@ -173,7 +147,8 @@ class SAM(Optimizer):
         check_gradients(self.param_groups)
         refuse_flat_shards("the gradient's norm", self.param_groups)
         self._origins = {param: param.clone() for param, _ in with_gradients(self.param_groups)}
-        _perturb(self.param_groups)
+        groups = [group | {"rounding": "nearest"} for group in self.param_groups]
+        sam_ascent([(g, Leaves(with_gradients([g]), g, by_shard=False)) for g in groups])
         if zero_grad:
             self.zero_grad()
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from torch_ref._tensors import Scalar
+from torch_ref._fast import Scalar
 
 XADAM_SCHEDULES = (
     "warmup_constant",

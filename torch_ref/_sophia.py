@@ -1,7 +1,7 @@
 """SophiaG, from Liu et al. 2023, "Sophia: A Scalable Stochastic Second-order Optimizer for
 Language Model Pre-training", and the variant called Sophia."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -9,78 +9,31 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torch_ref import _checks as check
-from torch_ref import _foreach as each
+from torch_ref import _fast as fast
 from torch_ref._distributed import gathered
-from torch_ref._foreach import Tensors
+from torch_ref._fast import Leaves, Scalar, average_, average_square_, debias, descend_, wide
 from torch_ref._optimizer import Closure, Group, Reference, check_gradients, with_gradients
-from torch_ref._paths import Paths
-from torch_ref._rounding import rounding_rule, seed_of
 from torch_ref._state_request import answers_state_request
-from torch_ref._tensors import (
-    Scalar,
-    average_,
-    average_square_,
-    count_,
-    debias,
-    descend_,
-    number,
-    scale_,
-    shift_,
-    stacked,
-    wide,
-)
 
 
-def _sophia_g(param: Tensor, grad: Tensor, m: Tensor, h: Tensor, n: Scalar, group: Group) -> None:
-    average_(m, wide(grad), group["betas"][0], -1.0 if group["maximize"] else 1.0)
-    denominator = shift_(scale_(h.clamp(min=0), group["rho"] * group["bs"]), 1e-15)
-    u = (m / denominator).clamp_(-1, 1)  # sign(m)·min(|m|/…, 1), but NaN stays NaN.
-    descend_(param, u, group["lr"], group["weight_decay"], seed_of(group, grad, n))
+def sophia_g_step(theta: Tensor, g: Tensor, m: Tensor, h: Tensor, n: Scalar, group: Group) -> None:
+    """The whole step n of one parameter θ, in place. The Hessian diagonal h is only read."""
+    beta1, rho, bs = group["betas"][0], group["rho"], group["bs"]
+    g = -g if group["maximize"] else g
+    average_(m, g, beta1)  # m ← β₁m + (1−β₁)g
+    # u = sign(m)·min(|m| / (ρ·bs·max(h, 0) + 1e-15), 1), in a form that keeps a NaN.
+    u = (m / (h.clamp_min(0) * (rho * bs) + 1e-15)).clamp_(-1, 1)
+    descend_(theta, u, group["lr"], group["weight_decay"])  # θ ← θ − γ·(u + λθ)
 
 
-def _sophia(param: Tensor, grad: Tensor, m: Tensor, h: Tensor, n: Scalar, group: Group) -> None:
+def sophia_step(theta: Tensor, g: Tensor, m: Tensor, h: Tensor, n: Scalar, group: Group) -> None:
+    """The same for the variant, which divides by √h and clips at ρ."""
     beta1, rho = group["betas"][0], group["rho"]
-    average_(m, wide(grad), beta1, -1.0 if group["maximize"] else 1.0)
-    root = wide(h).abs().clamp_(min=1e-8).sqrt_()
-    u = (m / root).div_(debias(beta1, n)).clamp_(-rho, rho)
-    descend_(param, u, group["lr"], group["weight_decay"], seed_of(group, grad, n))
-
-
-def _estimate(h: Tensor, grad: Tensor, beta2: float) -> None:
-    average_square_(h, wide(grad), beta2)
-
-
-def _sophia_g_foreach(
-    params: Tensors, grads: Tensors, ms: Tensors, hs: Tensors, ns: list[Scalar], group: Group
-) -> None:
-    each.average_(ms, each.wide(grads), group["betas"][0], -1.0 if group["maximize"] else 1.0)
-    curvatures = each.scale_(list(torch._foreach_clamp_min(hs, 0)), group["rho"] * group["bs"])
-    us = each.clamp_(each.quotients(ms, curvatures, 1e-15), -1, 1)
-    each.descend_(params, us, group["lr"], group["weight_decay"], seed_of(group, grads, ns))
-
-
-def _sophia_foreach(
-    params: Tensors, grads: Tensors, ms: Tensors, hs: Tensors, ns: list[Scalar], group: Group
-) -> None:
-    beta1, rho = number(group["betas"][0]), group["rho"]
-    each.average_(ms, each.wide(grads), beta1, -1.0 if group["maximize"] else 1.0)
-    roots = torch._foreach_abs(each.wide(hs))
-    torch._foreach_clamp_min_(roots, 1e-8)
-    torch._foreach_sqrt_(roots)
-    us = list(torch._foreach_div(ms, roots))
-    corrections: list[Any] = [debias(beta1, n) for n in ns]
-    torch._foreach_div_(us, corrections)
-    each.clamp_(us, -rho, rho)
-    each.descend_(params, us, group["lr"], group["weight_decay"], seed_of(group, grads, ns))
-
-
-def _estimate_foreach(hs: Tensors, grads: Tensors, beta2: float) -> None:
-    each.average_square_(hs, each.wide(grads), beta2)
-
-
-_SOPHIA_G = Paths(_sophia_g, _sophia_g_foreach)
-_SOPHIA = Paths(_sophia, _sophia_foreach)
-_ESTIMATE = Paths(_estimate, _estimate_foreach)
+    g = -g if group["maximize"] else g
+    average_(m, g, beta1)  # m ← β₁m + (1−β₁)g
+    # u = clip(m/(1−β₁ⁿ) / √max(|h|, 1e-8), −ρ, ρ)
+    u = (m / h.abs().clamp_min_(1e-8).sqrt() / debias(beta1, n)).clamp_(-rho, rho)
+    descend_(theta, u, group["lr"], group["weight_decay"])  # θ ← θ − γ·(u + λθ)
 
 
 @torch.no_grad()
@@ -118,25 +71,24 @@ def sophia(
     if not all(isinstance(n, Tensor) for n in state_steps):
         raise TypeError(f"state_steps must be one-element tensors, got {state_steps!r}")
     group = dict(betas=(beta1, beta2), rho=rho, lr=lr, weight_decay=weight_decay, maximize=maximize)
-    rows = zip(params, grads, exp_avgs, hessians, count_(state_steps), strict=True)
-    _SOPHIA.run(rows, {"params": params}, group | {"rounding": "nearest"})
+    columns = params, grads, exp_avgs, map(wide, hessians), fast.count_(state_steps)
+    leaves = list(zip(*columns, strict=True))
+    for theta, g, m, h, n in Leaves(leaves, {"params": params, "rounding": "nearest"}):
+        sophia_step(theta, g, m, h, n, group)
 
 
 class _SophiaBase(Reference):
     """All that the two variants share: they differ only in ``_step``."""
 
-    _step: ClassVar[Paths]
+    _step: ClassVar[Callable[..., None]]
     _slots = ("exp_avg", "hessian")
-    _rules: ClassVar = {
-        "lr": check.non_negative,
+    _rules: ClassVar = Reference._rules | {
         "betas": check.betas,
         "rho": check.non_negative,
         "weight_decay": check.non_negative,
         "maximize": check.flag,
         "capturable": check.flag,
         "bs": check.positive,
-        "foreach": check.optional(check.flag),
-        "rounding": rounding_rule,
         "skipped_estimates": check.integer(0),
     }
 
@@ -154,19 +106,7 @@ class _SophiaBase(Reference):
         foreach: bool | None = None,
         rounding: str = "stochastic",
     ) -> None:
-        defaults = dict(
-            lr=lr,
-            betas=betas,
-            rho=rho,
-            weight_decay=weight_decay,
-            maximize=maximize,
-            capturable=capturable,
-            bs=bs,
-            foreach=foreach,
-            rounding=rounding,
-            skipped_estimates=0,
-        )
-        super().__init__(params, defaults)
+        super().__init__(params, locals() | {"skipped_estimates": 0})
 
     @torch.no_grad()
     def update_hessian(self) -> None:
@@ -179,14 +119,15 @@ class _SophiaBase(Reference):
         grads = (grad for _, grad in with_gradients(self.param_groups))
         # 0·g² is NaN where g² is not finite, and a sum keeps a NaN on every device and rank.
         zeros = [gathered(wide(grad).square().mul_(0).sum()) for grad in grads]
-        if zeros and stacked(zeros).sum().isnan():
+        if zeros and fast.stacked(zeros).sum().isnan():
             skipped = self.param_groups[0]["skipped_estimates"] + 1
             for group in self.param_groups:
                 group["skipped_estimates"] = skipped
             return
         for group in self.param_groups:
-            rows = [(self._state_of(p, group)[1], grad) for p, grad in with_gradients([group])]
-            _ESTIMATE.run(rows, group, group["betas"][1])
+            leaves = [(self._state_of(p, group)[1], grad) for p, grad in with_gradients([group])]
+            for h, g in Leaves(leaves, group):
+                average_square_(h, g, group["betas"][1])
 
     @answers_state_request
     @torch.no_grad()
@@ -199,10 +140,11 @@ class _SophiaBase(Reference):
             check.positive("bs", bs)
         loss = self._begin(closure)
         for group in self.param_groups:
-            leaves = [(p, grad, *self._state_of(p, group)) for p, grad in with_gradients([group])]
-            counts = count_([leaf[-1] for leaf in leaves])
-            rows = [(*leaf[:-1], n) for leaf, n in zip(leaves, counts, strict=True)]
-            self._step.run(rows, group, group if bs is None else group | {"bs": bs})
+            leaves = Leaves(self._counted_leaves(group), group)
+            options = group if bs is None else group | {"bs": bs}
+            with fast.without_autograd([group]):
+                for leaf in leaves:
+                    type(self)._step(*leaf, options)
         return loss
 
     def _state_of(self, param: Tensor, group: Group) -> tuple[Tensor, Tensor, Tensor]:
@@ -244,7 +186,7 @@ class SophiaG(_SophiaBase):
     -0.25
     """
 
-    _step = _SOPHIA_G
+    _step = sophia_g_step
 
 
 class Sophia(_SophiaBase):
@@ -269,4 +211,4 @@ class Sophia(_SophiaBase):
     -0.25
     """
 
-    _step = _SOPHIA
+    _step = sophia_step

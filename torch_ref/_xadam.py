@@ -1,7 +1,8 @@
 """The Adam variant that trained DeBERTa. It replaces ``DeBERTa.optims.XAdam``."""
 
 import math
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Iterable
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -9,68 +10,39 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torch_ref import _checks as check
-from torch_ref import _foreach as each
-from torch_ref._compiling import on_host, varying
+from torch_ref import _fast as fast
 from torch_ref._distributed import refuse_flat_shards, sum_over_ranks, world_size
-from torch_ref._foreach import Tensors
-from torch_ref._norms import combined, norms_of
+from torch_ref._fast import Leaf, Leaves, Scalar, average_, average_square_, descend_, scale_
 from torch_ref._optimizer import Closure, Group, Reference, with_gradients
-from torch_ref._paths import Paths, Row
-from torch_ref._rounding import rounding_rule, seed_of
 from torch_ref._schedules import CYCLES, XADAM_SCHEDULES, xadam_factor
 from torch_ref._state_request import answers_state_request
-from torch_ref._tensors import Scalar, average_, average_square_, descend_, wide
-
-_EPS_INSIDE, _EPS_OUTSIDE = 0, 1
 
 
-def _xadam(
-    param: Tensor,
-    grad: Tensor,
-    m: Tensor,
-    v: Tensor,
-    divisor: Scalar,
-    lr: Scalar,
-    n: Scalar,
-    group: Group,
-    eps_mode: int = _EPS_OUTSIDE,
+def xadam_step(
+    leaves: Iterable[Leaf], group: Group, n: Any, lr: Scalar, grad_scale: Any, norm: Any
 ) -> None:
-    g = wide(grad) / divisor
-    average_(m, g, group["b1"])
-    if group["opt_type"] == "admax":
-        u = m / (v.mul_(group["b2"]).clamp_(min=g.abs_()) + group["e"])
-    elif eps_mode == _EPS_OUTSIDE:
-        u = m / average_square_(v, g, group["b2"]).sqrt().add_(group["e"])
-    else:
-        average_square_(v, g, group["b2"])
-        u = m / (v + group["e"]).sqrt_() if eps_mode == _EPS_INSIDE else m.clone()
-    descend_(param, wide(u), lr, group["weight_decay_rate"], seed_of(group, grad, n))
+    """The whole step n of a group, in place. ``lr`` is γ·lr_scale, and ``norm`` all groups' ‖g‖."""
+    beta1, beta2, eps, limit = group["b1"], group["b2"], group["e"], group["max_grad_norm"]
+    clip = max(norm / grad_scale / limit, 1.0) if limit > 0 else 1.0  # A NaN norm stays NaN.
+    c: Scalar = 1.0
+    if group["with_radam"]:
+        n = torch.as_tensor(n, dtype=torch.float64, device="cpu")  # Where β₂⁻ⁿ may overflow.
+        rho_inf = 2 / (1 - beta2) - 1
+        rho = rho_inf - 2 * n / torch.expm1(-n * math.log(beta2))
+        r = ((rho - 4) * (rho - 2) * rho_inf / ((rho_inf - 4) * (rho_inf - 2) * rho)).sqrt()
+        c = (1 - beta2**n).sqrt() / (1 - beta1**n) * r
+        c = fast.number(torch.where(rho > group["radam_th"], c, 0.0))
 
-
-def _xadam_foreach(
-    params: Tensors,
-    grads: Tensors,
-    ms: Tensors,
-    vs: Tensors,
-    divisor: float,
-    lr: Scalar,
-    n: Scalar,
-    group: Group,
-) -> None:
-    gs = each.wide(grads)
-    if divisor != 1:
-        gs = list(torch._foreach_div(gs, divisor))
-    each.average_(ms, gs, group["b1"])
-    if group["opt_type"] == "admax":
-        torch._foreach_maximum_(each.scale_(vs, group["b2"]), torch._foreach_abs(gs))
-        us = list(torch._foreach_div(ms, torch._foreach_add(vs, group["e"])))
-    else:
-        us = each.quotients(ms, each.roots(each.average_square_(vs, gs, group["b2"])), group["e"])
-    seed = seed_of(group, grads, [n] * len(grads))
-    each.descend_(params, us, lr, group["weight_decay_rate"], seed)
-
-
-_STEP = Paths(_xadam, _xadam_foreach)
+    for theta, g, m, v in leaves:
+        g = g / (grad_scale * clip)
+        average_(m, g, beta1)  # m ← β₁m + (1−β₁)g
+        if group["opt_type"] == "admax":
+            scale_(v, beta2).clamp_min_(g.abs())  # v ← max(β₂v, |g|)
+            u = m / (v + eps)
+        else:
+            average_square_(v, g, beta2)  # v ← β₂v + (1−β₂)g²
+            u = m / (v.sqrt() + eps)
+        descend_(theta, u, lr * c, group["weight_decay_rate"])  # θ ← θ − γ·lr_scale·c·(u + λθ)
 
 
 def _opt_type(name: str, value: Any) -> str:
@@ -88,17 +60,6 @@ def _length(name: str, value: Any) -> float:
 
 def _scales(grad_scale: Any, lr_scale: Any) -> tuple[float, Scalar]:
     return float(check.positive("grad_scale", grad_scale)), check.non_negative("lr_scale", lr_scale)
-
-
-def _rectification(n: int, beta1: float, beta2: float, threshold: float) -> float:
-    """RAdam's factor c."""
-    rho_inf = 2 / (1 - beta2) - 1
-    filled = -math.expm1(n * math.log(beta2))  # 1 − β₂ⁿ. β₂⁻ⁿ itself would overflow.
-    rho = rho_inf - 2 * n * beta2**n / filled
-    if rho <= threshold:
-        return 0.0
-    variance = (rho - 4) * (rho - 2) * rho_inf / ((rho_inf - 4) * (rho_inf - 2) * rho)
-    return math.sqrt(filled) / (1 - beta1**n) * math.sqrt(variance)
 
 
 @torch.no_grad()
@@ -139,39 +100,33 @@ def adamw(
         raise ValueError(f"eps_mode must be 0, 1 or 2, plus 16 for admax, got {eps_mode}")
     if bias_correction > 0:
         lr = lr * bias_correction
-    kind = "admax" if admax else "adam"
-    group = dict(b1=beta1, b2=beta2, e=eps, weight_decay_rate=weight_decay, opt_type=kind)
-    _xadam(data, grad, next_m, next_v, grad_scale, lr, step, group | {"rounding": "nearest"}, mode)
+    group = {"params": [data], "rounding": "nearest"}
+    for theta, g, m, v in Leaves([(data, grad, next_m, next_v)], group):
+        g = g / grad_scale
+        average_(m, g, beta1)
+        if admax:
+            u = m / (scale_(v, beta2).clamp_min_(g.abs()) + eps)
+        elif mode == 1:
+            u = m / (average_square_(v, g, beta2).sqrt() + eps)
+        else:
+            average_square_(v, g, beta2)
+            u = m / (v + eps).sqrt() if mode == 0 else m.clone()
+        descend_(theta, fast.wide(u), lr, weight_decay)
     if out_data is not None and out_data.numel() > 0:
         out_data.copy_(data)
 
 
-class _Update(NamedTuple):
-    """The step of those parameters of a group that have the same rate."""
-
-    rows: list[Row]
-    group: Group
-    divisor: Scalar
-    lr: Scalar
-    n: Scalar
-
-    def apply(self) -> None:
-        _STEP.run(self.rows, self.group, self.divisor, self.lr, self.n, self.group)
-        for param, *_ in self.rows:
-            if (out_data := getattr(param, "out_data", None)) is not None:
-                out_data.copy_(param)
-
-
-def _schedule_factor(group: Group, t: int) -> float:
-    if group["t_total"] <= 0:
-        return 1.0
-    warmup = max(group["warmup"], 0.0)
-    return xadam_factor(group["schedule"], t, group["t_total"], warmup, group["lr_ends"])
-
-
 def _gradient_norm(groups: list[Group]) -> Tensor:
-    parts = (norms_of((grad for _, grad in with_gradients([group])), group) for group in groups)
-    return combined([norm for norms in parts for norm in norms])
+    grads = ([grad for _, grad in with_gradients([group])] for group in groups)
+    return fast.norm(x for pieces in map(fast.pieces, grads, groups) for x in pieces)
+
+
+def _apply(leaves: Leaves, group: Group, *scalars: Scalar) -> None:
+    with fast.without_autograd([group]):
+        xadam_step(leaves, group, *scalars)
+    for param, *_ in leaves.leaves:
+        if (out_data := getattr(param, "out_data", None)) is not None:
+            out_data.copy_(param)
 
 
 class XAdam(Reference):
@@ -220,8 +175,7 @@ class XAdam(Reference):
     """
 
     _slots = ("next_m", "next_v")
-    _rules: ClassVar = {
-        "lr": check.non_negative,
+    _rules: ClassVar = Reference._rules | {
         "warmup": check.number("a number in [0, 1), or -1", lambda x: 0 <= x < 1 or x == -1),
         "t_total": _length,
         "schedule": check.one_of(XADAM_SCHEDULES),
@@ -235,8 +189,6 @@ class XAdam(Reference):
         "radam_th": check.number("a finite number >= 4", lambda x: 4 <= x < math.inf),
         "opt_type": _opt_type,
         "rank": check.integer(-1),
-        "foreach": check.optional(check.flag),
-        "rounding": rounding_rule,
     }
 
     last_grad_scale: float = 1
@@ -265,26 +217,8 @@ class XAdam(Reference):
         foreach: bool | None = None,
         rounding: str = "stochastic",
     ) -> None:
-        defaults = dict(
-            lr=lr,
-            warmup=warmup,
-            t_total=t_total,
-            schedule=schedule,
-            b1=b1,
-            b2=b2,
-            e=e,
-            weight_decay_rate=weight_decay_rate,
-            lr_ends=lr_ends,
-            max_grad_norm=max_grad_norm,
-            with_radam=with_radam,
-            radam_th=radam_th,
-            opt_type=opt_type,
-            rank=-1,  # A group's owner, not this process.
-            foreach=foreach,
-            rounding=rounding,
-        )
         self.rank: int = check.integer(-1)("rank", rank)
-        super().__init__(params, defaults)
+        super().__init__(params, locals() | {"rank": -1})  # A group's rank is its owner's.
         self._given_opt_type = (opt_type or "").lower()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -343,12 +277,12 @@ class XAdam(Reference):
                 raise TypeError("step takes one closure, got one in first place and one by name")
             closure = grad_scale
         is_scale = not (grad_scale is None or callable(grad_scale))
-        scales = on_host(_scales, grad_scale if is_scale else 1, lr_scale)
+        scales = fast.on_host(_scales, grad_scale if is_scale else 1, lr_scale)
         owned = self._owned_groups()
         self._begin(closure)
-        updates, factor = on_host(self._plan, owned, *scales, torch.compiler.is_compiling())
+        updates, factor = fast.on_host(self._plan, owned, *scales, torch.compiler.is_compiling())
         for update in updates:
-            update.apply()
+            _apply(*update)
         for group in owned:
             for param in group["params"]:
                 out_data = getattr(param, "out_data", None)
@@ -357,7 +291,10 @@ class XAdam(Reference):
 
     def get_group_lr_sch(self, group: Group, steps: int) -> float:
         """The schedule's factor after ``steps`` steps, which is 1 without ``t_total``."""
-        return _schedule_factor(group, steps)
+        if group["t_total"] <= 0:
+            return 1.0
+        warmup = max(group["warmup"], 0.0)
+        return xadam_factor(group["schedule"], steps, group["t_total"], warmup, group["lr_ends"])
 
     def get_state(self, param: Tensor) -> dict[str, Any]:
         """A parameter's state, which is created if it has none."""
@@ -376,40 +313,33 @@ class XAdam(Reference):
             check.dense_and_real("gradients", [grad])
             t = int(self.get_state(param)["step"])
             lr = group["lr"] * self.get_group_lr_sch(group, t) * lr_scale
-            for c, rows in self._count(group, [(param, grad)]).items():
-                _Update(rows, group, grad_scale, lr * c, t + 1).apply()
+            leaves = Leaves([self._counted_leaf(param, grad)], group, step=t + 1)
+            _apply(leaves, group, t + 1, lr, grad_scale, 0.0)
 
     def _plan(
         self, owned: list[Group], grad_scale: float, lr_scale: Scalar, compiled: bool
-    ) -> tuple[list[_Update], float]:
-        """Count the step. Return what it does to each parameter, and the schedule's factor."""
-        t = self.param_groups[0]["global_step"]
-        norm = self._norm(owned) / grad_scale
-        updates, n = [], varying(t + 1, compiled)
+    ) -> tuple[list[tuple[Any, ...]], float]:
+        """Count the step. Return each ``xadam_step``'s arguments, and the schedule's factor."""
+        t, norm, updates = self.param_groups[0]["global_step"], self._norm(owned), []
         for group in self.param_groups:
             factor = self.get_group_lr_sch(group, t)
-            if not self._is_mine(group):
-                continue
-            limit, lr = group["max_grad_norm"], group["lr"] * factor * lr_scale
-            clip = max(norm / limit, 1.0) if limit > 0 else 1.0  # A NaN norm stays NaN.
-            divisor = varying(grad_scale * clip, compiled)
-            for c, rows in self._count(group, with_gradients([group])).items():
-                updates.append(_Update(rows, group, divisor, varying(lr * c, compiled), n))
-        for group in self.param_groups:
             group["global_step"] = t + 1
+            by_count: dict[int, list[Leaf]] = {}  # Only RAdam depends on a parameter's own count.
+            for param, grad in with_gradients([group] if self._is_mine(group) else []):
+                leaf = self._counted_leaf(param, grad)
+                n = self.state[param]["step"] if group["with_radam"] else 0
+                by_count.setdefault(n, []).append(leaf)
+            for n, leaves in by_count.items():
+                scalars = t + 1, n, group["lr"] * factor * lr_scale, grad_scale, norm
+                step, *rest = (fast.varying(x, compiled) for x in scalars)
+                updates.append((Leaves(leaves, group, step), group, *rest))
         self.last_grad_scale = grad_scale
         return updates, factor
 
-    def _count(self, group: Group, leaves: list[tuple[Tensor, Tensor]]) -> dict[float, list[Row]]:
-        """Count these parameters' steps. Return their rows, by the factor c."""
-        rows: dict[float, list[Row]] = {}
-        for param, grad in leaves:
-            state, c = self.get_state(param), 1.0
-            state["step"] = n = int(state["step"]) + 1
-            if group["with_radam"]:
-                c = float(_rectification(n, group["b1"], group["b2"], group["radam_th"]))
-            rows.setdefault(c, []).append((param, grad, state["next_m"], state["next_v"]))
-        return rows
+    def _counted_leaf(self, param: Tensor, grad: Tensor) -> Leaf:
+        state = self.get_state(param)
+        state["step"] = int(state["step"]) + 1
+        return param, grad, state["next_m"], state["next_v"]
 
     def _make_state(self) -> None:
         for param, _ in with_gradients(filter(self._is_mine, self.param_groups)):
@@ -462,7 +392,7 @@ class XAdam(Reference):
             return _gradient_norm(self.param_groups).item()
         mine = _gradient_norm([group for group in owned if group["rank"] == self.rank])
         common = _gradient_norm([group for group in self.param_groups if group["rank"] < 0])
-        return combined([sum_over_ranks(mine.double().square()).sqrt(), common]).item()
+        return fast.norm([sum_over_ranks(mine.double().square()).sqrt(), common]).item()
 
     def _checked(self, group: Group) -> Group:
         options = super()._checked(group)

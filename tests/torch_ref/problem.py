@@ -1,6 +1,7 @@
 """Every optimizer of torch_ref, and a small problem to run them on."""
 
-from functools import partial
+import math
+from functools import cache, partial
 
 import torch
 
@@ -26,10 +27,44 @@ ON_BOTH_PATHS = OPTIMIZERS | {
 SHAPES = ((5, 4), (3, 6), (7,), ())
 
 
+def variant(name, **options):
+    return partial(OPTIMIZERS[name], **options)
+
+
+VARIANTS = OPTIMIZERS | {
+    "lion_ascent": variant("lion", maximize=True),
+    "sophia_ascent": variant("sophia", maximize=True),
+    "sophia_g_ascent": variant("sophia_g", maximize=True),
+    "adamw_scale_ascent": variant("adamw_scale", maximize=True, amsgrad=False),
+    "prodigy_coupled": variant("prodigy", decouple=False, betas=(0.0, 0.9), slice_p=1),
+    "prodigy_careful": variant(
+        "prodigy", beta3=0.9, use_bias_correction=True, safeguard_warmup=True, growth_rate=1.1
+    ),
+    "xadam_admax": variant("xadam", opt_type="admax", max_grad_norm=-1),
+    "xadam_radam": variant("xadam", with_radam=True, b2=0.9),
+    "adafactor_cautious": variant(
+        "adafactor_bv", momentum_dtype="float64", caution=True, clipping_threshold=0.5
+    ),
+    "adafactor_legacy": variant(
+        "adafactor_bv",
+        legacy=True,
+        clipping_threshold=0.5,
+        momentum=None,
+        unscaled_wd=True,
+        weight_decay=0.01,
+    ),
+}
+LEAVES = (*SHAPES, *SHAPES, (3, 1, 4, 5))
+
+
 def pattern(shape, seed):
     """Multiples of 1/16 in [-1, 1]: exact in every dtype, and free of any random generator."""
-    index = torch.arange(torch.Size(shape).numel(), dtype=torch.float64).reshape(shape)
-    return ((index * index * 3 + index * 7 + seed * 11 + 5) % 31 - 15) / 16
+    return torch.tensor(_entries(math.prod(shape), seed), dtype=torch.float64).reshape(shape)
+
+
+@cache
+def _entries(size, seed):
+    return [((i * i * 3 + i * 7 + seed * 11 + 5) % 31 - 15) / 16 for i in range(size)]
 
 
 def make_params(dtype=torch.float64, shapes=SHAPES):
@@ -69,7 +104,8 @@ def assert_equal(actual, expected):
         for left, right in zip(actual, expected, strict=True):
             assert_equal(left, right)
     elif isinstance(expected, torch.Tensor):
-        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+        if not (actual.dtype == expected.dtype and torch.equal(actual, expected)):
+            torch.testing.assert_close(actual, expected, rtol=0, atol=0)  # It says what differs.
     else:
         assert actual == expected
 

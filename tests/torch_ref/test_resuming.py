@@ -32,7 +32,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", BUILDERS)
 def test_a_run_resumes_exactly(name, dtype, tmp_path):
-    assert_resumes(partial(build, name, dtype), tmp_path)
+    # On two ranks, every builder meets every kind of options.
+    kinds = ["flat"] if dtype == torch.bfloat16 else OPTIONS if name in OPTIMIZERS else ["full"]
+    assert_resumes(partial(build, name, dtype), tmp_path, kinds)
 
 
 @pytest.mark.parametrize("name", CLASSES)

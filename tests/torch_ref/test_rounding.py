@@ -9,7 +9,8 @@ import torch
 
 import torch_ref
 from tests.torch_ref.problem import OPTIMIZERS, assert_equal, bowl, make_params, params_of, train
-from torch_ref import _paths, _rounding
+from torch_ref._fast import _leaves
+from torch_ref._rounding import round_
 
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 PLAIN = [name for name in OPTIMIZERS if not name.startswith("sam")]
@@ -39,7 +40,7 @@ def by_definition(weight, grad, target, n):
 @torch.no_grad()
 def stored(weight, grad, target, n):
     weight = weight.clone()
-    _rounding.store_(weight, target.clone(), (grad, n), torch.empty_like(target))
+    round_(weight, target.clone(), grad, n, torch.empty_like(target))
     return weight
 
 
@@ -60,8 +61,8 @@ def test_every_size_of_weight_and_step_follows_the_definition(dtype, n, wide_gra
 @pytest.mark.parametrize(("foreach", "block"), [(False, 2**18), (True, 2**18), (False, 8)])
 @pytest.mark.parametrize("name", PLAIN)
 def test_a_step_is_the_float32_step_rounded_once(name, foreach, block, dtype, monkeypatch):
-    monkeypatch.setattr(_paths, "CPU_BLOCK", block)
-    monkeypatch.setattr(_paths, "MOST_THREADS", 1)
+    monkeypatch.setattr(_leaves, "CPU_BLOCK", block)
+    monkeypatch.setattr(_leaves, "MOST_THREADS", 1)
     options = {"foreach": foreach} | ({"eps": 1e-7} if name == "adafactor_bv" else {})
     halves, wides = make_params(dtype), make_params(torch.float32)
     for params in (halves, wides):

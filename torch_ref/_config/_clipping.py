@@ -8,7 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from torch_ref._distributed import local, refuse_flat_shards
-from torch_ref._norms import combined, norms_of
+from torch_ref._fast import norm, pieces
 from torch_ref._optimizer import with_gradients
 
 
@@ -41,11 +41,11 @@ def _clip(optimizer: Optimizer, max_norm: float) -> None:
     """As ``clip_grad_norm_``, but with a norm in at least float32, where it cannot overflow."""
     refuse_flat_shards("the gradient's norm", optimizer.param_groups)
     grads = [grad for _, grad in with_gradients(optimizer.param_groups)]
-    norm = combined(norms_of(grads, optimizer.param_groups[0]))
+    length = norm(pieces(grads, optimizer.param_groups[0]))
     # A GradScaler leaves it to a fused optimizer to unscale the gradients, by this attribute.
     if (loss_scale := getattr(optimizer, "grad_scale", None)) is not None:
-        norm = norm / loss_scale
-    factor = (max_norm / (norm + 1e-6)).clamp(max=1)
+        length = length / loss_scale
+    factor = (max_norm / (length + 1e-6)).clamp(max=1)
     for grad in grads:
         local(grad).mul_(factor.to(grad.device))
 

@@ -25,3 +25,10 @@ def varying(value: Any, compiled: bool) -> Any:
     if compiled and not isinstance(value, torch.Tensor):
         return torch.tensor(value, dtype=torch.float64, device="cpu")
     return value
+
+
+def where(condition: Any, if_true: Any, if_false: Any) -> Any:
+    """A choice between such numbers. Unlike an ``if``, it is compiled once for both outcomes."""
+    if isinstance(condition, torch.Tensor):
+        return torch.where(condition, if_true, if_false)
+    return if_true if condition else if_false
