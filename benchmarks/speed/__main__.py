@@ -25,7 +25,7 @@ from benchmarks.timing import GROWTH, MODELS, OTHERS, QUICK, Figures, Model
 PARTS = {
     "base": "large leaves, beside stock Optax",
     "memory": "8-bit state beside float32, and stochastic rounding beside nearest",
-    "torch_ref": "its time and temporaries, beside its sources'",
+    "torch_ref": "its time and temporaries, beside its sources', and the cost of its rounding",
     "many": "small leaves, packed and not",
     "growth": "compile time, on 500 and on 2,000 leaves",
     "large": "as base, on the tenfold model (not by default)",
@@ -41,6 +41,8 @@ def parts(
         if part == "torch_ref":
             yield "torch_ref, Large leaves", measure.references(models["base"], names)
             yield "torch_ref, Many leaves", measure.references(models["many"], names)
+            yield "rounding, Large leaves", measure.roundings(models["base"], names)
+            yield "rounding, Many leaves", measure.roundings(models["many"], names)
             for dtype in _report.BYTES:
                 yield f"temporaries, {dtype}", measure.temporaries(models["one leaf"], dtype, names)
         elif part == "memory":

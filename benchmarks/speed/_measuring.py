@@ -77,6 +77,12 @@ def references(model: Model, names: list[str]) -> Measured:
         yield name, measure(_sources.contenders(name, model.shapes), model.rounds)
 
 
+def roundings(model: Model, names: list[str]) -> Measured:
+    """`torch_ref` on bfloat16 weights, rounding stochastically and to the nearest."""
+    for name in (name for name, row in TABLE.items() if name in names and not row.is_twin):
+        yield name, measure(_sources.roundings(name, model.shapes), model.rounds)
+
+
 def temporaries(model: Model, dtype: str, names: list[str]) -> Measured:
     """The memory that those steps take, beyond the parameters, gradients and state."""
     for name in (name for name in _sources.SOURCES if name in names):

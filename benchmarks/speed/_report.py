@@ -13,7 +13,7 @@ from benchmarks.timing import ADD_TRAFFIC, GROWTH, Figures, Model
 Part = Mapping[str, Mapping[str, Figures]]  # By optimizer, then by contender.
 
 PACKED_STEP, PACKED_COMPILE, UNPACKED_COMPILE = 0.45, 0.3, 0.9
-MOST_GROWTH, OVER_FUSED = 5.0, 1.3
+MOST_GROWTH, OVER_FUSED, OVER_NEAREST = 5.0, 1.3, 2.0
 BYTES = {"float32": 4, "bfloat16": 2}
 
 
@@ -138,6 +138,17 @@ def _references(parts: Mapping[str, Part]) -> str:
     return table(header, rows)
 
 
+def _roundings(parts: Mapping[str, Part]) -> str:
+    header = ["Class", *(f"{model} (target {OVER_NEAREST:g})" for model in parts)]
+    rows: dict[str, list[str]] = {}
+    for part in parts.values():
+        for name, x in part.items():
+            ratio = _judged(x["stochastic"].seconds / x["nearest"].seconds, OVER_NEAREST)
+            rows.setdefault(name, [_class(name)]).append(ratio)
+    # While the last model is being timed, some rows lack its cell.
+    return table(header, [row for row in rows.values() if len(row) == len(header)])
+
+
 def _temporaries(parts: Mapping[str, Part], model: Model) -> str:
     rows = []
     for name in SOURCES:
@@ -180,6 +191,7 @@ def markdown(parts: Mapping[str, Part], models: Mapping[str, Model], about: dict
         "Compile time": [_growth(parts["growth"], models)] if "growth" in parts else [],
         "torch_ref": [
             *each("torch_ref, ", _references),
+            *each("rounding, ", _roundings),
             *each("temporaries, ", lambda found: _temporaries(found, models["one leaf"])),
         ],
     }

@@ -47,14 +47,24 @@ def optimizers(
         "foreach": partial(row.torch_class, foreach=True),
     }
     for key, make in classes.items():
-        generator, params = torch.Generator().manual_seed(0), []
-        for shape in shapes:
-            value, grad = (torch.rand(2, *shape, generator=generator) - 0.5).to(
-                getattr(torch, dtype)
-            )
-            params.append(torch.nn.Parameter(0.1 * value))
-            params[-1].grad = 0.01 * grad
-        yield key, make(params, lr=row.peer.rate, **row.peer.options)
+        yield key, make(_model(shapes, dtype), lr=row.peer.rate, **row.peer.options)
+
+
+def _model(shapes: list[Shape], dtype: str) -> list[torch.nn.Parameter]:
+    generator, params = torch.Generator().manual_seed(0), []
+    for shape in shapes:
+        value, grad = (torch.rand(2, *shape, generator=generator) - 0.5).to(getattr(torch, dtype))
+        params.append(torch.nn.Parameter(0.1 * value))
+        params[-1].grad = 0.01 * grad
+    return params
+
+
+def roundings(name: str, shapes: list[Shape]) -> dict[str, Contender]:
+    """Ours on bfloat16 weights, with each kind of rounding."""
+    row = TABLE[name]
+    make = partial(row.torch_class, lr=row.peer.rate, **row.peer.options)
+    kinds = "nearest", "stochastic"
+    return {kind: eager(make(_model(shapes, "bfloat16"), rounding=kind)) for kind in kinds}
 
 
 def contenders(name: str, shapes: list[Shape]) -> dict[str, Contender]:

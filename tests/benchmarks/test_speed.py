@@ -46,7 +46,7 @@ def test_the_page_states_the_sizes_of_the_models():
 def test_a_quick_run_fills_the_tables_of_the_page(tmp_path):
     speed.main(["--quick", "--optimizers", "lion", "torch_optim.adamw", "--out", str(tmp_path)])
     found = tables((tmp_path / "speed.md").read_text(encoding="utf-8"))
-    assert [len(rows) - 1 for rows in found] == [1, 1, 2, 2, 2, 2, 2, 2]
+    assert [len(rows) - 1 for rows in found] == [1, 1, 2, 2, 2, 2, 2, 1, 2]
     assert all(cell for rows in found for row in rows for cell in row)
     found[5][0][1:3] = "500 leaves, s", "2,000 leaves, s"
     shown = tables(PAGE.read_text(encoding="utf-8"))
@@ -82,6 +82,7 @@ def test_the_tables_follow_from_the_figures():
         "many": {"lion": dict(packed=figures(1, 2), unpacked=figures(5, 4), stock=figures(4, 5))},
         "growth": {"lion": dict(few=figures(1, 2), many=figures(1, 11))},
         "torch_ref, Many": {"lion": paths(figures(2), figures(1.8), figures(1))},
+        "rounding, Many": {"lion": dict(nearest=figures(2), stochastic=figures(5))},
         "temporaries, bfloat16": {"lion": paths(*(figures(1, 1, n * leaf) for n in (2, 4, 5)))},
     }
     found = tables(_report.markdown(parts, MODELS | OTHERS, {"Cores": "2"}))
@@ -91,6 +92,7 @@ def test_the_tables_follow_from_the_figures():
         ["4000.0", "5.0", "0.25", "**0.40**", "1.25", "0.80"],
         ["2.0", "11.0", "**5.50**"],
         ["lion-pytorch", "Many", "2000.0", "**0.90**", "0.50", "0.8"],
+        ["**2.50**"],
         ["bfloat16", "2.00", "4.00", "**5.00**", "4.00"],
     ]
 
