@@ -48,10 +48,14 @@ def copy_optimizer(optimizer: Any, params: Sequence[list[Tensor]]) -> Any:
 
 
 def _copy_group(group: dict[str, Any], params: list[Tensor]) -> dict[str, Any]:
+    def own(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(own, value))
+        return value.detach().clone() if isinstance(value, Tensor) else value
+
     # These change no value, and PyTorch refuses them on a CPU or for a leaf tensor.
     off = {key: False for key in ("capturable", "differentiable") if key in group}
-    options = {k: _copy(x, {}, 0) for k, x in group.items() if isinstance(x, Tensor | tuple)}
-    return group | options | off | {"params": params}
+    return {key: own(value) for key, value in group.items()} | off | {"params": params}
 
 
 def copy_scheduler(scheduler: Any, optimizer: Optimizer) -> Any:

@@ -55,7 +55,7 @@ def _begun_in_jax(make, dtype="float64", shapes=SHAPES):
     def case(**options):
         params = {k: jnp.asarray(_weights(s, ord(k)), dtype) for k, s in shapes.items()}
         tx = optax.with_extra_args_support(make(**options))
-        return tx, params, jax.jit(tx.init)(params)
+        return tx, params, None
 
     return case
 
@@ -139,7 +139,7 @@ _WRAPPED = {
 _sgd = partial(optim.SGD, momentum=0.9)
 _decay = partial(lr_scheduler.ExponentialLR, gamma=0.9)
 
-# Each gives a transformation, parameters and a first state.
+# Each gives a transformation, parameters, and a first state unless `tx.init` makes that.
 CASES = {
     **{name: _begun_in_jax(make) for name, make in (OURS | _TWINS | _WRAPPED).items()},
     **{
@@ -195,7 +195,7 @@ def by_key(tree):
 
 def contents(name):
     tx, params, state = CASES[name]()
-    params, state = train(tx, params, state)
+    params, state = train(tx, params, jax.jit(tx.init)(params) if state is None else state)
     if name.startswith("sophia"):
         state = optax_ext.update_hessian(state, jax.tree.map(lambda p: 9 * p * p, params))
     later = train(tx, params, state)[0]

@@ -88,20 +88,21 @@ def two_groups(model, *, matrices_only=False, **second):
     ]
 
 
+@functools.cache
 def batch(step):
     tokens = np.random.default_rng(step).integers(WORDS, size=(6, 7))
     return tokens, (tokens[:, :4] + tokens[:, 3:]) % WORDS
 
 
 def train_torch(model, optimizer, scheduler, steps):
+    trained = [p for p in model.parameters() if p.requires_grad]
     for step in steps:
         tokens, labels = map(torch.as_tensor, batch(step))
 
         def closure(tokens=tokens, labels=labels):
-            loss = nn.functional.cross_entropy(model(tokens).mT, labels)
-            loss = loss + PENALTY * sum(p.square().sum() for p in model.parameters())
-            loss.backward()
-            return loss
+            nn.functional.cross_entropy(model(tokens).mT, labels).backward()
+            for p in trained:  # The penalty's gradient.
+                p.grad.add_(p.detach(), alpha=2 * PENALTY)
 
         model.zero_grad()
         closure()

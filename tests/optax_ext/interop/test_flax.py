@@ -56,7 +56,7 @@ def test_linen_train_state_with_boxed_parameters(x64, make):
         2, kernel_init=linen.with_partitioning(linen.initializers.ones, (None, "x"))
     )
     like = jax.eval_shape(dense.init, jax.random.key(0), np.ones(3))["params"]
-    run = interop.to_optax(model, optimizer, like=like)
+    run = interop.to_optax(model, optimizer, like=like, trial=False)
     assert run.params["kernel"].names == (None, "x")
 
     state = TrainState(run.step, dense.apply, run.params, run.tx, run.opt_state)

@@ -40,8 +40,8 @@ pytestmark = pytest.mark.usefixtures("x64")
 def test_state_has_its_parameters_strides(optimizer):
     stayed, back = channels_last(optimizer, 0), channels_last(optimizer, 1)
     small.train(*stayed, None, range(5))
-    run = interop.to_optax(*stayed)
-    interop.to_torch(run.params, run.opt_state, *back, tx=run.tx)
+    run = interop.to_optax(*stayed, trial=False)
+    interop.to_torch(run.params, run.opt_state, *back, tx=run.tx, trial=optimizer is optim.AdamW)
     slots = [x for x in back[1].state[back[0].weight].values() if x.ndim]
     assert {x.stride() for x in slots} == {back[0].weight.stride()}
     for objects in (stayed, back):
@@ -175,7 +175,7 @@ def test_adamw_with_coupled_decay_is_exact(second):
     objects = trained(partial(optim.AdamW, weight_decay=0.5), 0)
     for group, own in zip(objects[1].param_groups, ({}, second), strict=True):
         group |= {"decoupled_weight_decay": False} | own
-    run = interop.to_optax(*objects)
+    run = interop.to_optax(*objects, trial=not second)
     assert "adam(0.001, weight_decay=0.5)" in str(run)
     assert small.drift(run, *objects, None, range(8)) < 1e-12
 
@@ -200,7 +200,7 @@ def test_adafactor_over_mixed_dtypes_is_moved_once_its_eps_is_set():
 
 @pytest.mark.parametrize("how", ["inference mode", "expanded"])
 def test_a_tensor_that_cannot_be_written_is_refused_first(how):
-    run, (model, _) = interop.to_optax(*trained(optim.SGD)), trained(optim.SGD, seed=1)
+    run, (model, _) = interop.to_optax(*trained(optim.SGD), trial=False), trained(optim.SGD, seed=1)
     with torch.inference_mode(how == "inference mode"):
         zeros = torch.zeros(1, dtype=torch.float64).expand(3)
         model.bias = nn.Parameter(zeros if how == "expanded" else zeros.clone())
@@ -222,14 +222,16 @@ def test_instance_norms_statistics_are_carried_or_refused():
     text = small.refusal(lambda: interop.to_optax(*objects, like=like))
     assert "running_mean, running_var would not be moved" in text
     for options in ({}, dict(like=like, buffers=small.shapes(mean=(3,), var=(3,)))):
-        run = interop.to_optax(*objects, **options)
+        run = interop.to_optax(*objects, **options, trial=False)
         back[0].reset_running_stats()
-        interop.to_torch(run.params, run.opt_state, *back, buffers=run.buffers, tx=run.tx)
+        interop.to_torch(
+            run.params, run.opt_state, *back, buffers=run.buffers, tx=run.tx, trial=False
+        )
         assert snapshot(*back) == snapshot(*objects)
     move = partial(interop.to_torch, run.params, run.opt_state, *back, tx=run.tx)
     assert "would not be moved" in small.refusal(move, *back)
     back[0].reset_running_stats()
-    move(buffers={})
+    move(buffers={}, trial=False)
     assert not back[0].running_mean.any()
 
 

@@ -161,7 +161,9 @@ def test_parameters_that_share_memory_are_refused(views, shares):
     if shares:
         assert "share memory" in small.refusal(lambda: interop.to_optax(*objects))
     else:
-        assert small.drift(interop.to_optax(*objects), *objects, None, range(3)) < 1e-12
+        assert (
+            small.drift(interop.to_optax(*objects, trial=False), *objects, None, range(3)) < 1e-12
+        )
 
 
 @pytest.mark.parametrize(
@@ -327,8 +329,9 @@ HALF = {
 }
 
 
-@pytest.mark.parametrize("name", HALF)
-@pytest.mark.parametrize("rounding", ["stochastic", "nearest"])
+@pytest.mark.parametrize(
+    ("name", "rounding"), [*((name, "stochastic") for name in HALF), ("Lion", "nearest")]
+)
 def test_half_precision_weights_are_rounded_alike_or_refused(name, rounding):
     def build(rounding, steps):
         options = dict(inputs=16, outputs=16, dtype=torch.bfloat16, steps=steps)

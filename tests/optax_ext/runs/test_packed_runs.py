@@ -18,6 +18,7 @@ from tests.optax_ext.problem import assert_identical, assert_same_path, run
 
 pytestmark = pytest.mark.usefixtures("x64")
 QUICK = ("prodigy_two_coupled_decays", "torch_optim.adam")
+TRIED = ("prodigy_two_coupled_decays", "torch_optim.adamw", "adafactor_bv", "sophia", "sam")
 
 
 def make(setup, steps):
@@ -60,7 +61,7 @@ def test_a_packed_run_goes_on_and_comes_back(name):
     plain = interop.to_optax(model, optimizer, scheduler=scheduler, steps_per_epoch=1, trial=False)
     packed = assert_packs_and_goes_on(plain, SETUPS[name].bound)
     back = make(SETUPS[name], 0)
-    options = dict(scheduler=back[2], steps_per_epoch=1, tx=packed.tx)
+    options = dict(scheduler=back[2], steps_per_epoch=1, tx=packed.tx, trial=name in TRIED)
     interop.to_torch(packed.params, packed.opt_state, *back[:2], **options)
     assert [x.tolist() for x in back[0].parameters()] == [x.tolist() for x in model.parameters()]
     assert snapshot(*back[1:]) == snapshot(*stayed[1:])

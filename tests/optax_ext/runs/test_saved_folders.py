@@ -217,7 +217,8 @@ def test_damage_is_named_in_one_message(saved, damage, problem, request, capfd, 
     assert caught.value.__context__ is None or caught.value.__suppress_context__
     assert "source locations" not in str(caught.value)
     del caught
-    gc.collect()
+    if saved == "format_1":  # TensorStore could log a failed read once that is collected.
+        gc.collect()
     assert (*capfd.readouterr(), caplog.text) == ("", "", "")
 
 

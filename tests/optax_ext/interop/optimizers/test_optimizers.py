@@ -16,9 +16,15 @@ from tests.optax_ext.interop import network as net
 from tests.optax_ext.interop.setups import SETUPS
 
 pytestmark = pytest.mark.usefixtures("x64")
+# These only vary a quick case's options or field names, so their long runs are slow tests.
+VARIANTS = {f"torch_optim.{x}" for x in ("adam", "adamax", "radam", "rmsprop", "adadelta")}
+VARIANTS |= {"sophia", "xadam_one_part", "adafactor_bv_legacy", "prodigyopt_two_decays"}
+VARIANTS |= {"prodigy_two_coupled_decays"}
 
 
-@pytest.mark.parametrize("name", SETUPS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=pytest.mark.slow if x in VARIANTS else ()) for x in SETUPS]
+)
 def test_a_moved_run_goes_on_and_comes_back(name):
     setup = SETUPS[name]
     model, optimizer, scheduler = stayed = setup.make()

@@ -170,7 +170,10 @@ def late_bias(make, own_group):
 )
 def test_a_parameter_without_state_starts_from_nothing(x64, make, own_group):
     objects = late_bias(make, own_group)
-    assert small.drift(interop.to_optax(*objects), *objects, None, range(4, 10)) < 1e-9
+    assert (
+        small.drift(interop.to_optax(*objects, trial=own_group), *objects, None, range(4, 10))
+        < 1e-9
+    )
 
 
 @pytest.mark.parametrize(

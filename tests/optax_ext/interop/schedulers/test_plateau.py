@@ -10,7 +10,7 @@ import torch
 from torch.optim import lr_scheduler as lr
 
 import optax_ext
-from optax_ext import interop, torch_optim
+from optax_ext import torch_optim
 from tests.optax_ext.interop import network as net
 from tests.optax_ext.interop import small
 from tests.optax_ext.interop.moves import decay, make, to_optax, to_torch, two_rates
@@ -52,14 +52,14 @@ def test_a_moved_run_goes_on_with_cuts_on_both_sides_and_comes_back(name):
 
     floors = 0.0 if name == "prodigy" else [0.0, 1e-3]
     setup = SETUPS[name]._replace(scheduler=partial(plateau, threshold=0.1, min_lr=floors))
-    model, optimizer, scheduler = stayed = setup.make()
+    model, _, scheduler = stayed = setup.make()
     back = setup.make(seed=1)
     train_torch(stayed, range(30))
     before, start, moved_at = net.snapshot(*stayed), net.weights(model), rates(stayed)
     assert moved_at[0] < rates(back)[0]
 
-    run = interop.to_optax(model, optimizer, scheduler=scheduler, like=net.abstract()[1])
-    to_torch(run.params, run.opt_state, back, tx=run.tx, trial=True)
+    run = to_optax(stayed, like=net.abstract()[1], trial=name == "prodigy")
+    to_torch(run.params, run.opt_state, back, tx=run.tx, trial=name == "prodigy")
     assert net.snapshot(*back) == net.snapshot(*stayed) == before
 
     train_torch(stayed, range(30, 60))
@@ -88,14 +88,14 @@ def plain_sgd(params, lr):
 def test_each_group_keeps_its_floor_through_a_saved_run(optimizer, floors, tmp_path):
     objects, back = (make(partial(plateau, min_lr=floors), optimizer) for _ in range(2))
     stall(objects, 4)
-    to_optax(objects).save(tmp_path / "run")
+    to_optax(objects, trial=True).save(tmp_path / "run")
     run = optax_ext.load_run(tmp_path / "run")
     assert "under reduce_lr_on_plateau(factor=0.5, patience=1, cooldown=1" in str(run)
     params, state = small.go_on(run, range(12), value=1.0)
     for step in range(12):
         small.train(*objects[:2], None, [step])
         objects[2].step(1.0)
-    to_torch(params, state, back, tx=run.tx)
+    to_torch(params, state, back, tx=run.tx, trial=optimizer is two_rates)
     assert back[2].state_dict() == objects[2].state_dict()
     assert rates(back) == rates(objects)
     torch.testing.assert_close(back[0].weight, objects[0].weight, rtol=1e-12, atol=0)
