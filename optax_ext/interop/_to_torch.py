@@ -50,7 +50,7 @@ def to_torch(
     Args:
         params: NNX state, Linen parameters, an Equinox module, or a dict by PyTorch's names in
             PyTorch's layout.
-        opt_state: Holds the state of the optimizer's Optax equivalent, however deeply.
+        opt_state: Holds the state of the optimizer's twin, however deeply.
         model: Receives the parameters.
         optimizer: Receives the state, as may a list of several. If it and `opt_state` are
             None, only the weights are written.

@@ -74,7 +74,7 @@ def find_states(opt_state: PyTree, plan: OptimizerPlan, problems: Problems) -> S
     if not found:
         problems.append(
             f"opt_state does not hold the state of {adapter.factory.__name__} from optax_ext, "
-            "which is this optimizer's equivalent. Train with that, as to_optax's run.tx does"
+            "which is this optimizer's twin. Train with that, as to_optax's run.tx does"
         )
     elif others:
         problems.append(

@@ -30,9 +30,7 @@ _OTHER_TX = (
     "so tx and the optimizer differ in formula, options or rate. Were the scheduler and its "
     "steps_per_epoch passed? parity_tests.compare names the cause"
 )
-_NO_TWIN = (
-    "so PyTorch does not treat these options, dtypes or memory formats as its Optax equivalent does"
-)
+_NO_TWIN = "so PyTorch does not treat these options, dtypes or memory formats as its twin does"
 
 
 def try_to_optax(plan: OptimizerPlan, timing: Timing, problems: Problems) -> None:
