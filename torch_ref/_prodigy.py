@@ -29,11 +29,13 @@ Part = tuple[Group, Iterable[Leaf], Iterable[Leaf]]
 
 
 def prodigy_step(parts: Sequence[Part], shared: Group, total: Callable[..., Any]) -> Group | None:
-    """The whole step of all parameters, in place. It returns the new d and what lies behind it.
+    """The whole step of all parameters, in place.
+
+    It returns the new d, d_max, d_numerator (r), d_denom (‖s‖₁) and d_hat, or None if s is zero.
 
     Args:
-        parts: For each group that moves, its options, its leaves ([θ], [g], s, [θ₀]), and its
-            leaves (θ, g, m, v). [x] is every ``slice_p``-th entry of x.
+        parts: For each group that moves: its options, a tuple ([θ], [g], s, [θ₀]) for each of its
+            parameters, and a tuple (θ, g, m, v) for each. [x] is every ``slice_p``-th entry of x.
         shared: The options that all groups share, and what the last step returned.
         total: Adds up the terms of the two sums, over parameters and over ranks.
     """
@@ -111,8 +113,8 @@ class Prodigy(Reference):
         a = d·γ                                    (times Adam's bias correction, if asked)
         m ← β₁m + (1−β₁)·d·g;   v ← β₂v + (1−β₂)·d²·g²
         s ← β₃s + (d/d0)·a·g;   r ← β₃r + (d/d0)·a·⟨g, θ₀ − θ⟩
-        d ← max(d, d_coef·r / ‖s‖₁)
-        θ ← θ − a·(m / (√v + d·eps) + λθ)
+        d′ = max(d, d_coef·r / ‖s‖₁)               (at most growth_rate·d, after its first rise)
+        θ ← θ − a·(m / (√v + d′·eps) + λθ);   d ← d′
 
     One d serves all groups, and each reports it as ``group["d"]``. So ``betas``, ``beta3``,
     ``decouple``, ``use_bias_correction``, ``d0``, ``d_coef`` and ``growth_rate`` are read from the
@@ -131,7 +133,7 @@ class Prodigy(Reference):
         safeguard_warmup: Put d for a in s, so that a warm-up does not inflate d.
         d0: The first d.
         d_coef: Scales the estimate. Tune this rather than ``lr``.
-        growth_rate: The most that d is multiplied by in one step.
+        growth_rate: The most that d is multiplied by in one step, once it has left d0.
         fsdp_in_use: Each rank holds different parameters, so the sums are added over ranks.
             FSDP's parameters and ``DTensor``s are detected without it.
         slice_p: Estimate d from every ``slice_p``-th entry of each tensor, to save memory.
@@ -250,7 +252,7 @@ class Prodigy(Reference):
         changing = ("lr", "d", "d_max", "d_numerator", "k")
         shared = first | {key: fast.varying(float(first[key]), compiled) for key in changing}
         step = fast.varying(first["k"] + first["idle_steps"] + 1, compiled)
-        plain_holders = ranks.world_size() if self._sharding() == "dtensor" else 1
+        copies_if_not_dtensor = ranks.world_size() if self._sharding() == "dtensor" else 1
         parts: list[Part] = []
         states = []
         for group, rate in zip(self.param_groups, rates, strict=True):
@@ -258,7 +260,9 @@ class Prodigy(Reference):
             for param, grad in with_gradients([group]):
                 state = self._state_of(param, group)  # A checkpoint needs a frozen group's too.
                 if rate:
-                    holders = ranks.copies(param) if ranks.is_dtensor(param) else plain_holders
+                    holders = (
+                        ranks.copies(param) if ranks.is_dtensor(param) else copies_if_not_dtensor
+                    )
                     by_holders.setdefault(holders, []).append((param, grad, state))
                     states.append(state)
             for holders, found in by_holders.items():
@@ -298,7 +302,7 @@ class Prodigy(Reference):
         params = [param for group in self.param_groups for param in group["params"]]
         flagged = any(group["fsdp_in_use"] for group in self.param_groups)
         if flagged or ranks.has_flat_shards(self.param_groups):
-            return "plain"
+            return "by rank"
         return "dtensor" if any(map(ranks.is_dtensor, params)) else None
 
     def _state_of(self, param: Tensor, group: Group) -> dict[str, Any]:
