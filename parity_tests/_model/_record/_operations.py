@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
+
+from parity_tests._float64 import function_name, map_tensors
 
 # A module, a function, and how often the module has called it before. Unlike a position, this
 # names the same operation in another run that has more or fewer operations elsewhere.
@@ -18,7 +19,8 @@ RESHAPES = {"view", "reshape", "flatten", "unflatten", "view_as", "reshape_as"}
 REARRANGING = RESHAPES | {
     *("transpose", "permute", "swapaxes", "movedim", "t", "T", "mT", "squeeze", "unsqueeze"),
     *("expand", "expand_as", "repeat", "repeat_interleave", "tile", "contiguous", "clone"),
-    *("to", "type", "type_as", "float", "double", "cpu", "cuda", "detach", "data", "dropout"),
+    *("to", "type", "type_as", "float", "double", "half", "bfloat16", "cpu", "cuda"),
+    *("detach", "data", "dropout"),
 }
 # Built-in functions have no signature to inspect.
 _SIGNATURES = {
@@ -31,7 +33,7 @@ _SIGNATURES = {
     ),
     **dict.fromkeys(("max_pool1d", "max_pool2d", "max_pool3d"), "input kernel_size stride padding"),
     **dict.fromkeys(("softmax", "log_softmax"), "input dim"),
-    **dict.fromkeys(("dropout", "alpha_dropout", "feature_dropout"), "input p"),
+    **dict.fromkeys(("dropout", "alpha_dropout", "feature_dropout"), "input p training"),
     "linear": "input weight bias",
     "rms_norm": "input normalized_shape weight eps",
     "scaled_dot_product_attention": "query key value attn_mask dropout_p is_causal",
@@ -114,13 +116,6 @@ class Value:
         return value
 
 
-def function_name(function: Any) -> str:
-    """Return "add" for `Tensor.__add__` or `Tensor.add_`, and "T" for the getter of `Tensor.T`."""
-    name = getattr(function, "__name__", str(function))
-    name = getattr(function.__self__, "__name__", name) if name == "__get__" else name
-    return name.strip("_")
-
-
 @functools.cache
 def _argument_names(function: Any) -> list[str]:
     if inspect.isfunction(function) and function_name(function) not in _SIGNATURES:
@@ -138,17 +133,6 @@ def replaced(function: Any, args: Any, kwargs: Any, **changes: Any) -> tuple[Any
     names = _argument_names(function)[: len(args)]
     first = [changes.pop(name, value) for name, value in zip(names, args, strict=False)]
     return (*first, *args[len(first) :]), {**kwargs, **changes}
-
-
-def map_tensors(function: Callable[[Any], Any], tree: Any, kind: Any = Tensor) -> Any:
-    """Apply a function to each tensor, or each instance of `kind`, in arguments or results."""
-    if type(tree) is dict:
-        return {key: map_tensors(function, value, kind) for key, value in tree.items()}
-    if isinstance(tree, kind):
-        return function(tree)
-    if type(tree) in (tuple, list):
-        return type(tree)(map_tensors(function, each, kind) for each in tree)
-    return tree
 
 
 def tensors_in(tree: Any, kind: Any = Tensor) -> list[Any]:

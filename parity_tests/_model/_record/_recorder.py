@@ -1,6 +1,6 @@
 """Recording a PyTorch run: each operation, its module and line, and its results' fingerprints.
 
-The recorder also keeps every operation in float64, switches dropout off, and applies the edits.
+The recorder also switches dropout off, and applies the edits.
 """
 
 import collections
@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
+
+from parity_tests._float64 import InFloat64, cast_target, function_name, map_tensors
 
 from ._fingerprints import fingerprint, sketch, without_last
 from ._operations import (
@@ -25,8 +26,6 @@ from ._operations import (
     Operation,
     Value,
     by_name,
-    function_name,
-    map_tensors,
     replaced,
     tensors_in,
 )
@@ -37,8 +36,6 @@ Edit = Callable[..., Any]  # Called in place of `function(*args)`, as `edit(func
 Edits = Mapping[Key, tuple[Edit, ...]]
 
 LARGE_WEIGHT = 2**16  # A weight with more entries gets no fingerprint, since sorting it is slow.
-_WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 def with_edits(edits: Edits, more: Mapping[Operation, Edit]) -> Edits:
@@ -50,7 +47,7 @@ class StopRun(BaseException):
     """Ends a run early. It is no `Exception`, so that the user's code does not catch it."""
 
 
-class Recorder(TorchFunctionMode):
+class Recorder(InFloat64):
     """Records one run.
 
     Args:
@@ -71,13 +68,14 @@ class Recorder(TorchFunctionMode):
         round_to: int = 0,
         trim: int = 0,
     ) -> None:
-        super().__init__()
+        super().__init__(torch.float32)
         self.model, self.edits, self.window = model, edits, window
         self._round_to, self._trim = round_to, trim
         self.operations: list[Operation] = []
         self.values = WeakTensorKeyDictionary()  # The `Value` that each live tensor holds.
         self.dropout: set[float] = set()  # The rates that were switched off.
         self.first_random: str | None = None  # The first operation that may draw random numbers.
+        self.half_precision: str | None = None  # The first place that asks for it.
         self._counts: collections.Counter[tuple[str, str]] = collections.Counter()
         self._modules = [""]
         for name, p in model.named_parameters():
@@ -101,18 +99,18 @@ class Recorder(TorchFunctionMode):
                     stack.enter_context(module.register_forward_hook(leave, always_call=True))
             if "torch._dynamo" in sys.modules:  # Otherwise nothing is compiled.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.callback(self.copies.clear)
             with self:
                 yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs, tensors = function_name(func), kwargs or {}, tensors_in((args, kwargs))
+        name, kwargs = function_name(func), kwargs or {}
+        half = _half_precision(name, args, kwargs)
+        call, args, kwargs = self.lifted(func, args, kwargs)
+        tensors = tensors_in((args, kwargs))
         values = list(map(self.values.get, tensors))
         operands, keywords = map_tensors(self._operand, (args, kwargs))
         key = self._modules[-1], name, self._counts[self._modules[-1], name]
-        asks_float32 = torch.float32 in tensors_in((args, kwargs), torch.dtype)
-        call = Tensor.double if func is Tensor.float else func
-        if name not in ("dtype", "device", "shape", "size", "dim", "ndim"):
-            args, kwargs = map_tensors(self._widened, (args, kwargs), Tensor | torch.dtype)
         args, kwargs = self._without_dropout(name, func, args, kwargs)
         if name == "rms_norm" and by_name(func, args, kwargs).get("eps") is None:
             # The default depends on the dtype, and the user's is not float64.
@@ -122,9 +120,6 @@ class Recorder(TorchFunctionMode):
         # With these hooks a checkpointed block keeps its activations, and is not run again.
         with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
             result = call(*args, **kwargs)
-        narrows = func is Tensor.float or (name in ("to", "type") and asks_float32)
-        if narrows and isinstance(result, Tensor) and result is args[0] and result.requires_grad:
-            result = result.clone()  # The cast would have made a copy, which may be written to.
         outputs = tensors_in(args[0] if name == "setitem" else result)
         if not outputs:
             return result
@@ -136,6 +131,8 @@ class Recorder(TorchFunctionMode):
             values = values[:1]
         frames = traceback.walk_stack(sys._getframe(1))
         line = users_line((frame.f_code.co_filename, number) for frame, number in frames)
+        if half and not self.half_precision:
+            self.half_precision = f"{half} at {line}"
         inputs = [value for value in values if value]
         operation = Operation(key, len(self.operations), line, func, operands, keywords, inputs)
         self._record(operation, outputs, tensors, is_weight=all(v and v.is_weight for v in values))
@@ -147,18 +144,16 @@ class Recorder(TorchFunctionMode):
         is_constant = is_dense and not (value and value.uses_params)
         return Operand(_shape(tensor), value, tensor if is_constant else None)
 
-    def _widened(self, x: Any) -> Any:
-        """Return a dtype or a tensor in double precision."""
-        if isinstance(x, torch.dtype):
-            return _WIDER.get(x, x)
-        if x.dtype in _WIDER or x.dtype in _HALVES:
-            x = x.to(_WIDER.get(x.dtype, torch.float64))
-        if self._round_to and x.dtype == torch.float64 and not x.requires_grad:
+    def stand_in(self, x: Tensor) -> Tensor:
+        value, copy = self.values.get(x), super().stand_in(x)
+        if self._round_to and copy.dtype == torch.float64 and not x.requires_grad:
             # What was computed before the run has missed the rounding of each result.
-            maker = value.operation if (value := self.values.get(x)) else None
+            maker = value.operation if value else None
             if not value or (maker and maker.name in ("tensor", "as_tensor", "asarray")):
-                return with_angle_error(x, self._round_to)
-        return x
+                copy = with_angle_error(copy, self._round_to)
+        if value:
+            self.values[copy] = value
+        return copy
 
     def _without_dropout(self, name: str, function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         if name in RECURRENT:  # The rate is their only float argument.
@@ -178,11 +173,6 @@ class Recorder(TorchFunctionMode):
         if name.startswith(("rand", "bernoulli", "normal", "uniform", "multinomial", "gumbel")):
             self.first_random = self.first_random or place
         uses_params = any(value.uses_params for value in operation.inputs)
-        if uses_params and any(tensor.dtype in _HALVES for tensor in outputs):
-            raise ValueError(
-                f"the PyTorch model fixes its dtype: {place} gives {outputs[0].dtype}. Build it in "
-                "float32 for this check"
-            )
         self.operations.append(operation)
         is_in_window = self.window is not None and operation.position in self.window
         for index, tensor in enumerate(outputs):
@@ -215,6 +205,15 @@ class Recorder(TorchFunctionMode):
         if self.window is not None:
             value.gradient_fingerprint = fingerprint(gradient.numpy(force=True))
         return rounded(gradient, self._round_to) if self._round_to else gradient
+
+
+def _half_precision(name: str, args: Any, kwargs: Any) -> str | None:
+    """Return the half precision in which a call would really run, if it would."""
+    for device in ("cpu", "cuda"):
+        if torch.is_autocast_enabled(device):
+            return f"autocast to {torch.get_autocast_dtype(device)}"
+    dtypes = cast_target(name, args, kwargs), *tensors_in((args, kwargs), torch.dtype)
+    return next((str(x) for x in dtypes if x in (torch.float16, torch.bfloat16)), None)
 
 
 def _shape(tensor: Tensor) -> tuple[int, ...]:

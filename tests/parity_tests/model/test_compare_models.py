@@ -107,7 +107,6 @@ def noisy(x):
         (lambda: mlp(torch_loss=lambda net, x: x.sum()), "use its first argument"),
         (lambda: mlp(torch_loss=lambda net, x: net(x).sum() / 0), "not finite"),
         (lambda: mlp(lambda x: x.astype("bfloat16")), "bfloat16 at .*test_compare_models.py"),
-        (lambda: mlp(jnp.tanh, ("c", Does(lambda x: x.half()))), "PyTorch model fixes its dtype"),
         (lambda: mlp(noisy), "jax_loss depends on random numbers, drawn at .*test_compare_models"),
         (lambda: mlp(jnp.tanh, ("c", Does(lambda x: x + torch.randn_like(x)))), "from randn_like"),
         (lambda: mlp(batches=[]), "batches is empty"),
