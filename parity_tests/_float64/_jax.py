@@ -12,9 +12,11 @@ from jax.extend import core
 _CALLS = {"jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"}
 _CALLS |= {"custom_jvp_call", "custom_vjp_call"}
 _IDENTITIES = {"copy", "name", "stop_gradient", "sharding_constraint", "reshard", "device_put"}
+_IDENTITIES |= {"reduce_precision", "pvary"}
 _SCATTERS = {
     f"scatter-{name}": getattr(jax.lax, name) for name in ("add", "sub", "mul", "min", "max")
 }
+_NO_MESH = jax.sharding.AbstractMesh((), ())
 # Older versions of JAX have it in `jax.core`.
 inner_jaxprs = (core if hasattr(core, "jaxprs_in_params") else jax.core).jaxprs_in_params
 
@@ -60,9 +62,11 @@ def _bind(equation: Any, inputs: list[Any]) -> Any:
         inputs = [x.astype(v.aval.dtype) if isinstance(x, np.ndarray) else x for x, v in pairs]
     else:
         params = {k: wide(v) if isinstance(v, np.dtype) else v for k, v in params.items()}
+        # Neither a mesh nor a product's algorithm, such as "BF16_BF16_F32", applies here.
+        params |= dict.fromkeys(params.keys() & {"sharding", "out_sharding", "precision"})
     bound = equation.primitive.get_bind_params(params)
     functions, params = bound if isinstance(bound, tuple) else ((), bound)  # A pair in older JAX.
-    with equation.ctx.manager:
+    with equation.ctx.manager, jax.sharding.use_abstract_mesh(_NO_MESH):
         return equation.primitive.bind(*functions, *inputs, **params)
 
 

@@ -36,6 +36,12 @@ def map_tensors(function: Callable[[Any], Any], tree: Any, kind: Any = Tensor) -
     return tree
 
 
+def is_dense(x: Tensor) -> bool:
+    """Whether a tensor can be read as an array: it is not sparse, nested or inside `vmap`."""
+    is_wrapped = torch.func.debug_unwrap(x, recurse=False) is not x
+    return x.layout == torch.strided and not x.is_nested and not is_wrapped
+
+
 def cast_target(name: str, args: Any, kwargs: Any) -> torch.dtype | None:
     """Return the dtype that a call casts to, if it is a cast that names one."""
     if name not in ("to", "type"):
@@ -80,7 +86,7 @@ class InFloat64(TorchFunctionMode):
         values, copy = self.copies.get(x, (None, None))
         if copy is None or not torch.allclose(x, values, rtol=0, atol=0, equal_nan=True):
             copy = self.stand_in(x)
-            if copy is not x and x.layout == torch.strided and not x.is_nested:
+            if copy is not x and is_dense(x) and not isinstance(copy, torch.nn.Parameter):
                 self.copies[x] = x.detach().clone(), copy
         return copy
 

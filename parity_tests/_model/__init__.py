@@ -27,7 +27,8 @@ from the loss backwards. A wrong eps can hide within the tolerance, so it has a 
 which runs even after a match (`_locate/_eps.py`).
 
 Those are the stages `forward` and `backward`. `_stages` runs them, then `_buffers` for BatchNorm's
-running statistics and `_update` for the optimizers, and adds `_notes` on what is no fault.
+running statistics, `_dropout` for its rates and places, and `_update` for the optimizers. It adds
+`_notes` on what is no fault.
 """
 
 from ._compare import assert_models_match, compare_models

@@ -39,7 +39,7 @@ def _momentum_text(in_torch: float, in_jax: float) -> str:
 def check_buffers(search: Search) -> tuple[list[Fault], list[str]]:
     """Return the faults and the notes, for the modules whose inputs agree with JAX's."""
     trial = search.trials[0]
-    trial.models.load(trial.weights)
+    trial.load()
     start = {link.name: link.values().copy() for link in trial.models.buffers}
     comparison = Comparison(trial, search.edits, backward=False)
     matching, operations = Matching(comparison, LOOSE), comparison.run.operations

@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any
 
 from _optax_ext_common import require
 from parity_tests._optimizer import check_number
-from parity_tests._report import ModelReport
+from parity_tests._report import ModelReport, terminal_progress
 
 if TYPE_CHECKING:  # JAX loads late, so that the command can catch an interrupt meanwhile.
     import optax
@@ -37,8 +37,8 @@ def compare_models(
 ) -> ModelReport:
     """Run a PyTorch model and its JAX port on the same weights, and find where they differ.
 
-    It works on copies, in float64, with dropout off. The stages are `forward`, `backward`,
-    `buffers` and, given the optimizers, `update`.
+    It works on copies, in float64, with dropout off but compared. The stages are `forward`,
+    `backward`, `buffers` and, given the optimizers, `update`.
 
     Args:
         torch_model: A `torch.nn.Module`, in the mode that it is trained in.
@@ -52,7 +52,7 @@ def compare_models(
             and schedulers.
         tx: The Optax transformation for the JAX model's parameters.
         steps: The most batches to read, and the number that `update` trains on, going round if
-            there are fewer. By default it is 5 times `accumulate`.
+            there are fewer. By default it is 5 times `accumulate`, or the length of a longer list.
         horizon: The length of the real run in steps. Rates that part before then are a finding.
             Without it they are a note, since they may part only after the run has ended.
         named: Give `make_torch` a dict from names to parameters instead of a list.
@@ -62,7 +62,8 @@ def compare_models(
         layouts: Likewise.
         stack: Likewise.
         ignore: Likewise. What it names is not copied or compared.
-        progress: Called with a few words as each part of the work begins.
+        progress: Called with a few words as each part of the work begins. By default they are
+            shown if there is a terminal.
 
     Raises:
         ValueError: If the models cannot be compared. It says what to change.
@@ -98,7 +99,9 @@ def compare_models(
                 "steps cannot be skipped under accumulate; in place of horizon, give steps"
             )
     check_number("accumulate", accumulate, 1)
-    steps = DEFAULT_STEPS * accumulate if steps is None else steps
+    if steps is None:
+        listed = len(batches) if isinstance(batches, Sequence) else 0
+        steps = max(DEFAULT_STEPS * accumulate, listed)
     check_number("steps", steps, accumulate)
     if (make_torch is None) != (tx is None):
         raise ValueError("make_torch and tx go together: give both or neither")
@@ -114,13 +117,16 @@ def compare_models(
     with torch.inference_mode(False), torch.random.fork_rng([]):  # A DataLoader draws a seed.
         chosen, update = first_batches(batches, steps), None
         naming = {"rename": rename, "layouts": layouts, "stack": stack, "ignore": ignore}
-        models = ModelPair(torch_model, torch_loss, jax_model, jax_loss, **naming)
+        models = ModelPair(torch_model, torch_loss, jax_model, jax_loss, chosen[0], **naming)
         if make_torch is not None:
             loop = Loop(make_torch, named, accumulate, max_grad_norm)
             each_step = list(itertools.islice(itertools.cycle(chosen), steps))
             update = UpdateStage(models, loop, tx, each_step, horizon)
-        with models.torch.settings():
-            return run_stages(models, chosen, update, progress or (lambda _: None))
+        with models.torch.settings(), terminal_progress(progress) as show:
+            report = run_stages(models, chosen, update, show)
+    if len(chosen) == steps and not (isinstance(batches, Sized) and len(batches) <= steps):
+        report.notes.append(f"No batch after number {steps} was read. To check more, raise steps.")
+    return report
 
 
 def assert_models_match(

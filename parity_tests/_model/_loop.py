@@ -54,22 +54,22 @@ class _Accumulator:
         self.optimizers, self.schedulers = optimizers, schedulers
         self.param_groups = [group for each in optimizers for group in each.param_groups]
         self.state, self.defaults = optimizers[0].state, optimizers[0].defaults
-        self.totals, self.count = [torch.zeros_like(p) for p in params], 0
+        self.totals: dict[Any, Any] = {}  # Only of the parameters that have had a gradient.
+        self.count = 0
 
     def step(self) -> None:
         loop, self.count = self.loop, self.count + 1
         if loop.clips_each:
             loop.clip([p.grad for p in self.params])
-        for p, total in zip(self.params, self.totals, strict=True):
-            total.add_(p.grad, alpha=1 if loop.sums else 1 / loop.accumulate)
+        for p in (p for p in self.params if p.grad is not None):
+            self.totals[p] = self.totals.get(p, 0) + p.grad / (1 if loop.sums else loop.accumulate)
         if self.count % loop.accumulate:
             return
         if not loop.clips_each:
-            loop.clip(self.totals)
-        for p, total in zip(self.params, self.totals, strict=True):
-            p.grad = total
+            loop.clip(list(self.totals.values()))
+        for p in self.params:
+            p.grad = self.totals.pop(p, None)
         for optimizer in self.optimizers:
             optimizer.step()
         for scheduler in self.schedulers:
             step_scheduler(scheduler, self.count // loop.accumulate, {})
-        self.totals = [torch.zeros_like(p) for p in self.params]

@@ -33,27 +33,36 @@ def _initialisation(models: ModelPair) -> Iterator[str]:
         )
 
 
-def _dropout(trial: ModelTrial) -> Iterator[str]:
-    rates = trial.torch_run.recorder.dropout, trial.models.jax.model.dropout
-    in_torch, in_jax = (", ".join(f"{p:g}" for p in sorted(x)) or "none" for x in rates)
-    if any(rates) or trial.models.torch.drop_path:
-        advice = "Since they differ, so will training."
-        if in_torch == in_jax:
-            advice = "Check that each layer is applied, and in the same place."
+def _half_precision(trial: ModelTrial, *, is_match: bool) -> Iterator[str]:
+    program = next(iter(trial.models.jax.programs.values()))
+    weights = trial.models.torch.original.parameters()
+    stored = next((f"weights in {p.dtype}" for p in weights if p.dtype.itemsize < 4), None)
+    in_torch, in_jax = stored or trial.torch_run.recorder.half_precision, program.half_precision()
+    if in_torch or in_jax:
         yield (
-            f"Dropout was switched off, and is not checked. Its rates were {in_torch} in PyTorch, "
-            f"and {in_jax} in JAX. {advice}"
+            "Half precision was replaced by float64, so the error that it adds is not checked. "
+            f"PyTorch asks for {in_torch or 'none'}, and JAX for {in_jax or 'none'}."
+        )
+    if not is_match and (constants := program.rounded_constants()):
+        yield (
+            f"JAX rounds constants to half precision: {some(constants)}. PyTorch does not, and "
+            "that alone makes a difference. To rule it out, build the port in float32."
         )
 
 
-def _not_compared(models: ModelPair, changed: set[Any], *, has_statistics: bool) -> Iterator[str]:
-    links = models.params + models.buffers if has_statistics else models.params
-    missed = changed - {link.tensor for link in links}
+def _not_compared(trial: ModelTrial) -> Iterator[str]:
+    models = trial.models
+    links = models.params + (models.buffers if trial.jax_run.statistics is not None else [])
+    models.load(trial.weights, trial.torch_run.state)
+    changed = {x for x, start in models.torch.state.start.items() if not x.equal(start)}
+    missed = {x for x in changed if x.is_floating_point()} - {link.tensor for link in links}
     if names := [name for name, x in models.torch.model.named_buffers() if x in missed]:
         yield (
-            f"Not checked: PyTorch updates {some(names)}. For BatchNorm in Linen or Equinox, "
-            "have jax_loss return (loss, new state)."
+            f"Not checked: PyTorch updates {some(names)}, which can show only on a later batch. "
+            "For the state of Linen or Equinox, have jax_loss return (loss, new state)."
         )
+    if models.torch.drop_path:
+        yield "Stochastic depth was switched off, and is not checked."
     if names := models.jax.mapping.left_out():
         yield f"Not copied or checked: {some(names)}."
     if names := list(models.jax.constants):
@@ -78,14 +87,13 @@ def matmul_precision(torch_device: torch.device, jax_platform: str) -> Iterator[
         )
 
 
-def notes_on(trial: ModelTrial) -> list[str]:
-    """Return the notes, from a trial on the given weights that PyTorch has only just run."""
-    changed = trial.models.torch.changed_buffers()  # Before JAX's run resets them.
-    has_statistics = trial.jax_run.statistics is not None
+def notes_on(trial: ModelTrial, *, is_match: bool) -> list[str]:
+    """Return the notes, from a trial on the given weights."""
+    trial.load()
     return [
         *_initialisation(trial.models),
-        *_dropout(trial),
-        *_not_compared(trial.models, changed, has_statistics=has_statistics),
+        *_half_precision(trial, is_match=is_match),
+        *_not_compared(trial),
         *trial.models.jax.model.notes,
         *matmul_precision(trial.models.torch.device, jax.default_backend()),
     ]

@@ -1,5 +1,6 @@
 """Running the stages in order, and gathering their results into a report."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 from parity_tests._report import ModelReport, Point, versions
 
 from ._buffers import check_buffers
+from ._dropout import check_dropout
 from ._locate import Matching, Search, merged_findings
 from ._notes import notes_on
 from ._record import (
+    GIVEN,
     HUGE,
     LARGE,
     LOOSE,
@@ -18,7 +21,7 @@ from ._record import (
     Comparison,
     ModelPair,
     ModelTrial,
-    aligned_trial,
+    aligned,
     host_platform,
     norm,
     relative_error,
@@ -30,16 +33,22 @@ _CAPS = ("relu6", "hardtanh", "clamp", "clamp_max", "clamp_min", "clip")
 
 def _refuse_random_loss(trial: ModelTrial) -> None:
     loss, place = trial.torch_run.loss, trial.torch_run.recorder.first_random
-    if place and relative_error(loss, trial.run_torch({}, None, seed=1).loss) > 1e-12:
+    again = trial.run_torch({}, None, backward=False, seed=1).loss
+    if trial.torch_run.is_finite and relative_error(loss, again) > 1e-12:
         raise ValueError(
-            f"torch_loss depends on random numbers, from {place}, which JAX cannot draw "
-            "alike. Switch that off, as with eval() on its module, or put the noise in the batch"
+            f"torch_loss depends on random numbers, from {place or 'TorchScript or Python'}, which "
+            "JAX cannot draw alike. Switch that off, as with eval() on its module, or put the "
+            "noise in the batch"
         )
 
 
 def _all_trials(given: list[ModelTrial]) -> list[ModelTrial]:
     """Add the trials on other weights, in front, since those show faults more clearly."""
-    first, *others = (replace(trial, weights=PERTURBED) for trial in given)
+    first, *others = itertools.accumulate(
+        given[1:],
+        lambda before, trial: replace(trial, weights=PERTURBED, before=before),
+        initial=replace(given[0], weights=PERTURBED),
+    )
     small, large, huge = (replace(given[0], weights=x) for x in (SMALL, LARGE, HUGE))
     jax_run = given[0].jax_run
     if jax_run.is_finite and jax_run.loss == first.jax_run.loss == small.jax_run.loss:
@@ -78,13 +87,16 @@ def run_stages(
 ) -> ModelReport:
     """Run `forward`, `backward`, `buffers` and `update`, as far as each can be checked."""
     progress("tracing the models")
-    given = [aligned_trial(models, batch, index) for index, batch in enumerate(batches)]
+    given: list[ModelTrial] = []
+    for index, batch in enumerate(batches):
+        trial = ModelTrial(models, GIVEN, batch, index, before=given[-1] if given else None)
+        given.append(aligned(trial))
     _refuse_random_loss(given[0])
-    notes = notes_on(given[0])
 
     search = Search(_all_trials(given), progress)
     search.run()
     stages, findings = ["forward"], merged_findings(search.faults)
+    notes = notes_on(given[0], is_match=not findings)
     if search.is_complete or findings[-1].stage == "backward":
         stages.append("backward")
     if search.stopped_by:
@@ -95,9 +107,11 @@ def run_stages(
         faults, more_notes = check_buffers(search)
         findings += merged_findings(faults)
         notes += more_notes
+    gradients_agree = not findings
+    findings += check_dropout(search)
     if update:
         stages.append("update")
-        update.run(progress, gradients_agree=not findings)
+        update.run(progress, gradients_agree=gradients_agree)
         findings += update.findings
         notes += update.notes
 

@@ -4,7 +4,9 @@ First the optimizer checker, `compare`, gives both optimizers PyTorch's gradient
 in them gets its diagnosis. If nothing has differed, each side then trains on its own gradients.
 """
 
+import copy
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import torch
 
 from optax_ext.interop import Link
 from parity_tests._optimizer import compare
@@ -42,8 +43,11 @@ def _join(link: Link, leaves: Mapping[str, Any], shape: tuple[int, ...]) -> Any:
     return x.transpose(np.argsort(link.layout.axes)) if x.ndim == len(link.layout.axes) else x
 
 
-def _by_torch_name(side: JaxSide, tx: Any) -> optax.GradientTransformation:
-    """Make a transformation of the JAX model's tree take PyTorch's tensors, as `compare` wants."""
+def _by_torch_name(side: JaxSide, tx: Any, still: set[str]) -> optax.GradientTransformation:
+    """Make a transformation of the JAX model's tree take PyTorch's tensors, as `compare` wants.
+
+    The tensors in `still` get no gradient and no update.
+    """
     links = side.mapping.params
 
     def tree(tensors: Mapping[str, Any]) -> Any:
@@ -54,11 +58,11 @@ def _by_torch_name(side: JaxSide, tx: Any) -> optax.GradientTransformation:
         return side.tree(leaves, side.model.params, jnp)
 
     def update(grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
-        updates, state = tx.update(tree(grads), state, tree(params))
+        zeros = {name: jnp.zeros_like(grads[name]) for name in still & grads.keys()}
+        updates, state = tx.update(tree(grads | zeros), state, tree(params))
         leaves = side.leaves(updates)
-        return {
-            x.name: _join(x, leaves, grads[x.name].shape) for x in links if x.name in grads
-        }, state
+        updates = {x.name: _join(x, leaves, grads[x.name].shape) for x in links if x.name in grads}
+        return updates | zeros, state
 
     return optax.GradientTransformation(lambda params: tx.init(tree(params)), update)
 
@@ -79,18 +83,33 @@ class UpdateStage:
     _tolerances: dict[str, float] = dataclasses.field(default_factory=dict)
     _moved: list[str] = dataclasses.field(default_factory=list)  # JAX's constants that tx changed.
 
+    @functools.cached_property
+    def _unused(self) -> set[str]:
+        """The parameters that some batch gives no gradient, so that PyTorch skips their step."""
+        side, found = self.models.torch, set[str]()
+        self.models.load(GIVEN)
+        for batch in self.batches:
+            used = side.plain_gradients(side.model, batch)
+            found |= {link.name for link in self.models.trained if link.tensor not in used}
+        return found
+
     def _compare(self, loop: Loop, **options: Any) -> Report:
         side, mapped = self.models.torch, {link.name for link in self.models.trained}
 
         def loss(model: Any, index: int) -> Any:
             return side.plain_loss(model, self.batches[index])
 
+        def make_torch(params: Mapping[str, Any]) -> Any:
+            # `compare` gives every leaf a gradient, so the unused ones sit this part out.
+            return loop({x: copy.deepcopy(p) if x in unused else p for x, p in params.items()})
+
+        unused = self._unused
         self.models.load(GIVEN)
         for name, p in side.model.named_parameters():  # What the user ignores is not compared.
             p.requires_grad_(name in mapped)
-        tx, indices = _by_torch_name(self.models.jax, self.tx), range(len(self.batches))
+        tx, indices = _by_torch_name(self.models.jax, self.tx, unused), range(len(self.batches))
         return compare(
-            loop, tx, model=side.model, loss=loss, batches=indices, steps=len(indices),
+            make_torch, tx, model=side.model, loss=loss, batches=indices, steps=len(indices),
             named=True, device=side.device, min_tolerance=_SHARED_TOLERANCE, **options,
         )  # fmt: skip
 
@@ -171,10 +190,9 @@ class UpdateStage:
         params = {name: p for name, p in models.torch.model.named_parameters() if p.requires_grad}
         optimizers, schedulers = optimizers_and_schedulers(self.loop(params))
         for step, batch in enumerate(self.batches, 1):
-            loss = models.torch.plain_loss(models.torch.model, batch, round_to)
-            gradients = torch.autograd.grad(loss, list(params.values()), materialize_grads=True)
-            for p, gradient in zip(params.values(), gradients, strict=True):
-                p.grad = gradient.clone()
+            gradients = models.torch.plain_gradients(models.torch.model, batch, round_to)
+            for p in params.values():
+                p.grad = gradients[p].clone() if p in gradients else None
             for optimizer in optimizers:
                 optimizer.step()
             for scheduler in schedulers:
@@ -231,6 +249,12 @@ class UpdateStage:
         if frozen := [name for name in names if not links[name].tensor.requires_grad]:
             text = f"{frozen[0]} is frozen in PyTorch, and tx moves it."
             return Finding(Kind.FROZEN, text, leaves=frozen)
+        if unused := [name for name in names if name in self._unused]:
+            text = (
+                f"{unused[0]} has no gradient on some batch, so PyTorch skips its step. In JAX "
+                "its gradient is zero, and tx still steps, as with weight decay or momentum."
+            )
+            return Finding(Kind.FROZEN, text, leaves=unused)
         if self._moved:
             text = f"{self._moved[0]} is a constant in PyTorch, and tx moves it."
             return Finding(Kind.FROZEN, text, leaves=self._moved)

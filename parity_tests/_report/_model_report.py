@@ -5,7 +5,7 @@ import dataclasses
 from _optax_ext_common import some
 
 from ._model_results import ModelResults
-from ._results import Finding, printable
+from ._results import Finding, Kind, printable
 from ._shown import Shown, tagged, wrapped
 
 
@@ -53,7 +53,8 @@ class ModelReport(ModelResults, Shown):
 
     def _summary(self) -> str:
         worst = max(self.gradient_errors.values())
-        if not any(finding.stage in ("forward", "backward") for finding in self.findings):
+        stages = {x.stage for x in self.findings if x.kind is not Kind.DROPOUT}  # That was off.
+        if not stages & {"forward", "backward"}:
             text = f"The loss agrees to {self.loss_error:.0e}, and every gradient to {worst:.0e}."
             if self.ok and self.update_errors:
                 count, error = len(self.update_errors), max(self.update_errors)

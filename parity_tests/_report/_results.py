@@ -50,6 +50,7 @@ class Kind(enum.StrEnum):
     OPERATION = "Operation"
     LOSS = "Loss"
     GRADIENT = "Gradient"
+    DROPOUT = "Dropout"
     FROZEN = "Frozen weight"
     UNKNOWN = "Unknown"
 

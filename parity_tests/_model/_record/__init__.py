@@ -6,10 +6,11 @@ operation at a time. `_trials` makes the two runs of a trial, and `_comparison` 
 
 from ._batches import first_batches
 from ._comparison import LOOSE, TIGHT, Comparison
+from ._dropout import Dropout
 from ._fingerprints import is_nontrivial, norm, relative_error, sketch, without_last
 from ._jax_side import JaxSide, joined
 from ._jaxpr import host, host_platform
-from ._last_position import aligned_trial
+from ._last_position import aligned
 from ._operations import (
     RECURRENT,
     RESHAPES,

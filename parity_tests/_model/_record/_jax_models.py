@@ -11,18 +11,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from optax_ext._core import by_path
+from optax_ext._core import by_path, from_paths
 from optax_ext._runs import is_weight
 
+from ._dropout import call_without_dropout, switch_off
+
 Loss = Callable[[Any, Any], Any]
-_DROPOUT_RATES = (
-    ("flax.linen", "Dropout", "rate"),
-    ("flax.linen", "MultiHeadDotProductAttention", "dropout_rate"),
-    ("flax.nnx", "Dropout", "rate"),
-    ("flax.nnx", "MultiHeadAttention", "dropout_rate"),
-    ("equinox.nn", "Dropout", "p"),
-)
+Result = tuple[Any, Any, dict[str, Any]]
 
 
 def _with_state(result: Any) -> tuple[Any, Any]:
@@ -36,18 +33,18 @@ class TreeModel:
     Attributes:
         params: The tree that an optimizer would be given.
         statistics: The tree of BatchNorm's running statistics.
-        dropout: The rates that were switched off, which are known once the loss has run.
+        transposed_kernels: The ends of their paths, which are known once the loss has run.
         notes: For the report, on how this kind of model differs from PyTorch's.
     """
 
     def __init__(self, model: Any) -> None:
-        self.dropout: set[float] = set()
+        self.transposed_kernels: set[str] = set()
         self.notes: list[str] = []
         self.statistics: Any = {}
-        self._collections = None
+        self._state: Any = None  # The other arrays that a call may change.
         if isinstance(model, Mapping) and "params" in model and len(model) > 1:
-            self._collections, self.statistics = model, model.get("batch_stats", {})
-            model = model["params"]
+            self._state = {key: model[key] for key in model if key not in ("params", "batch_stats")}
+            model, self.statistics = model["params"], model.get("batch_stats", {})
         self._whole = model
         self.params = jax.tree.map(lambda leaf: leaf if is_weight(leaf) else None, model)
 
@@ -55,27 +52,39 @@ class TreeModel:
         weights = iter(jax.tree.leaves(params))
         return jax.tree.map(lambda x: next(weights) if is_weight(x) else x, self._whole)
 
+    def _look_at(self, module: Any, path: tuple[Any, ...]) -> None:
+        if getattr(module, "transpose_kernel", False):
+            self.transposed_kernels.add(".".join(map(str, ("", *path, "kernel"))))
+
     def _intercept(self, method: Any, args: Any, kwargs: Any, context: Any) -> Any:
-        self._switch_off_dropout(context.module)
-        return method(*args, **kwargs)
+        if context.method_name != "__call__" or context.module.scope is None:
+            return method(*args, **kwargs)
+        self._look_at(context.module, context.module.path)
+        return call_without_dropout(context.module, method, args, kwargs)
 
-    def _switch_off_dropout(self, module: Any) -> None:
-        for library, kind, name in _DROPOUT_RATES:
-            is_kind = isinstance(module, getattr(sys.modules.get(library), kind, ()))
-            if is_kind and (rate := getattr(module, name)):
-                self.dropout.add(float(rate))
-                object.__setattr__(module, name, 0.0)
+    def _with_changes(self, changes: dict[str, Any]) -> Any:
+        return from_paths(by_path(self._state) | changes, self._state) if changes else self._state
 
-    def call(self, loss: Loss, params: Any, statistics: Any, batch: Any) -> tuple[Any, Any]:
-        """Return the loss and the new statistics, which are None if they cannot be seen."""
+    def _changes(self, state: Any) -> dict[str, Any]:
+        """Return the arrays of numbers that a call has computed for its state, by path."""
+        old, new = by_path(self._state), by_path(state).items()
+        traced = {path: x for path, x in new if path in old and isinstance(x, jax.core.Tracer)}
+        return {path: x for path, x in traced.items() if isinstance(x.dtype, np.dtype)}  # No keys.
+
+    def call(self, loss: Loss, params: Any, statistics: Any, batch: Any, last: Any = ()) -> Result:
+        """Return the loss, the new statistics or None if they cannot be seen, and the changes.
+
+        Those are to the rest of the model's state, and `last` are those of the last call.
+        """
         model, linen = self._with_params(params), sys.modules.get("flax.linen")
-        if self._collections is not None:
+        if self._state is not None:
             given = {"batch_stats": statistics} if self.statistics else {}
-            model = {**self._collections, "params": model, **given}
+            model = {**self._with_changes(last), "params": model, **given}
         with linen.intercept_methods(self._intercept) if linen else contextlib.nullcontext():
             value, state = _with_state(loss(model, batch))
         new = state.get("batch_stats", state) if isinstance(state, Mapping) else None
-        return value, new if by_path(new).keys() == by_path(statistics).keys() else None
+        is_seen = by_path(new).keys() == by_path(statistics).keys()
+        return value, new if is_seen else None, self._changes(state)
 
 
 class NnxModel(TreeModel):
@@ -85,16 +94,19 @@ class NnxModel(TreeModel):
         from flax import nnx
 
         super().__init__({})
-        parts: Any = nnx.split(model, nnx.Param, nnx.BatchStat, ...)
-        self._graph, self.params, self.statistics, self._rest = parts
+        parts: Any = nnx.split(model, nnx.Param, nnx.BatchStat, nnx.RngState, ...)
+        self._graph, self.params, self.statistics, self._rngs, self._state = parts
 
-    def call(self, loss: Loss, params: Any, statistics: Any, batch: Any) -> tuple[Any, Any]:
+    def call(self, loss: Loss, params: Any, statistics: Any, batch: Any, last: Any = ()) -> Result:
         from flax import nnx
 
-        model = nnx.merge(self._graph, params, statistics, self._rest, copy=True)
-        for _, module in nnx.iter_modules(model):
-            self._switch_off_dropout(module)
-        return _with_state(loss(model, batch))[0], nnx.state(model, nnx.BatchStat)
+        state = self._with_changes(last)
+        model = nnx.merge(self._graph, params, statistics, self._rngs, state, copy=True)
+        for path, module in list(nnx.iter_modules(model)):
+            self._look_at(module, path)
+            switch_off(module)
+        value = _with_state(loss(model, batch))[0]
+        return value, nnx.state(model, nnx.BatchStat), self._changes(nnx.state(model))
 
 
 class EquinoxModel(TreeModel):
@@ -128,13 +140,14 @@ class EquinoxModel(TreeModel):
             for path, norm in self._norms.items()
         }
 
-    def call(self, loss: Loss, params: Any, statistics: Any, batch: Any) -> tuple[Any, Any]:
+    def call(self, loss: Loss, params: Any, statistics: Any, batch: Any, last: Any = ()) -> Result:
         model = self._with_params(params)
         for node in jax.tree.leaves(model, lambda x: isinstance(x, self._nn.Dropout)):
-            self._switch_off_dropout(node)
+            switch_off(node)
         if self._state is None:
-            return _with_state(loss(model, batch))[0], None
-        state = jax.tree.map(lambda x: x.astype(float) if is_weight(x) else x, self._state)
+            return _with_state(loss(model, batch))[0], None, {}
+        state = self._with_changes(last)
+        state = jax.tree.map(lambda x: x.astype(float) if is_weight(x) else x, state)
         for path, norm in self._norms.items():
             state = state.set(_statistics_index(norm), tuple(statistics[path].values()))
             # Equinox corrects the bias of its first averages and PyTorch does not, so skip those.
@@ -142,7 +155,9 @@ class EquinoxModel(TreeModel):
             late = jnp.full_like(state.get(index), False if norm.mode == "ema" else 10**7)
             state = state.set(index, late)
         value, state = _with_state(loss((model, state), batch))
-        return value, self._read(state) if isinstance(state, self._nn.State) else None
+        if not isinstance(state, self._nn.State):
+            return value, None, {}
+        return value, self._read(state), self._changes(state)
 
 
 def _statistics_index(norm: Any) -> Any:

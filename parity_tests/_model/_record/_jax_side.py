@@ -1,5 +1,6 @@
 """The JAX model with PyTorch's weights in it, and its loss and gradients as one program."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from optax_ext._core import by_path, from_paths
-from optax_ext.interop import Link, Problems, map_model
+from optax_ext.interop import Layout, Link, Problems, map_model
 
 from ._batches import is_numeric, map_batch
 from ._jax_models import Loss, taken_apart
@@ -32,9 +33,13 @@ class JaxSide:
     Attributes:
         constants: The leaves that are named like a PyTorch buffer, such as a table of positions.
             They keep their values, since copying PyTorch's would hide a fault.
+        state: What the runs so far have changed, besides the statistics. The next starts from it.
+        programs: One for each shape of batch.
     """
 
-    def __init__(self, model: Any, loss: Loss, source: nn.Module, **naming: Any) -> None:
+    def __init__(
+        self, model: Any, loss: Loss, source: nn.Module, batch: Any, **naming: Any
+    ) -> None:
         self.model, self._loss = taken_apart(model), loss
         leaves, names = by_path(self.model.params), _constant_names(source)
         self.constants = {path: leaf for path, leaf in leaves.items() if path in names}
@@ -46,7 +51,18 @@ class JaxSide:
             source, weights, self.model.statistics, problems=problems, is_check=True, **naming
         )
         problems.refuse("PyTorch's weights cannot be copied into the JAX model")
-        self._programs: dict[str, JaxProgram] = {}
+        self.state: dict[str, Any] = {}
+        self.programs: dict[str, JaxProgram] = {}
+        if any(link.layout.flip for link in self.mapping.params):
+            self._program(*self.weights(), batch)  # Linen's layers exist only while it runs.
+            self.mapping.params[:] = map(self._as_its_layer_says, self.mapping.params)
+
+    def _as_its_layer_says(self, link: Link) -> Link:
+        """Mend the link to a square ConvTranspose, whose shape hides `transpose_kernel=True`."""
+        path = self.mapping.stacks.whole(next(iter(link.leaves)))
+        if not link.layout.flip or not f".{path}".endswith(tuple(self.model.transposed_kernels)):
+            return link
+        return dataclasses.replace(link, layout=Layout((*link.layout.flip, 1, 0)))
 
     def tree(self, leaves: Mapping[str, Any], like: Any, xp: ModuleType = np) -> Any:
         """Return a tree like `like`, from arrays by the paths that the mapping's links use."""
@@ -70,30 +86,26 @@ class JaxSide:
         )
 
     def _program(self, params: Any, statistics: Any, batch: Any) -> tuple[JaxProgram, list[Any]]:
-        """Return the loss and its gradient, traced for this batch's shapes, and its arrays."""
+        """Return the loss and its gradient, traced for this batch's shapes, and the arguments."""
         arrays: list[Any] = []
         outline = map_batch(lambda x: arrays.append(x) if is_numeric(x) else x, batch)
 
-        def loss(params: Any, statistics: Any, arrays: list[Any]) -> tuple[Any, Any]:
+        def loss(params: Any, statistics: Any, state: Any, arrays: list[Any]) -> tuple[Any, Any]:
             given = iter(arrays)
             traced = map_batch(lambda x: next(given) if is_numeric(x) else x, batch)
-            value, new = self.model.call(self._loss, params, statistics, traced)
+            value, *new = self.model.call(self._loss, params, statistics, traced, state)
             if not isinstance(value, jax.Array) or value.size != 1:
                 found = f"shape {value.shape}" if hasattr(value, "shape") else type(value).__name__
                 raise ValueError(f"jax_loss must return a scalar array, got {found}")
             return jnp.reshape(value, ()), new
 
-        signature = repr((outline, [(x.shape, x.dtype) for x in arrays]))
-        if signature not in self._programs:
-            program = JaxProgram(jax.value_and_grad(loss, has_aux=True), params, statistics, arrays)
-            if half := program.half_precision():
-                raise ValueError(
-                    f"the JAX model fixes its dtype: it computes in {half[0]} at {half[1].line}. "
-                    "Build it with dtype=jnp.float32, or with no dtype, for this check"
-                )
-            self._refuse_randomness(program, params, statistics, arrays)
-            self._programs[signature] = program
-        return self._programs[signature], arrays
+        signature = repr((outline, list(self.state), [(x.shape, x.dtype) for x in arrays]))
+        arguments = [params, statistics, self.state, arrays]
+        if signature not in self.programs:
+            program = JaxProgram(jax.value_and_grad(loss, has_aux=True), *arguments)
+            self._refuse_randomness(program, *arguments)
+            self.programs[signature] = program
+        return self.programs[signature], arguments
 
     def _refuse_randomness(self, program: JaxProgram, *arguments: Any) -> None:
         if site := program.random_site():
@@ -101,16 +113,16 @@ class JaxSide:
             if abs(one - other) > 0:
                 raise ValueError(
                     f"jax_loss depends on random numbers, drawn at {site.line}, which PyTorch "
-                    "cannot draw alike. Switch that off, as with deterministic=True or a rate of "
-                    "0, or put the noise in the batch"
+                    "cannot draw alike. Switch that off on both sides, or put the noise in the "
+                    "batch. Dropout can stay on if it is a Dropout layer of Flax or Equinox"
                 )
 
     def run(
         self, params: Any, statistics: Any, batch: Any, watcher: Watcher | None = None
     ) -> tuple[float, Any, Any]:
         """Return the loss, the gradients, and the new statistics or None."""
-        program, arrays = self._program(params, statistics, batch)
-        (loss, new), gradients = program(params, statistics, arrays, watcher=watcher)
+        program, arguments = self._program(params, statistics, batch)
+        (loss, (new, self.state)), gradients = program(*arguments, watcher=watcher)
         return float(loss), gradients, new
 
 

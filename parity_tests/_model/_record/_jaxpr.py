@@ -5,17 +5,22 @@ The commonest operations are done by NumPy, since XLA would compile each one.
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 import math
 import operator
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 
 from parity_tests._float64 import Interpreter, inner_jaxprs, is_float, wide, widened
 
+from ._shards import Axes, Shards, assembled, collective, mesh_axes, on_each, split
 from ._source_lines import users_line
 
 _REARRANGING = {"reshape", "transpose", "squeeze", "broadcast_in_dim", "convert_element_type"}
@@ -86,6 +91,12 @@ class Site(NamedTuple):
     is_backward: bool = False  # Whether it comes after the loss.
 
     @property
+    def label(self) -> Any:
+        """What `checkpoint_name` calls the value, if that is the operation."""
+        equation = self.equations[-1]
+        return equation.params["name"] if equation.primitive.name == "name" else None
+
+    @property
     def line(self) -> str | None:
         """The user's line, or else that of the nearest enclosing `jit` or `scan` that has one."""
         for equation in reversed(self.equations):
@@ -104,21 +115,57 @@ class _NumPyInterpreter(Interpreter):
     watcher: Watcher | None
     flip_random_bits: bool
     backward: set[Any]  # The outermost equations that come after the loss.
+    mesh: Axes = dataclasses.field(default_factory=dict)  # Inside a `shard_map`.
+
+    def apply(self, equation: Any, inputs: list[Any], path: tuple[Any, ...]) -> list[Any]:
+        if equation.primitive.name == "name":
+            self._watch(inputs, [], path)
+        return super().apply(equation, inputs, path)
+
+    def _watch(self, outputs: list[Any], inputs: list[Any], path: tuple[Any, ...]) -> None:
+        if self.watcher:
+            scalars = [float(x) for x in inputs if is_float(x) and not x.ndim]
+            for x in filter(_holds_floats, outputs):
+                whole = np.stack(x) if isinstance(x, Shards) else x
+                self.watcher(whole, Site(path, path[0] in self.backward), scalars)
 
     def compute(self, equation: Any, inputs: list[Any], path: tuple[Any, ...]) -> list[Any]:
         name, params = equation.primitive.name, equation.params
-        if name == "cond":
+        if name == "cond" and not isinstance(inputs[0], Shards):
             return self.run(params["branches"][int(inputs[0])], inputs[1:], path)
         if name == "scan" and params["length"]:
             outputs = self._scan(equation, inputs, path)
+        elif mesh_axes(params):
+            outputs = self._collective(equation, inputs, path)
+        elif any(isinstance(x, Shards) for x in inputs):
+            alone = _NumPyInterpreter(None, self.flip_random_bits, self.backward)
+            outputs = on_each(lambda *each: alone.compute(equation, list(each), path), inputs)
+        elif name == "shard_map":
+            outputs = self._shard_map(equation, inputs, path)
         elif name == "while" and not params["cond_jaxpr"].out_avals[0].shape:
             outputs = self._while(params, inputs, path)
         else:
             outputs = self._primitive(equation, inputs, path)
-        if self.watcher and not (name in _REARRANGING and is_float(inputs[0])):
-            scalars = [float(x) for x in inputs if is_float(x) and not x.ndim]
-            for output in filter(is_float, outputs):
-                self.watcher(output, Site(path, path[0] in self.backward), scalars)
+        if not (name in _REARRANGING and _holds_floats(inputs[0])):
+            self._watch(outputs, inputs, path)
+        return outputs
+
+    def _shard_map(self, equation: Any, inputs: list[Any], path: tuple[Any, ...]) -> list[Any]:
+        params = equation.params
+        names = params.get("newly_manual_axes", params.get("manual_axes"))  # As in older JAX.
+        mesh = {name: size for name, size in params["mesh"].shape.items() if name in names}
+        inputs = [split(x, spec, mesh) for x, spec in zip(inputs, params["in_specs"], strict=True)]
+        outputs = dataclasses.replace(self, mesh=mesh).run(params["jaxpr"], inputs, path)
+        results = zip(outputs, params["out_specs"], strict=True)
+        return [assembled(x, spec, mesh) for x, spec in results]
+
+    def _collective(self, equation: Any, inputs: list[Any], path: tuple[Any, ...]) -> list[Any]:
+        name = equation.primitive.name
+        if (outputs := collective(name, equation.params, inputs, self.mesh)) is None:
+            raise ValueError(
+                f"the checker cannot do the {name} between devices at {Site(path).line}. Give it "
+                "the loss without shard_map"
+            )
         return outputs
 
     def _primitive(self, equation: Any, inputs: list[Any], path: tuple[Any, ...]) -> list[Any]:
@@ -142,11 +189,12 @@ class _NumPyInterpreter(Interpreter):
         columns: list[list[Any]] = [[] for _ in equation.outvars[len(carry) :]]
         order = slice(None, None, -1 if params["reverse"] else 1)
         for i in range(params["length"])[order]:
-            outputs = self.run(params["jaxpr"], [*constants, *carry, *(x[i] for x in rows)], path)
+            row = on_each(functools.partial(_row, i), rows)
+            outputs = self.run(params["jaxpr"], [*constants, *carry, *row], path)
             carry = outputs[: len(carry)]
-            for column, row in zip(columns, outputs[len(carry) :], strict=True):
-                column.append(row)
-        return [*carry, *(_stack(x[order]) for x in columns)]
+            for column, x in zip(columns, outputs[len(carry) :], strict=True):
+                column.append(x)
+        return [*carry, *(on_each(_stack, x[order])[0] for x in columns)]
 
     def _while(self, params: Any, inputs: list[Any], path: tuple[Any, ...]) -> list[Any]:
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
@@ -156,8 +204,21 @@ class _NumPyInterpreter(Interpreter):
         return carry
 
 
-def _stack(rows: list[Any]) -> Any:
-    return np.stack(rows) if isinstance(rows[0], np.ndarray) else jnp.stack(rows)  # Or keys.
+def _holds_floats(x: Any) -> bool:
+    return is_float(x[0] if isinstance(x, Shards) else x)
+
+
+def _is_half(atom: Any) -> bool:
+    dtype = getattr(atom.aval, "dtype", np.dtype(bool))
+    return wide(dtype) == np.float64 and dtype.itemsize < 4
+
+
+def _row(i: int, *arrays: Any) -> list[Any]:
+    return [x[i] for x in arrays]
+
+
+def _stack(*rows: Any) -> list[Any]:
+    return [np.stack(rows) if isinstance(rows[0], np.ndarray) else jnp.stack(rows)]  # Or keys.
 
 
 def _sites(jaxpr: Any, within: tuple[Any, ...] = ()) -> Iterator[Site]:
@@ -180,23 +241,39 @@ def host(*, x64: bool = True) -> Iterator[None]:
         yield
 
 
-class JaxProgram:
-    """A function of arrays, traced for their shapes. Its first result must be the loss.
+def _traced(function: Callable[..., Any], arguments: Any) -> Any:
+    """Return a function's jaxpr and the shapes of its results, from the first way that works.
 
-    It is traced in float64. If that fails, as when a `scan` starts from a float32 carry, it is
-    traced in float32, which rounds only its constants.
+    Tracing in float32 rounds the constants, but a `scan` that starts from a float32 carry needs it.
+    Computing the constants at once rounds more of them, but `int(jnp.sqrt(n))` needs it.
     """
+    for at_once, x64 in itertools.product((False, True), (True, False)):
+        context: Any = jax.ensure_compile_time_eval if at_once else contextlib.nullcontext
 
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
-        def trace(*, x64: bool) -> Any:
-            with host(x64=x64):
-                return jax.make_jaxpr(function, return_shape=True)(*arguments)
+        def call(*arrays: Any, context: Any = context) -> Any:
+            with context():
+                return function(*arrays)
 
         try:
-            traced = trace(x64=True)
-        except Exception:  # From the user's code. If the dtype is not the reason, it comes again.
-            traced = None
-        self._closed, shapes = traced or trace(x64=False)
+            with host(x64=x64):
+                return jax.make_jaxpr(call, return_shape=True)(*arguments)
+        except Exception as error:  # From the user's code.
+            failure = error
+    if isinstance(failure, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
+        frames = reversed(traceback.extract_tb(failure.__traceback__))
+        raise ValueError(
+            "jax_loss must be a function that jax.jit can trace, but it needs the values of the "
+            f"weights or the batch at {users_line((x.filename, x.lineno or 0) for x in frames)}. "
+            "Use jnp.where there, or give that value in the batch as a Python number"
+        ) from failure
+    raise failure
+
+
+class JaxProgram:
+    """A function of arrays, traced for their shapes. Its first result must be the loss."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._closed, shapes = _traced(function, arguments)
         self._results = jax.tree.structure(shapes)
         jaxpr = self._closed.jaxpr
         ends = [i for i, each in enumerate(jaxpr.eqns) if jaxpr.outvars[0] in each.outvars]
@@ -207,14 +284,27 @@ class JaxProgram:
         sites = _sites(self._closed.jaxpr)
         return next((s for s in sites if s.equations[-1].primitive.name == "random_bits"), None)
 
-    def half_precision(self) -> tuple[str, Site] | None:
-        """Return the first dtype below float32 that the program computes in, and where."""
+    def half_precision(self) -> str | None:
+        """Return the first precision below float32 that the program asks for, and where."""
         for site in _sites(self._closed.jaxpr):
-            for variable in site.equations[-1].outvars:
-                dtype = getattr(variable.aval, "dtype", np.dtype(bool))
-                if wide(dtype) == np.float64 and dtype.itemsize < 4:
-                    return str(dtype), site
+            equation = site.equations[-1]
+            asked = [v.aval.dtype for v in equation.outvars if _is_half(v)]
+            if "16" in str(algorithm := equation.params.get("precision")):
+                asked.append(algorithm)
+            if asked:
+                return f"{asked[0]} at {site.line}"
         return None
+
+    def rounded_constants(self) -> list[str]:
+        """Return the numbers that tracing seems to have rounded to half precision, and where."""
+        found = {}
+        for site in _sites(self._closed.jaxpr):
+            for x in site.equations[-1].invars:
+                if isinstance(x, core.Literal) and _is_half(x):
+                    value = float(x.val)
+                    if value != float(f"{value:.3g}") and abs(value) < 1e4:  # Not 0.5, or a mask.
+                        found[value] = f"{value:.6g} at {site.line}"
+        return list(found.values())
 
     def __call__(
         self, *arguments: Any, watcher: Watcher | None = None, flip_random_bits: bool = False

@@ -14,8 +14,7 @@ from ._batches import is_numeric, map_batch
 from ._comparison import LOOSE
 from ._fingerprints import is_nontrivial
 from ._rounding import UNIT_ROUNDOFF
-from ._torch_side import GIVEN
-from ._trials import ModelPair, ModelTrial
+from ._trials import ModelTrial
 
 
 def _first_activation_matches(trial: ModelTrial) -> bool:
@@ -25,13 +24,12 @@ def _first_activation_matches(trial: ModelTrial) -> bool:
     return first is None or trial.jax_run.forward.nearest(first, 0)[1] < LOOSE * UNIT_ROUNDOFF
 
 
-def aligned_trial(models: ModelPair, batch: Any, index: int) -> ModelTrial:
-    """Return a trial of the given weights, with one side trimmed if only that makes them match."""
+def aligned(plain: ModelTrial) -> ModelTrial:
+    """Return the trial, with one side trimmed if only that makes them match."""
     leaves: list[Any] = []
-    map_batch(leaves.append, batch)
+    map_batch(leaves.append, plain.batch)
     tokens = (x for x in leaves if is_numeric(x) and np.issubdtype(x.dtype, np.integer))
     length = next((x.shape[1] for x in tokens if x.ndim == 2), 0)
-    plain = ModelTrial(models, GIVEN, batch, index)
     if length < 3:
         return plain
     options = plain, replace(plain, torch_trim=length), replace(plain, jax_trim=length)

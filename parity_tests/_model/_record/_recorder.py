@@ -10,17 +10,19 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from parity_tests._float64 import InFloat64, cast_target, function_name, map_tensors
+from parity_tests._float64 import InFloat64, cast_target, function_name, is_dense, map_tensors
 
+from ._dropout import Dropout, without_dropout
 from ._fingerprints import fingerprint, sketch, without_last
 from ._operations import (
     REARRANGING,
-    RECURRENT,
     Key,
     Operand,
     Operation,
@@ -73,11 +75,13 @@ class Recorder(InFloat64):
         self._round_to, self._trim = round_to, trim
         self.operations: list[Operation] = []
         self.values = WeakTensorKeyDictionary()  # The `Value` that each live tensor holds.
-        self.dropout: set[float] = set()  # The rates that were switched off.
+        self.dropouts: list[Dropout] = []
+        self.copy_of: dict[Tensor, Tensor] = {}  # For a hook or a loss that holds the user's model.
         self.first_random: str | None = None  # The first operation that may draw random numbers.
         self.half_precision: str | None = None  # The first place that asks for it.
         self._counts: collections.Counter[tuple[str, str]] = collections.Counter()
         self._modules = [""]
+        self._token = object()  # The key under which autograd's nodes hold their positions.
         for name, p in model.named_parameters():
             self.values[p] = Value(name, tuple(p.shape))
 
@@ -99,6 +103,7 @@ class Recorder(InFloat64):
                     stack.enter_context(module.register_forward_hook(leave, always_call=True))
             if "torch._dynamo" in sys.modules:  # Otherwise nothing is compiled.
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(mock.patch.object(CheckpointFunction, "apply", _run_once))
             stack.callback(self.copies.clear)
             with self:
                 yield
@@ -108,18 +113,22 @@ class Recorder(InFloat64):
         half = _half_precision(name, args, kwargs)
         call, args, kwargs = self.lifted(func, args, kwargs)
         tensors = tensors_in((args, kwargs))
-        values = list(map(self.values.get, tensors))
+        values = list(map(self.value_of, tensors))
         operands, keywords = map_tensors(self._operand, (args, kwargs))
         key = self._modules[-1], name, self._counts[self._modules[-1], name]
-        args, kwargs = self._without_dropout(name, func, args, kwargs)
+        args, kwargs, rates = without_dropout(name, func, args, kwargs)
         if name == "rms_norm" and by_name(func, args, kwargs).get("eps") is None:
             # The default depends on the dtype, and the user's is not float64.
             args, kwargs = replaced(func, args, kwargs, eps=torch.finfo(torch.float32).eps)
         for edit in self.edits.get(key, ()):
             call = functools.partial(edit, call)
-        # With these hooks a checkpointed block keeps its activations, and is not run again.
-        with torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x):
+        with _keeping_activations():
             result = call(*args, **kwargs)
+        for rate in rates:
+            self.dropouts.append(use := Dropout(rate, _line(), key[0]))
+            if "dropout" in name and is_dense(result):
+                in_place = func.__name__.endswith("_") or bool(kwargs.get("inplace"))
+                result = use.watch(result, name, in_place=in_place)
         outputs = tensors_in(args[0] if name == "setitem" else result)
         if not outputs:
             return result
@@ -129,8 +138,7 @@ class Recorder(InFloat64):
             values = []
         elif name in REARRANGING:
             values = values[:1]
-        frames = traceback.walk_stack(sys._getframe(1))
-        line = users_line((frame.f_code.co_filename, number) for frame, number in frames)
+        line = _line()
         if half and not self.half_precision:
             self.half_precision = f"{half} at {line}"
         inputs = [value for value in values if value]
@@ -138,13 +146,41 @@ class Recorder(InFloat64):
         self._record(operation, outputs, tensors, is_weight=all(v and v.is_weight for v in values))
         return result
 
+    def value_of(self, tensor: Tensor) -> Value | None:
+        """Return what a tensor holds. Where no recorded operation tells, autograd's graph does.
+
+        That is so after TorchScript, `vmap`, a module's backward hook or a write to a view.
+        """
+        value = self.values.get(tensor)
+        if value and value.uses_params:
+            return value
+        inputs: list[Value] = []
+        nodes: list[Any] = [tensor.grad_fn]
+        seen = set()
+        while nodes:
+            if not (node := nodes.pop()) or node in seen:
+                continue
+            seen.add(node)
+            if self._token in node.metadata:
+                inputs += self.operations[node.metadata[self._token]].outputs
+            elif hasattr(node, "variable"):
+                inputs += filter(None, [self.values.get(node.variable)])
+            else:
+                nodes += [each for each, _ in node.next_functions]
+        if any(each.uses_params for each in inputs):
+            key = self._modules[-1], "unrecorded", self._counts[self._modules[-1], "unrecorded"]
+            self._counts[key[:2]] += 1
+            operation = Operation(key, len(self.operations), _line(), None, (), {}, inputs)
+            self._record(operation, [tensor], [], is_weight=False)
+        return self.values.get(tensor)
+
     def _operand(self, tensor: Tensor) -> Operand:
         value = self.values.get(tensor)
-        is_dense = tensor.layout == torch.strided and not tensor.is_nested
-        is_constant = is_dense and not (value and value.uses_params)
+        is_constant = is_dense(tensor) and not (value and value.uses_params)
         return Operand(_shape(tensor), value, tensor if is_constant else None)
 
     def stand_in(self, x: Tensor) -> Tensor:
+        x = self.copy_of.get(x, x)
         value, copy = self.values.get(x), super().stand_in(x)
         if self._round_to and copy.dtype == torch.float64 and not x.requires_grad:
             # What was computed before the run has missed the rounding of each result.
@@ -154,17 +190,6 @@ class Recorder(InFloat64):
         if value:
             self.values[copy] = value
         return copy
-
-    def _without_dropout(self, name: str, function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        if name in RECURRENT:  # The rate is their only float argument.
-            self.dropout |= {each for each in args if isinstance(each, float) and each}
-            return tuple(0.0 if isinstance(each, float) else each for each in args), kwargs
-        if "dropout" in name or "attention" in name:
-            argument = "p" if "dropout" in name else "dropout_p"
-            if rate := by_name(function, args, kwargs).get(argument):
-                self.dropout.add(float(rate))
-                return replaced(function, args, kwargs, **{argument: 0.0})
-        return args, kwargs
 
     def _record(
         self, operation: Operation, outputs: list[Tensor], inputs: list[Tensor], *, is_weight: bool
@@ -180,11 +205,10 @@ class Recorder(InFloat64):
             value = Value(key, shape, operation, uses_params, is_weight and uses_params)
             operation.outputs.append(value)
             self.values[tensor] = value
-            if (
-                operation.rearranges
-                or tensor.dtype != torch.float64
-                or tensor.layout != torch.strided
-            ):
+            node: Any = tensor.grad_fn
+            if node:
+                node.metadata[self._token] = operation.position
+            if operation.rearranges or tensor.dtype != torch.float64 or not is_dense(tensor):
                 continue
             if self._round_to:
                 is_activation = uses_params and not is_weight
@@ -205,6 +229,26 @@ class Recorder(InFloat64):
         if self.window is not None:
             value.gradient_fingerprint = fingerprint(gradient.numpy(force=True))
         return rounded(gradient, self._round_to) if self._round_to else gradient
+
+
+def _line() -> str | None:
+    frames = traceback.walk_stack(sys._getframe(1))
+    return users_line((frame.f_code.co_filename, number) for frame, number in frames)
+
+
+def _run_once(function: Any, _: bool, *args: Any) -> Any:
+    """Stand for a reentrant checkpoint, which has a gradient only if an argument needs one."""
+    has_gradient = any(isinstance(x, Tensor) and x.requires_grad for x in args)
+    with torch.set_grad_enabled(has_gradient and torch.is_grad_enabled()):
+        return function(*args)
+
+
+def _keeping_activations() -> contextlib.ExitStack:
+    """Return a context in which the other kind of checkpoint has no need to run its block again."""
+    stack = contextlib.ExitStack()
+    with contextlib.suppress(RuntimeError):  # `torch.func.grad` allows no hooks, nor checkpoints.
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x))
+    return stack
 
 
 def _half_precision(name: str, args: Any, kwargs: Any) -> str | None:

@@ -9,13 +9,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 from torch.backends import cudnn
 
+from parity_tests._float64 import InFloat64
 from parity_tests._torch_objects import forked_rng, seed_torch
 
 from ._batches import is_numeric, map_batch
 from ._operations import Value
 from ._recorder import Recorder
+from ._torch_state import TorchState
 
 
 class WeightSet(NamedTuple):
@@ -40,6 +43,11 @@ def _float64_copy(model: nn.Module) -> nn.Module:
     for name, p in model.named_parameters():
         if nn.parameter.is_lazy(p) or p.is_meta or not p.is_floating_point():
             raise ValueError(f"the PyTorch parameter {name} holds no real floating-point values")
+        if p._post_accumulate_grad_hooks:  # Such a hook often steps the user's own optimizer.
+            raise ValueError(
+                f"the PyTorch parameter {name} has a hook that runs after its gradient is stored. "
+                "Remove it for this check, or change the gradient with register_hook"
+            )
         device = p.device if p.device.type == "cuda" else "cpu"  # Others may lack float64.
         memo[id(p)] = nn.Parameter(p.detach().to(device, torch.float64, copy=True), p.requires_grad)
     for module in model.modules():
@@ -47,7 +55,15 @@ def _float64_copy(model: nn.Module) -> nn.Module:
             if isinstance(x, Tensor) and id(x) not in memo:
                 x64 = x.detach().to(x.device if x.is_cuda else "cpu", copy=True)
                 memo[id(x)] = x64.double() if x.is_floating_point() else x64
-    return copy.deepcopy(model, memo)
+    with torch.no_grad():  # TorchScript ignores the memo, and would link its copies to the user's.
+        result = copy.deepcopy(model, memo).double()
+    for p, given in zip(result.parameters(), model.parameters(), strict=True):
+        p.requires_grad_(given.requires_grad)
+    return result
+
+
+def _tensors(model: nn.Module) -> dict[str, Tensor]:
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
 
 
 class TorchSide:
@@ -58,18 +74,12 @@ class TorchSide:
             raise TypeError(f"torch_model must be a torch.nn.Module, got {type(model).__name__}")
         self.original, self.model, self._loss = model, _float64_copy(model), loss
         self.device = next(self.model.parameters(), torch.zeros(())).device
-        self._buffers = [
-            (module, name, x, x.clone())
-            for module in self.model.modules()
-            for name, x in module.named_buffers(recurse=False)
-        ]
-        self.drop_path = [
-            module
-            for module in self.model.modules()
-            if type(module).__name__.endswith(("DropPath", "StochasticDepth")) and module.training
-        ]
-        for module in self.drop_path:
-            module.eval()
+        self.drop_path = set()  # The rates of stochastic depth, which is switched off.
+        for module in self.model.modules():
+            if type(module).__name__.endswith(("DropPath", "StochasticDepth")) and module.training:
+                self.drop_path.add(getattr(module.eval(), "drop_prob", getattr(module, "p", None)))
+        self.state = TorchState(self.model)
+        self._given = dict(self.state.start)
 
     @contextmanager
     def settings(self) -> Iterator[None]:
@@ -89,7 +99,7 @@ class TorchSide:
         noise, generator = weights.noise, torch.Generator().manual_seed(0)
         for p, given in zip(self.model.parameters(), self.original.parameters(), strict=True):
             p.copy_(given)
-            if noise and p.requires_grad and p in shared and p.numel():
+            if noise and p in shared and p.numel():
                 is_matrix = p.squeeze().ndim > 1
                 fan_in = p.numel() / next(size for size in p.shape if size > 1) if is_matrix else 16
                 draw = torch.rand(p.shape, generator=generator, dtype=torch.float32, device="cpu")
@@ -99,26 +109,11 @@ class TorchSide:
             # Training never moves the row for padding, and a port may rely on that.
             if isinstance(module, nn.Embedding) and (row := module.padding_idx) is not None:
                 module.weight[row] = typing.cast(nn.Embedding, users).weight[row]
-        self._start = []
-        for _, _, x, start in self._buffers:
+        for x, start in self._given.items():
             if noise and x in shared:
                 draw = torch.rand(x.shape, generator=generator, device="cpu").to(x.device)
                 start = start * (1 + noise * draw) + 0.2 * noise * draw
-            self._start.append(start)
-
-    @torch.no_grad()
-    def reset_buffers(self) -> None:
-        """Undo what a run did to the buffers."""
-        for (module, name, x, _), start in zip(self._buffers, self._start, strict=True):
-            setattr(module, name, x.copy_(start))
-
-    def changed_buffers(self) -> set[Tensor]:
-        """Return the float buffers that the last run changed."""
-        return {
-            x
-            for (module, name, x, _), start in zip(self._buffers, self._start, strict=True)
-            if x.is_floating_point() and not torch.equal(getattr(module, name), start)
-        }
+            self.state.start[x] = start
 
     def loss(self, recorder: Recorder, batch: Any, seed: int = 0) -> Tensor:
         """Run the user's loss on the recorder's model, which is this one or a copy of it."""
@@ -131,20 +126,42 @@ class TorchSide:
             return x
 
         batch = map_batch(tensor, batch)
+        users, own = _tensors(self.original), _tensors(recorder.model)
+        recorder.copy_of = {users[name]: own[name] for name in users.keys() & own.keys()}
         seed_torch(seed, self.device)
         with recorder.recording():
             loss = self._loss(recorder.model, batch)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             found = f"shape {tuple(loss.shape)}" if torch.is_tensor(loss) else type(loss).__name__
             raise ValueError(f"torch_loss must return a scalar tensor, got {found}")
-        value = recorder.values.get(loss)
-        if not loss.requires_grad or (value and not value.uses_params):
+        value = recorder.value_of(loss)
+        if not loss.requires_grad or not (value and value.uses_params):
             raise ValueError(
                 "torch_loss does not depend on the model that it is given: use its first argument, "
                 "and do not detach the result"
             )
         return loss
 
-    def plain_loss(self, model: nn.Module, batch: Any, round_to: int = 0) -> Tensor:
-        """Likewise, with no edits and no fingerprints."""
-        return self.loss(Recorder(model, {}, None, round_to=round_to), batch)
+    def gradients(self, model: nn.Module, loss: Tensor) -> dict[Tensor, Tensor]:
+        """Return the gradient of each parameter that the loss uses, after the user's hooks."""
+        pairs = zip(model.parameters(), self.original.parameters(), strict=True)
+        hooks = {p: given._backward_hooks or {} for p, given in pairs if p.requires_grad}
+        # Given edges and not tensors, `grad` keeps the context on in hooks and custom backwards.
+        start, ends = get_gradient_edge(loss.sum()), list(map(get_gradient_edge, hooks))
+        with InFloat64(torch.float32):
+            gradients = torch.autograd.grad([start], ends, allow_unused=True)
+            found = {p: x for p, x in zip(hooks, gradients, strict=True) if x is not None}
+            for p in found:
+                for hook in hooks[p].values():
+                    found[p] = found[p].clone()  # The hook may write to it.
+                    found[p] = found[p] if (new := hook(found[p])) is None else new
+        return {p: gradient.detach().to_dense() for p, gradient in found.items()}
+
+    def plain_gradients(self, model: nn.Module, batch: Any, round_to: int = 0) -> dict[Tensor, Any]:
+        """Likewise, from a run with no edits and no fingerprints."""
+        return self.gradients(model, self.loss(Recorder(model, {}, None, round_to=round_to), batch))
+
+    def plain_loss(self, model: nn.Module, batch: Any) -> Tensor:
+        """Return a scalar that has those gradients."""
+        gradients = self.plain_gradients(model, batch)
+        return torch.stack([(p * x).sum() for p, x in gradients.items()]).sum()

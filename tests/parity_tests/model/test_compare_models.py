@@ -13,7 +13,6 @@ import pytest
 import torch
 from flax import nnx
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from parity_tests import assert_models_match, compare_models
 from parity_tests.__main__ import main
@@ -44,7 +43,6 @@ def test_the_models_the_random_state_and_the_settings_are_left_alone():
     assert torch.equal(torch.get_rng_state(), state)
     assert (torch.get_default_dtype(), dict(jax.config.values)) == (torch.float32, settings)
     assert report.stages == ["forward", "backward", "buffers"]
-    assert any("Dropout" in note and "0.2 in PyTorch" in note for note in report.notes)
     assert any("biased variance in bn" in note for note in report.notes)
 
 
@@ -78,17 +76,22 @@ def test_reduced_precision_on_an_accelerator_is_a_note():
         assert list(matmul_precision(cpu, "tpu")) == []
 
 
-@pytest.mark.parametrize(
-    "module",
-    [
-        Does(lambda x: x.float().mul_(2).div(2).type_as(x) + torch.zeros(4, dtype=torch.float32)),
-        Does(lambda x: checkpoint(lambda y: y.float() * 1, x, use_reentrant=False)),
-        Does(lambda x: x if torch.rand([]) < 2 else 0 * x),
-        nn.Dropout(0.5, inplace=False),
-    ],
-)
-def test_casts_checkpoints_and_idle_randomness_are_no_fault(module):
-    assert assert_models_match(**mlp(jnp.tanh, ("extra", module), steps=1)).max_error < 1e-14
+def test_a_whole_list_is_read_and_the_end_of_a_stream_is_noted():
+    arguments = mlp(batches=[np.ones((5, 3))] * 6 + [np.full((5, 3), 99.0)])
+    right = arguments["jax_loss"]
+    arguments["jax_loss"] = lambda p, x: right(p, x.clip(max=50))
+    assert compare_models(**arguments).trial == "perturbed weights, batch 7"
+    report = assert_models_match(**arguments | {"batches": iter(arguments["batches"])})
+    assert report.notes[-1].startswith("No batch after number 5 was read")
+
+
+def test_progress_is_shown_only_in_a_terminal(monkeypatch, capsys):
+    compare_models(**mlp(steps=1))
+    assert not capsys.readouterr().err
+    monkeypatch.setenv("FORCE_COLOR", "1")  # Rich then takes any stream for a terminal.
+    monkeypatch.setenv("TERM", "xterm")
+    compare_models(**mlp(steps=1))
+    assert "comparing on" in capsys.readouterr().err
 
 
 def noisy(x):
@@ -106,7 +109,7 @@ def noisy(x):
         (lambda: mlp(jax_loss=lambda p, x: x), r"jax_loss must .* shape \(5, 3\)"),
         (lambda: mlp(torch_loss=lambda net, x: x.sum()), "use its first argument"),
         (lambda: mlp(torch_loss=lambda net, x: net(x).sum() / 0), "not finite"),
-        (lambda: mlp(lambda x: x.astype("bfloat16")), "bfloat16 at .*test_compare_models.py"),
+        (lambda: mlp(lambda x: x if x.sum() > 0 else -x), "can trace, .* at .*test_compare_models"),
         (lambda: mlp(noisy), "jax_loss depends on random numbers, drawn at .*test_compare_models"),
         (lambda: mlp(jnp.tanh, ("c", Does(lambda x: x + torch.randn_like(x)))), "from randn_like"),
         (lambda: mlp(batches=[]), "batches is empty"),

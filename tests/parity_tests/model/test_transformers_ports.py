@@ -2,6 +2,7 @@
 
 import warnings
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -23,12 +24,12 @@ CONFIGS = {
 }
 
 
-def port(name, seed=0, lowest_id=1, **changes):
+def port(name, seed=0, lowest_id=1, train=False, **changes):
     torch.manual_seed(seed)
     with warnings.catch_warnings(action="ignore"):
         ours, theirs = getattr(transformers, name), getattr(transformers, f"Flax{name}")
         config = ours.config_class(**CONFIGS[name] | changes)
-        torch_model, flax_model = ours(config), theirs(config, _do_init=False)
+        torch_model, flax_model = ours(config).train(train), theirs(config, _do_init=False)
     rng = np.random.default_rng(seed)
     if name == "ViTModel":
         inputs = {"pixel_values": rng.normal(size=(2, 3, 8, 8)).astype("float32")}
@@ -39,6 +40,7 @@ def port(name, seed=0, lowest_id=1, **changes):
     def error(outputs, batch):
         return ((outputs.last_hidden_state - batch["targets"]) ** 2).mean()
 
+    options = dict(train=True, dropout_rng=jax.random.key(0)) if train else {}
     layouts = {
         "GPT2Model": {transformers.pytorch_utils.Conv1D: (1, 0)},
         "ViTModel": {"cls_token": (0, 1, 2), "position_embeddings": (0, 1, 2)},
@@ -48,7 +50,7 @@ def port(name, seed=0, lowest_id=1, **changes):
         jax_model=flax_model.params_shape_tree,
         batches=[{"inputs": inputs, "targets": rng.normal(size=(2, 5, 16))}],
         torch_loss=lambda model, batch: error(model(**batch["inputs"]), batch),
-        jax_loss=lambda params, batch: error(flax_model(**batch["inputs"], params=params), batch),
+        jax_loss=lambda p, batch: error(flax_model(**batch["inputs"], params=p, **options), batch),
         layouts=layouts.get(name),
     )
 
@@ -57,6 +59,17 @@ def port(name, seed=0, lowest_id=1, **changes):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_right_port_passes(name, seed):
     assert assert_models_match(**port(name, seed)).max_error < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("name", "rates"),
+    [("BertModel", {"attention_probs_dropout_prob": 0}), ("GPT2Model", {"attn_pdrop": 0})],
+)
+def test_dropout_is_in_the_same_places(name, rates):
+    arguments = port(name, train=True, **rates)  # Flax's attention function draws its own masks.
+    assert_models_match(**arguments)
+    arguments["torch_model"].eval()
+    assert {finding.kind for finding in compare_models(**arguments).findings} == {"Dropout"}
 
 
 def test_the_llama_ignores_rope_theta():

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 import optax
 import pytest
@@ -107,3 +108,35 @@ def test_a_constant_that_jax_trains_is_named():
     arguments["jax_model"].table = nnx.Param(jnp.ones(3))
     (finding,) = compare_models(**arguments, make_torch=SGD, tx=optax.sgd(0.1)).findings
     assert "table is a constant in PyTorch, and tx moves it" in finding.cause
+
+
+@slow
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_an_unused_parameter_is_not_decayed(accumulate):
+    arguments = block(lambda m, x: m.a(x), lambda m, x: m.a(x), accumulate=accumulate, steps=4)
+
+    def check(tx):
+        tx = optax.MultiSteps(tx, accumulate) if accumulate > 1 else tx
+        return compare_models(**arguments, make_torch=partial(ADAMW, weight_decay=0.1), tx=tx)
+
+    def only_a(params):
+        return jax.tree.map_with_path(lambda path, _: path[0].key == "a", params)
+
+    tx = torch_optim.adamw(1e-2, weight_decay=0.1)
+    (finding,) = check(tx).findings
+    assert finding.module == "b"
+    assert "has no gradient on some batch" in finding.cause
+    assert check(optax.masked(tx, only_a)).ok
+
+
+@slow
+def test_a_hook_on_a_gradient_counts_in_training():
+    arguments = mlp(make_torch=SGD, tx=optax.sgd(0.1), steps=2)
+    arguments["torch_model"].a.bias.register_hook(lambda gradient: gradient / 2)
+    plain = arguments["jax_loss"]
+
+    def jax_loss(p, x):
+        bias = (p["a"]["bias"] + jax.lax.stop_gradient(p["a"]["bias"])) / 2
+        return plain(p | {"a": p["a"] | {"bias": bias}}, x)
+
+    assert max(assert_models_match(**arguments | {"jax_loss": jax_loss}).update_errors) < 1e-9

@@ -90,6 +90,7 @@ class NnxAttention(nnx.Module):
     def __init__(self, faults, rngs):
         self.faults = faults
         self.q, self.k, self.v, self.out = (nnx.Linear(WIDTH, WIDTH, rngs=rngs) for _ in range(4))
+        self.drop = nnx.Dropout(0.1)
 
     def __call__(self, x):
         heads = 4 if "heads" in self.faults else HEADS
@@ -100,7 +101,7 @@ class NnxAttention(nnx.Module):
             scores = jnp.where(jnp.tri(x.shape[1], dtype=bool), scores, -1e9)
         v = jax.lax.stop_gradient(v) if "stop" in self.faults else v
         order = "bhqd" if "merge" in self.faults else "bqhd"
-        mixed = jnp.einsum(f"bhqk,bkhd->{order}", jax.nn.softmax(scores), v)
+        mixed = jnp.einsum(f"bhqk,bkhd->{order}", self.drop(jax.nn.softmax(scores)), v)
         return self.out(mixed.reshape(x.shape))
 
 

@@ -117,7 +117,8 @@ def test_it_finds_randomness_and_half_precision():
     assert program(X) != program(X, flip_random_bits=True)
     assert program.half_precision() is None
     program = JaxProgram(lambda x: x.astype("bfloat16").sum(), X)
-    assert (program.half_precision()[0], program.random_site()) == ("bfloat16", None)
+    assert program.half_precision().startswith("bfloat16 at")
+    assert program.random_site() is None
 
 
 @pytest.mark.parametrize("kind", ["nnx", "linen"])
@@ -136,7 +137,6 @@ def test_a_flax_model_runs_with_dropout_off_and_gives_its_statistics(kind):
 
     apart = taken_apart(model)
     arguments = *jax.tree.map(lambda x: np.ones(x.shape), (apart.params, apart.statistics)), X
-    value, new = JaxProgram(lambda *x: apart.call(loss, *x), *arguments)(*arguments)
+    value, new, _ = JaxProgram(lambda *x: apart.call(loss, *x), *arguments)(*arguments)
     assert value == pytest.approx(2, abs=1e-3)
     assert relative_error(jax.tree.leaves(new)[0], 0.99 + 0.01 * X.mean(0)) < 1e-14
-    assert apart.dropout == {0.5}
