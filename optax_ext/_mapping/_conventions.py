@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from optax_ext._runs import Layout, unchanged
+from optax_ext._runs import Layout, Shape, unchanged
 
 from ._description import STATISTICS, TensorSpec
 
@@ -41,8 +41,10 @@ def flax_conventions(x: TensorSpec) -> Iterator[Convention]:
         yield Convention([(name, ends), *packed], kernel, heads)
     elif x.kind == "out_proj":
         yield Convention([(f"out_proj.{name}", (f"out.{leaf}",)), (name, (leaf,))], kernel, heads)
-    elif name == "weight" and x.kind in _DENSE:
-        yield Convention([(name, ("kernel",))], kernel)
+    elif name == "weight" and x.kind in (*_DENSE, "Conv1D"):
+        # A Conv1D is (in, out), as a Dense is. transformers' own Flax port of it is (out, in).
+        yield Convention([(name, ("kernel",))], (*same, *kernel) if x.kind == "Conv1D" else kernel)
+        yield Convention([(name, (name,))], ())
     elif name == "weight" and x.kind == "ConvTranspose" and x.options["groups"] == 1:
         space = tuple(range(2, x.ndim))  # Flax's default, then its `transpose_kernel=True`.
         yield Convention([(name, ("kernel",))], (Layout((*space, 0, 1), flip=space), *kernel))
@@ -69,6 +71,8 @@ def equinox_conventions(x: TensorSpec) -> Iterator[Convention]:
         groups, space = x.options["groups"], tuple(range(3, x.ndim + 1))
         grouped = (groups, x.shape[0] // groups, *x.shape[1:])
         yield Convention(own, (Layout((0, 2, 1, *space), unflatten=grouped, flip=space),))
+    elif x.kind == "Conv1D":
+        yield Convention(own, (kernel_layout(x),))
     elif x.kind in (*_DENSE, *_EMBEDDINGS, *_NORMS):
         yield Convention(own, same)
     else:
@@ -81,6 +85,15 @@ def _others(x: TensorSpec) -> Iterator[Convention]:
     yield Convention(any_spelling(x.attribute), same if x.size == max(x.shape, default=1) else ())
     if x.kind == "PReLU":
         yield Convention([(x.attribute, ("negative_slope",))], (*same, _merged(x)))
+
+
+def only_order(shape: Shape, leaf: Shape) -> tuple[Layout, ...]:
+    """The layout that gives the leaf, if no other order of the tensor's long axes would."""
+    long, wanted = ([size for size in sizes if size != 1] for sizes in (shape, leaf))
+    if sorted(long) != sorted(wanted) or len(set(long)) < len(long) or 0 in long:
+        return ()
+    unflatten = None if len(long) == len(shape) == len(leaf) else tuple(long)
+    return (Layout(tuple(map(long.index, wanted)), unflatten=unflatten),)
 
 
 def _roles(attribute: str) -> tuple[str, ...]:

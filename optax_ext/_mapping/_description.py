@@ -30,7 +30,7 @@ class TensorSpec:
     is_buffer: bool
     requires_grad: bool
     classes: list[str]  # The full names of its module's class and of that one's bases.
-    kind: str  # The nearest of those in `torch.nn`, with no "2d", as in "Conv". Or "out_proj".
+    kind: str  # The nearest of those in `torch.nn`, with no "2d", as in "Conv". See `describe`.
     options: dict[str, int]  # Those of the module that bear on the layout, such as `groups`.
     lists: dict[str, int]  # The length of each list of modules that it is in, outermost first.
     layer: Layer | None = None  # Set while matching, from the user's `stack`.

@@ -1,6 +1,7 @@
 """Pairing a model's tensors with the leaves of one tree, by name."""
 
 import itertools
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -14,9 +15,15 @@ from _optax_ext_common import some
 from optax_ext._core import PyTree, by_path, dotted
 from optax_ext._runs import Arrangement, Layout, equinox_classes, unchanged
 
-from ._conventions import Convention, any_spelling, equinox_conventions, flax_conventions
+from ._conventions import (
+    Convention,
+    any_spelling,
+    equinox_conventions,
+    flax_conventions,
+    only_order,
+)
 from ._description import TensorSpec, Tied
-from ._names import Rename, bare, canonical, ends_with, layout_keys, lora_spellings, renamed
+from ._names import Rename, bare, canonical, ends_with, folded, layout_keys, lora_spellings, renamed
 from ._questions import flattened_images
 from ._recurrent import recurrent_conventions
 from ._stacks import Stacked, Stacks
@@ -60,22 +67,35 @@ class Matcher:
         self.is_flat &= set(map(bare, self.shapes)) <= names and not (self.rename or self.layouts)
         self.owners = defaultdict[str, dict[int | None, TensorSpec]](dict)  # By path, then layer.
         self.reported: set[str] = set()
+        self.patterns = folded(x.stem for tied in tensors for x in tied)
+        self.matches: list[Match] = []
+        self.kept: list[str] = []  # The leaves that the user has left out.
+        self.free = set(self.shapes)
+        self.conv1d_layout = unchanged(2)  # A square Conv1D lies as the one before it does.
 
-    def match(self, tensors: list[Tied], needed: Callable[[TensorSpec], bool]) -> list[Match]:
-        """Give the free leaves to these tensors, and report any `needed` one that gets none."""
-        self.free = {path for path in self.shapes if not self.owners[path]}
-        searched = [(tied, self._search(tied)) for tied in tensors]
+    def match(self, needed: Callable[[TensorSpec], bool]) -> None:
+        """Find the `matches`, the `unmatched` tensors, and those of them that are `missing`."""
+        searched = [(tied, self._search(tied)) for tied in self.tensors]
+        summed = set[str | None]()
+        for tied, found in searched:
+            summed |= {convention.bias.get("second_name") for _, convention in found.values()}
+            self.matches += self._take(tied, found)
+        self.unmatched = [
+            tied for tied, found in searched if not found and tied[0].name not in summed
+        ]
+        self.missing = [tied for tied in self.unmatched if needed(tied[0])]
         in_tree = {x.requires_grad and not x.is_buffer for (x, *_), found in searched if found}
         if in_tree == {True}:  # The tree may hold only what is trained, such as LoRA's adapters.
-            searched = [(tied, found) for tied, found in searched if tied[0].requires_grad]
-        matches, summed = list[Match](), set[str | None]()
-        for tied, found in searched:
-            if found:
-                summed |= {convention.bias.get("second_name") for _, convention in found.values()}
-                matches += self._take(tied, found)
-            elif needed(tied[0]) and tied[0].name not in summed:
-                self._report(tied[0], self._unmatched(tied))
-        return matches
+            self.missing = [tied for tied in self.missing if tied[0].requires_grad]
+        self.free = set(self.free_leaves())
+
+    def match_spare(self, tensors: list[Tied]) -> None:
+        """Give the leaves that are still free to any of these tensors that match them."""
+        for tied in tensors if self.free else ():
+            self.matches += self._take(tied, self._search(tied))
+
+    def free_leaves(self) -> list[str]:
+        return [path for path in self.shapes if not self.owners[path] and path not in self.kept]
 
     def _report(self, x: TensorSpec, problem: str) -> None:
         """Report a problem once for all the layers of a stack."""
@@ -93,6 +113,15 @@ class Matcher:
                         found[leaves] = x, convention
         return found
 
+    def _conventions(self, x: TensorSpec, is_equinox: bool) -> list[Convention]:
+        usual = equinox_conventions if is_equinox else flax_conventions
+        conventions = [*usual(x), *recurrent_conventions(x, is_equinox)]
+        if keys := layout_keys(self.layouts, x):
+            conventions[0].spellings.extend(any_spelling(x.attribute))
+            stated = (self.layouts[keys[0]],)
+            return [each._replace(layouts=stated, heads=None) for each in conventions]
+        return conventions
+
     def _candidates(
         self, x: TensorSpec, is_equinox: bool
     ) -> Iterator[tuple[tuple[str, ...], Convention]]:
@@ -100,12 +129,7 @@ class Matcher:
         if self.is_flat:
             yield (x.stem,), Convention([], (unchanged(x.ndim),))
             return
-        usual = equinox_conventions if is_equinox else flax_conventions
-        conventions = [*usual(x), *recurrent_conventions(x, is_equinox)]
-        if keys := layout_keys(self.layouts, x):
-            conventions[0].spellings.extend(any_spelling(x.attribute))
-            stated = (self.layouts[keys[0]],)
-            conventions = [each._replace(layouts=stated, heads=None) for each in conventions]
+        conventions = self._conventions(x, is_equinox)
         names = renamed(x.stem, self.rename)
         if not all(ends_with(name, x.attribute) for name in names):  # `rename` names the leaf.
             yield names, next((each for each in conventions if each.layouts), conventions[0])
@@ -116,19 +140,38 @@ class Matcher:
                     for spelt in zip(*map(lora_spellings, paths), strict=False):
                         yield spelt, convention
 
-    def _unmatched(self, tied: Tied) -> str:
+    def remedy(self, tied: Tied) -> str:
+        """The rest of the sentence that says that this tensor matches no leaf."""
         x, name = tied[0], tied[0].name
         for number in re.finditer(r"(\w+)\.\d+\.", name):
             stem = name[: number.end(1)] + name[number.end() - 1 :]
             if x.layer is None and self._search([replace(x, name=stem)]):
-                remedy = f"If the layers are stacked for scan, pass stack={{{number[1]!r}: 0}}"
-                return f"{name} matches no leaf. {remedy}"
-        outer, _, rest = name.partition(".")
-        if x.layer is None and "." in rest and self._search([replace(x, name=rest)]):
-            return f"{name} matches no leaf. To drop its first part, pass rename={{{outer!r}: ''}}"
+                return f". If the layers are stacked for scan, pass stack={{{number[1]!r}: 0}}"
         tried = (paths for x in tied for paths, _ in self._candidates(x, bool(self.equinox)))
-        options = " or ".join(dict.fromkeys(" + ".join(paths) for paths in tried))
-        return f"{name} matches no leaf (tried {options}); rename it, or name it in ignore"
+        options = " or ".join(list(dict.fromkeys(" + ".join(paths) for paths in tried))[:3])
+        return f" (tried {options}); rename it, or name it in ignore"
+
+    def ends_for(self, x: TensorSpec, path: str) -> tuple[str, str] | None:
+        """If the tensor fits this leaf: the end of its name, and what that is in the path."""
+        leaf_size, size = math.prod(self.shapes[path]), x.size * (x.layer.depth if x.layer else 1)
+        if not leaf_size or size % leaf_size:
+            return None
+
+        def fits(paths: tuple[str, ...], convention: Convention) -> bool:
+            if not convention.layouts:
+                return leaf_size == size
+            match = self.free.issuperset(paths) and self._arrange((x.name,), x, paths, convention)
+            return isinstance(match, Match)
+
+        conventions = self._conventions(x, path in self.equinox)
+        for convention in conventions:
+            for old, ends in convention.spellings:
+                paths = tuple(path.removesuffix(ends[0]) + end for end in ends)
+                if ends_with(x.stem, old) and ends_with(path, ends[0]) and fits(paths, convention):
+                    return old, ends[0]
+        usual = ("weight", "bias", "kernel", "scale", "embedding")
+        has_other_role = x.attribute in usual and path.rpartition(".")[2] in usual
+        return ("", "") if not has_other_role and fits((path,), conventions[0]) else None
 
     def _take(self, tied: Tied, found: _Found) -> Iterator[Match]:
         """Mark the leaves that were found as taken, and yield their match if it is clear."""
@@ -161,12 +204,6 @@ class Matcher:
     ) -> Match | str:
         """How a tensor lies in these leaves, or why that cannot be said."""
         _, layouts, heads, bias = convention
-        if not layouts:
-            return (
-                f"{x.name} belongs to a {x.module_class}, whose layout is not known. State it, as "
-                f"in layouts={ {x.stem: tuple(range(x.ndim))} } if {paths[0]} has the same axes. "
-                "To state it for every such module, use the class as the key"
-            )
         leaves = {path: self.shapes[path] for path in paths}
         if x.layer:
             owner, axis, number, depth = x.layer
@@ -177,6 +214,17 @@ class Matcher:
                     return f"{owner} has {depth} layers for axis {axis}, but {found}"
                 self.stacks[path] = Stacked(axis % (len(sizes) + 1), depth)
                 leaves[f"{path}.{number}"] = tuple(sizes)
+        if not layouts:
+            layouts = only_order(x.shape, *leaves.values()) if len(leaves) == 1 else ()
+        if not layouts:
+            name = self.patterns.get(x.stem, x.stem)
+            return (
+                f"{name} belongs to a {x.module_class}, whose layout is not known. State it, as in "
+                f"layouts={ {name.rpartition('*.')[2]: tuple(range(x.ndim))} } if its leaf has the "
+                "same axes. To state it for every such module, use the class as the key"
+            )
+        if len(layouts) > 1 and x.kind == "Conv1D" and len(set(x.shape)) == 1:
+            layouts = (self.conv1d_layout,)
         if len(layouts) > 1 and paths[0] in self.transposes_kernel:
             layouts = (layouts[self.transposes_kernel[paths[0]]],)
         are_rows = x.ndim > 1 and all(shape[1:] == x.shape[1:] for shape in leaves.values())
@@ -184,7 +232,13 @@ class Matcher:
             layouts = (Layout((0,), unflatten=(x.size,)),)  # Leaves can divide only the last axis.
         shape = (x.size - bias["start"],) if "start" in bias else x.shape
         options = [Match(names, shape, layout, leaves, **bias) for layout in layouts]
+        is_free = x.kind == "Linear" and len(leaves) == 1 and not layout_keys(self.layouts, x)
+        if is_free and not ends_with(paths[0], "kernel") and paths[0] not in self.equinox:
+            orders = only_order(shape, *leaves.values())  # A leaf called `w` may lie either way.
+            options += [Match(names, shape, x, leaves) for x in orders if options[0].fault()]
         match, *others = [each for each in options if not each.fault()] or options[:1]
+        if x.kind == "Conv1D" and x.ndim == 2:
+            self.conv1d_layout, others = match.layout, []
         for path, shape in leaves.items():
             if heads and len(shape) > x.ndim and heads not in itertools.pairwise(shape):
                 return f"{x.name} has {heads[0]} heads of {heads[1]}, but {path} is {shape}"
@@ -209,16 +263,10 @@ class Matcher:
             )
         return None if path in self.equinox else self.images.get(x.name)
 
-    def check_leaves(self) -> None:
-        """Each leaf must be taken, in every layer."""
-        for path in self.shapes:
-            if not (owners := self.owners[path]):
-                statistic = path.rpartition(".")[2] in ("mean", "var")
-                remedy = "; BatchNorm's statistics go in buffers=" if statistic else ""
-                self.problems.append(
-                    f"the leaf {path} matches nothing in the PyTorch model{remedy}"
-                )
-            elif path in self.stacks and None not in owners:
+    def check_layers(self) -> None:
+        """Each layer of a stacked leaf must have a tensor."""
+        for path, owners in self.owners.items():
+            if owners and path in self.stacks and None not in owners:
                 if gaps := [str(i) for i in range(self.stacks[path].count) if i not in owners]:
                     self.problems.append(
                         f"the leaf {path} matches no tensor of its own in layer {some(gaps)}"

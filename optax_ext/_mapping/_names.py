@@ -1,7 +1,8 @@
 """The user's `rename`, `layouts` and `ignore`, and the spellings that count as one path."""
 
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from optax_ext._runs import Layout
@@ -40,6 +41,26 @@ def ends_with(name: str, end: str) -> bool:
     return f".{name}".endswith(f".{end}")
 
 
+def _starred(name: str) -> Iterator[tuple[str, str]]:
+    """The name, and then the name with a star for each number in turn, with what the star is."""
+    yield name, "*"
+    for found in re.finditer(r"(?<![^._])\d+(?![^.])", name):
+        yield f"{name[: found.start()]}*{name[found.end() :]}", found[0]
+
+
+def folded(names: Iterable[str]) -> dict[str, str]:
+    """Each name with a star for the number of its layer, if it is in one of several such layers."""
+    options, numbers = {}, defaultdict(set)
+    for name in names:  # A layer holds modules. A numbered Linear, say, is none.
+        options[name] = [x for x in _starred(name) if x[0].partition("*")[2].count(".") > 1]
+        for pattern, number in options[name]:
+            numbers[pattern].add(number)
+    return {
+        name: next((pattern for pattern, _ in own if len(numbers[pattern]) > 1), name)
+        for name, own in options.items()
+    }
+
+
 def renamed(name: str, rename: Rename) -> tuple[str, ...]:
     """What a name becomes. Several names mean that the tensor is split."""
     if callable(rename):
@@ -49,8 +70,10 @@ def renamed(name: str, rename: Rename) -> tuple[str, ...]:
     table, rest, results = rename or {}, name.split("."), [""]
     while rest:
         runs = (".".join(rest[:length]) for length in range(len(rest), 0, -1))
-        key = next((run for run in runs if run in table), rest[0])
-        results = [f"{done}.{new}" for done in results for new in _strings(table.get(key, key))]
+        keys = (pair for run in runs for pair in _starred(run) if pair[0] in table)
+        key, number = next(keys, (rest[0], "*"))
+        new = [x.replace("*", number) for x in _strings(table.get(key, key))]
+        results = [f"{done}.{x}" for done in results for x in new]
         del rest[: key.count(".") + 1]
     return tuple(".".join(filter(None, re.split(r"[./]", result))) for result in results)
 
@@ -86,16 +109,19 @@ def layout_keys(layouts: Mapping[Any, Layout], x: TensorSpec) -> list[Any]:
     return [*(key for whole in names for key in strings if ends_with(whole, key)), *classes]
 
 
-def ignored_names(ignore: Ignore, tensors: list[TensorSpec], problems: list[str]) -> set[str]:
-    if callable(ignore):
-        return {x.name for x in tensors if ignore(x.name)}
-    keys: Any = () if ignore is None else [ignore] if isinstance(ignore, str) else ignore
-    if not isinstance(keys, Collection) or not all(isinstance(key, str) for key in keys):
-        raise TypeError(f"ignore must be some names or a function of a name, got {ignore!r}")
-    ignored: set[str] = set()
-    for key in keys:
-        found = {x.name for x in tensors if f".{key}." in f".{x.name}. .{x.stem}."}
-        if not found:
-            problems.append(f"ignore has {key!r}, which names no tensor or module of the model")
-        ignored |= found
-    return ignored
+class Ignored:
+    """Whether `ignore` names a tensor or a leaf. It keeps the keys that have named nothing yet."""
+
+    def __init__(self, ignore: Ignore) -> None:
+        self.test = ignore if callable(ignore) else lambda _: False
+        keys: Any = [ignore] if isinstance(ignore, str) else ignore
+        self.keys = () if ignore is None or callable(ignore) else keys
+        if not isinstance(self.keys, Collection) or not all(isinstance(x, str) for x in self.keys):
+            raise TypeError(f"ignore must be some names or a function of a name, got {ignore!r}")
+        self.unused = list(self.keys)
+
+    def __call__(self, name: str, stem: str = "") -> bool:
+        forms = f".{stem}. " + " ".join(f".{form}." for form, _ in _starred(name))
+        found = [key for key in self.keys if key and f".{key}." in forms]
+        self.unused = [key for key in self.unused if key not in found]
+        return bool(found or self.test(name))

@@ -12,5 +12,6 @@ The names and the arguments of those functions are thereby a stored format, like
 from . import _parts as parts
 from ._arrangement import Arrangement, Layout, Shape, unchanged
 from ._call import Call, build_transformation, built
+from ._conversion import Conversion, Entries, Piece, Quantity, converted, positions, tensor_path
 from ._run import Run, load_run
 from ._trees import equinox_classes, is_weight, only_weights, placement_problems, sharding_of

@@ -22,6 +22,7 @@ from optax_ext._xadam import xadam
 from . import _parts
 from ._arrangement import Arrangement, Layout
 from ._call import Call
+from ._conversion import converted
 
 # The names by which run.json knows functions. One may be added, but never changed or removed.
 _WRAPPERS = """after_clipping clipped decay_of_each_leaf every for_each_leaf in_torch_layout
@@ -33,7 +34,7 @@ _TORCH_OPTIM = """adadelta adafactor adagrad adam adamax adamw muon nadam radam 
     sequential_lr step_lr"""
 _OTHERS: tuple[Callable[..., Any], ...] = (
     *(adafactor_bv, adamw_scale, lion, prodigy, sam, sophia, sophia_g, xadam, Arrangement, Layout),
-    *(get_schedule, xadam_schedule, remembering_epochs, rounding_weights_at_random),
+    *(get_schedule, xadam_schedule, remembering_epochs, rounding_weights_at_random, converted),
 )
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in _OTHERS},

@@ -35,10 +35,12 @@ _require("optax_ext.interop", "torch")
 
 from optax_ext._mapping import Layout
 from optax_ext._runs import Run
-from optax_ext.interop._links import Link, map_model  # For the model checker, as is Problems.
+from optax_ext.interop._converter import is_converter, run_converter
+from optax_ext.interop._links import Link, map_model
 from optax_ext.interop._problems import Problems
 from optax_ext.interop._to_optax import to_optax
 from optax_ext.interop._to_torch import to_torch
 from optax_ext.interop._trainer import from_trainer
 
+# The other names above are for the model checker.
 __all__ = ["Layout", "Run", "from_trainer", "to_optax", "to_torch"]

@@ -14,6 +14,13 @@ _SIZES = ("groups", "in_channels", "out_channels", "num_heads", "head_dim", "num
 _LISTS = nn.ModuleList | nn.Sequential | nn.ParameterList
 
 
+def check_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        is_trainer = hasattr(model, "create_optimizer_and_scheduler")
+        remedy = "; for a Hugging Face Trainer use from_trainer" if is_trainer else ""
+        raise TypeError(f"model must be a torch.nn.Module, got a {type(model).__name__}{remedy}")
+
+
 def describe(model: nn.Module, *, run_norms: bool = True) -> Iterator[TensorSpec]:
     """Each name of each tensor. With `run_norms`, it finds the norms that add 1 to their weight."""
     modules, first_names = dict(model.named_modules(remove_duplicate=False)), dict[int, str]()
@@ -26,6 +33,10 @@ def describe(model: nn.Module, *, run_norms: bool = True) -> Iterator[TensorSpec
             kind, attributes = re.sub(r"^Sync|\dd$", "", nearest.__name__), vars(module)
             if isinstance(parent, nn.MultiheadAttention) and module is parent.out_proj:
                 kind, attributes = "out_proj", vars(parent)
+            if any(
+                cls.__name__ == "Conv1D" and "transformers." in cls.__module__ for cls in classes
+            ):
+                kind = "Conv1D"  # GPT-2's Linear, whose weight is (in, out).
             values = {key: attributes.get(key) for key in (*_SIZES, "bidirectional")}
             options = {k: int(v) for k, v in values.items() if isinstance(v, int | np.integer)}
             if run_norms and name.rpartition(".")[2] == "weight" and x.ndim == 1:

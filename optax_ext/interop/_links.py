@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
 
 from optax_ext._core import PyTree
-from optax_ext._mapping import Match, Stacks, match_model
+from optax_ext._mapping import Match, Matched, match_model
 
 from ._arrays import as_numpy, memory_problems, tensor_problem
-from ._describe import describe
+from ._describe import check_module, describe
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -40,12 +40,11 @@ class Link(Match):
             self.second.zero_()
 
 
-class ModelMapping(NamedTuple):
+@dataclass(kw_only=True)
+class ModelMapping(Matched):
     model: nn.Module
     params: list[Link]
     buffers: list[Link]
-    stacks: Stacks
-    ignored: set[str]  # The names that the user has left out.
 
     def summed(self) -> list[Link]:
         """The links that stand for both biases of a recurrent cell."""
@@ -73,19 +72,17 @@ def map_model(
     model: nn.Module, params: PyTree, buffers: PyTree, problems: list[str], **options: Any
 ) -> ModelMapping:
     """`match_model` for a PyTorch module. It also checks that the tensors can be read."""
-    if not isinstance(model, nn.Module):
-        is_trainer = hasattr(model, "create_optimizer_and_scheduler")
-        remedy = "; for a Hugging Face Trainer use from_trainer" if is_trainer else ""
-        raise TypeError(f"model must be a torch.nn.Module, got a {type(model).__name__}{remedy}")
+    check_module(model)
     specs = list(describe(model, run_norms=params is not None and not options.get("is_check")))
     found = match_model(specs, params, buffers, problems, **options)
     tensors: dict[Any, Tensor] = dict(model.named_buffers(remove_duplicate=False))
     tensors |= model.named_parameters(remove_duplicate=False)
     in_params, in_buffers = (
         [Link(**vars(x), tensor=tensors[x.name], second=tensors.get(x.second_name)) for x in each]
-        for each in found[:2]
+        for each in (found.params, found.buffers)
     )
     linked = {link.name: link.tensor for link in (*in_params, *in_buffers)}
     problems.extend(f"{name} {fault}" for name, x in linked.items() if (fault := tensor_problem(x)))
     problems.extend(memory_problems(linked))
-    return ModelMapping(model, in_params, in_buffers, *found[2:])
+    fields: dict[str, Any] = vars(found) | {"params": in_params, "buffers": in_buffers}
+    return ModelMapping(**fields, model=model)

@@ -41,6 +41,10 @@ def table(mapping: ModelMapping, optimizers: Sequence[MergedOptimizer], whole: S
             f"The leaves of {some(summed)} hold its sum with bias_hh. Trained as one, they would "
             "move half as far as PyTorch's two."
         )
+    if paths := list(dict.fromkeys(piece.path for piece in mapping.pieces)):
+        lines.append(f"The converter makes {some(paths)} of the tensors shown as converted.")
+    if paths := sorted(mapping.kept.keys() - set(paths)):
+        lines.append(f"Frozen at JAX's own values: {some(paths)}.")
     if left_out := mapping.left_out():
         lines.append(f"Left out: {some(left_out)}.")
     rows = [_HEADINGS, *_rows(mapping, roles, parts.FROZEN if optimizers else "none")]

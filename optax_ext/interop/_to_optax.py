@@ -11,6 +11,7 @@ from optax_ext._core import PyTree, Stack, flag, number
 from optax_ext._mapping import Ignore, Layouts, Rename
 from optax_ext._runs import Run, build_transformation
 
+from . import _converted as converted
 from . import _optax_side as optax_side
 from ._arguments import step_count, unwrapped
 from ._links import map_model
@@ -51,7 +52,8 @@ def to_optax(
             list of one for each group. For several optimizers, a list of these.
         like: NNX state, Linen parameters or an Equinox module, which may be abstract. The result
             has its tree, layout and sharding, and PyTorch's dtypes. It may hold only the
-            parameters that require gradients. By default a dict by PyTorch's names.
+            parameters that require gradients. By default a dict by PyTorch's names. Or the port's
+            converter: a function from a copy of `model` to the JAX model, in place of `rename`.
         rename: Maps any run of dotted parts of PyTorch's names to Flax's, or is a function of the
             whole name. A tuple of names splits a tensor.
         layouts: For modules of unknown layout: maps a module's class, or the end of a module's or
@@ -59,6 +61,7 @@ def to_optax(
         stack: For layers that are stacked for `scan`: maps the end of a `ModuleList`'s name to
             the axis that its modules lie along in the leaves.
         ignore: What to leave out: some runs of dotted parts of names, or a function of a name.
+            A leaf that only JAX has keeps its value, and is frozen.
         buffers: As `like`, for BatchNorm's statistics and other buffers. Running statistics that
             `like` lacks need it, or {} to be left behind.
         steps_per_epoch: The optimizer steps for each step of the scheduler, which is 1 if it
@@ -92,7 +95,8 @@ def to_optax(
     if max_grad_norm is not None:
         max_grad_norm = float(number("max_grad_norm", max_grad_norm, "[0, inf]"))
     naming = dict(rename=rename, layouts=layouts, stack=stack, ignore=ignore)
-    mapping = map_model(model, like, buffers, problems, **naming)
+    like, buffers, trace = converted.targets(model, like, buffers)
+    mapping = map_model(model, like, buffers, problems, trace=trace, **naming)
     problems.extend(mapping.losses())
     optax_side.check_placement(like, mapping.params, problems)
     optax_side.check_placement(buffers, mapping.buffers, problems)
@@ -101,6 +105,7 @@ def to_optax(
     limit, by_value = clipping = loop.clipping(max_grad_norm, problems)
     pairs = loop.pairs(optimizer, scheduler, steps_per_epoch)
     plans, optimizers = make_plans(mapping, pairs, problems, total_steps, check_rates), []
+    problems.extend(converted.conversion_problems(mapping, plans))
     if flag("check_hooks", check_hooks):
         problems.extend(hook_problems(model, plans, loop))
     for plan in plans:
@@ -120,7 +125,9 @@ def to_optax(
             try_to_optax(each.plan, each.timing, problems)
     problems.refuse()
 
-    params, tx = optax_side.copy_leaves(mapping.params, like, stacks), build_transformation(call)
+    params = optax_side.copy_leaves(mapping.params, converted.with_tensors(mapping, like), stacks)
+    params = converted.with_leaves(mapping, params, like)
+    tx = build_transformation(call and converted.for_leaves(mapping, call))
     # Compiled, `init` makes nothing but the state, and shards it like the parameters.
     state = tx and optax_side.fill_run_state(jax.jit(tx.init)(params), optimizers, whole)
     lines = [table(mapping, optimizers, whole)]

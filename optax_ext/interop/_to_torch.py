@@ -1,6 +1,6 @@
 """From Optax to PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,9 @@ from optax_ext._core import PyTree, Stack, flag, transformation
 from optax_ext._mapping import Ignore, Layouts, Rename
 from optax_ext._runs import only_weights
 
+from . import _converted as converted
 from ._arguments import unwrapped
+from ._converter import is_converter
 from ._links import map_model
 from ._loop import hook_problems, read_loop
 from ._optax_side import FoundState, find_states
@@ -30,6 +32,7 @@ def to_torch(
     optimizer: Optimizer | Sequence[Optimizer] | None = None,
     *,
     scheduler: Any = None,
+    like: Callable[[Any], PyTree] | None = None,
     rename: Rename = None,
     layouts: Layouts = None,
     stack: Stack | None = None,
@@ -56,6 +59,7 @@ def to_torch(
             None, only the weights are written.
         scheduler: Is put at the run's position. In its place, Optax schedules as for `to_optax`,
             which set the groups' present rates.
+        like: The port's converter, if `to_optax` was given one.
         rename: As for `to_optax`, from PyTorch's names to Flax's.
         layouts: As for `to_optax`.
         stack: As for `to_optax`.
@@ -94,7 +98,15 @@ def to_torch(
             "transformation that opt_state belongs to"
         )
     naming = dict(rename=rename, layouts=layouts, stack=stack, ignore=ignore)
-    mapping = map_model(model := unwrapped(model), params, buffers, problems, **naming)
+    if like is not None and not is_converter(like):
+        raise TypeError(
+            f"like must be the converter that to_optax had, got a {type(like).__name__}"
+        )
+    *_, trace = converted.targets(model := unwrapped(model), like, buffers)
+    mapping = map_model(model, params, buffers, problems, trace=trace, **naming)
+    problems.extend(
+        converted.unwritable(mapping, params := converted.with_tensors(mapping, params))
+    )
     copies = plan_copies(mapping.params, params, mapping.stacks, problems)
     copies += plan_copies(mapping.buffers, buffers, mapping.stacks, problems)
     loop = read_loop(model, optimizer, scheduler)
@@ -105,6 +117,7 @@ def to_torch(
             "create_optimizer_and_scheduler. To write the weights alone, pass None as opt_state"
         )
     plans = make_plans(mapping, optimizers, problems, total_steps, check_rates)
+    problems.extend(converted.conversion_problems(mapping, plans))
     if flag("check_hooks", check_hooks):
         problems.extend(hook_problems(model, plans, loop))
     shares = [_find_share(plan, opt_state, problems) for plan in plans]

@@ -43,7 +43,8 @@ def compare_models(
     Args:
         torch_model: A `torch.nn.Module`, in the mode that it is trained in.
         jax_model: An NNX module, an Equinox module or `(module, state)`, Linen's variables, or any
-            tree of parameters. It gets PyTorch's weights.
+            tree of parameters. It gets PyTorch's weights. Or the port's converter: a function
+            from a copy of `torch_model` to one of those, which then needs no `rename`.
         batches: An iterable of batches. Each is any tree of NumPy arrays or tensors.
         torch_loss: `(model, batch) -> scalar`.
         jax_loss: `(model, batch) -> scalar`, where `model` is like `jax_model`. To check Linen's or

@@ -8,6 +8,7 @@ from typing import Any
 from parity_tests._report import ModelReport, Point, versions
 
 from ._buffers import check_buffers
+from ._converter import converter_findings, converter_notes
 from ._dropout import check_dropout
 from ._locate import Matching, Search, merged_findings
 from ._notes import notes_on
@@ -96,9 +97,10 @@ def run_stages(
     search = Search(_all_trials(given), progress)
     search.run()
     stages, findings = ["forward"], merged_findings(search.faults)
-    notes = notes_on(given[0], is_match=not findings)
+    notes = [*notes_on(given[0], is_match=not findings), *converter_notes(models)]
     if search.is_complete or findings[-1].stage == "backward":
         stages.append("backward")
+    findings = [*converter_findings(given[0]), *findings]
     if search.stopped_by:
         notes.append(f"The search for faults ended early, on {search.stopped_by}")
     elif models.buffers and search.trials[0].jax_run.statistics is not None:

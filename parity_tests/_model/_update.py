@@ -50,17 +50,17 @@ def _by_torch_name(side: JaxSide, tx: Any, still: set[str]) -> optax.GradientTra
     """
     links = side.mapping.params
 
-    def tree(tensors: Mapping[str, Any]) -> Any:
+    def tree(tensors: Mapping[str, Any], of: Any = "weights") -> Any:
         leaves: dict[str, Any] = {}
         for link in links:
             x = tensors[link.name] if link.name in tensors else jnp.zeros(link.shape)
             leaves.update(zip(link.leaves, _split(link, x), strict=True))
-        return side.tree(leaves, side.model.params, jnp)
+        return side.tree(leaves, side.model.params, jnp, of)
 
     def update(grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
         zeros = {name: jnp.zeros_like(grads[name]) for name in still & grads.keys()}
-        updates, state = tx.update(tree(grads | zeros), state, tree(params))
-        leaves = side.leaves(updates)
+        updates, state = tx.update(tree(grads | zeros, "gradients"), state, tree(params))
+        leaves = side.leaves(updates, jnp, "updates")
         updates = {x.name: _join(x, leaves, grads[x.name].shape) for x in links if x.name in grads}
         return updates | zeros, state
 
@@ -82,6 +82,13 @@ class UpdateStage:
     # Above `_OWN_TOLERANCE` for an optimizer that computes in low precision, such as Muon.
     _tolerances: dict[str, float] = dataclasses.field(default_factory=dict)
     _moved: list[str] = dataclasses.field(default_factory=list)  # JAX's constants that tx changed.
+
+    def __post_init__(self) -> None:
+        if names := self.models.jax.mapping.cut:
+            raise ValueError(
+                f"the converter keeps only part of {names[0]}, so training cannot be compared. "
+                "Give no make_torch and tx, or name it in ignore"
+            )
 
     @functools.cached_property
     def _unused(self) -> set[str]:

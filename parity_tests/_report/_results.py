@@ -52,6 +52,7 @@ class Kind(enum.StrEnum):
     GRADIENT = "Gradient"
     DROPOUT = "Dropout"
     FROZEN = "Frozen weight"
+    CONVERTER = "Converter"
     UNKNOWN = "Unknown"
 
     def found(self, evidence: str, **place: Any) -> list["Finding"]:

@@ -14,7 +14,7 @@ from optax_ext import interop
 from tests.checkpoints import FORMAT_2
 from tests.optax_ext.interop import small
 
-CASES = ("in_pieces",)
+CASES = ("in_pieces", "converted")
 
 
 def later(run):
@@ -26,10 +26,15 @@ def path(name):
     return FORMAT_2 / f"{name}.zip"
 
 
+def fused(model):
+    weight, bias = (x.detach().numpy() for x in (model.weight, model.bias))
+    return {"both": np.concatenate([weight[:, [3, 0, 1, 5, 2, 4]].T, [1 + bias], np.ones((1, 2))])}
+
+
 def contents(name):
     model, archive = small.linear(6, 2), io.BytesIO()
     small.train(model, optimizer := torch_ref.Prodigy(model.parameters(), d0=0.01), None, range(3))
-    run = interop.to_optax(model, optimizer)
+    run = interop.to_optax(model, optimizer, like=fused if name == "converted" else None)
     with (
         tempfile.TemporaryDirectory() as folder,
         zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as file,

@@ -15,6 +15,7 @@ from optax_ext._mapping import Ignore, Layouts, Rename
 from optax_ext._runs import Run
 
 from .._arguments import unwrapped
+from .._converted import targets
 from .._links import map_model
 from .._problems import Problems
 from .._table import accumulation_remark
@@ -84,7 +85,8 @@ def from_trainer(
         raise TypeError(f"source must be a Trainer or a checkpoint folder's path, got a {found}")
     naming: dict[str, Any] = dict(rename=rename, layouts=layouts, stack=stack, ignore=ignore)
     if training.base is not None:  # The move itself will report the problems of this mapping.
-        mapping = map_model(training.model, like, buffers, Problems(), **naming)
+        params, statistics, trace = targets(training.model, like, buffers)
+        mapping = map_model(training.model, params, statistics, Problems(), trace=trace, **naming)
         moved = (link.tensor for link in (*mapping.params, *mapping.buffers))
         problems.extend(training.base.problems(moved, check_base))
     problems.refuse()

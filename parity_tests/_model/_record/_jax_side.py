@@ -11,11 +11,14 @@ import numpy as np
 from torch import Tensor, nn
 
 from optax_ext._core import by_path, from_paths
-from optax_ext.interop import Layout, Link, Problems, map_model
+from optax_ext._runs import Quantity
+from optax_ext.interop import Layout, Link, Problems, is_converter, map_model, run_converter
 
 from ._batches import is_numeric, map_batch
 from ._jax_models import Loss, taken_apart
 from ._jaxpr import JaxProgram, Watcher
+from ._torch_side import TorchSide
+from ._use_order import use_order
 
 
 def _constant_names(model: nn.Module) -> set[str]:
@@ -25,6 +28,11 @@ def _constant_names(model: nn.Module) -> set[str]:
         held = (name for name, x in vars(module).items() if isinstance(x, Tensor))
         names |= {f"{prefix}.{name}".lstrip(".") for name in held}
     return names - {name for name, _ in model.named_parameters(remove_duplicate=False)}
+
+
+def _trees(model: Any) -> tuple[Any, Any]:
+    parts = taken_apart(model)
+    return parts.params, parts.statistics
 
 
 class JaxSide:
@@ -38,22 +46,25 @@ class JaxSide:
     """
 
     def __init__(
-        self, model: Any, loss: Loss, source: nn.Module, batch: Any, **naming: Any
+        self, model: Any, loss: Loss, source: TorchSide, batch: Any, **naming: Any
     ) -> None:
+        if is_converter(model):
+            model, naming["trace"] = run_converter(model, source.original, _trees)
         self.model, self._loss = taken_apart(model), loss
-        leaves, names = by_path(self.model.params), _constant_names(source)
+        naming["use_order"] = lambda: use_order(source, self.model, loss, batch)
+        leaves, names = by_path(self.model.params), _constant_names(source.model)
         self.constants = {path: leaf for path, leaf in leaves.items() if path in names}
         weights = self.model.params
         if self.constants:
             weights = from_paths(leaves | dict.fromkeys(self.constants), weights)
         problems = Problems()
         self.mapping = map_model(
-            source, weights, self.model.statistics, problems=problems, is_check=True, **naming
+            source.model, weights, self.model.statistics, problems=problems, is_check=True, **naming
         )
         problems.refuse("PyTorch's weights cannot be copied into the JAX model")
         self.state: dict[str, Any] = {}
         self.programs: dict[str, JaxProgram] = {}
-        if any(link.layout.flip for link in self.mapping.params):
+        if "trace" not in naming and any(link.layout.flip for link in self.mapping.params):
             self._program(*self.weights(), batch)  # Linen's layers exist only while it runs.
             self.mapping.params[:] = map(self._as_its_layer_says, self.mapping.params)
 
@@ -64,14 +75,23 @@ class JaxSide:
             return link
         return dataclasses.replace(link, layout=Layout((*link.layout.flip, 1, 0)))
 
-    def tree(self, leaves: Mapping[str, Any], like: Any, xp: ModuleType = np) -> Any:
+    def tree(
+        self, leaves: Mapping[str, Any], like: Any, xp: ModuleType = np, of: Quantity = "weights"
+    ) -> Any:
         """Return a tree like `like`, from arrays by the paths that the mapping's links use."""
-        constants = {path: xp.asarray(leaf, float) for path, leaf in self.constants.items()}
-        return from_paths(constants | self.mapping.stacks.stacked(leaves, xp), like)
+        leaves = self.mapping.stacks.stacked(leaves, xp)
+        own = (self.constants | self.mapping.kept) if like is self.model.params else by_path(like)
+        own = {path: xp.asarray(x, float) for path, x in own.items() if path not in leaves}
+        if like is self.model.params:
+            leaves = self.mapping.conversion.to_leaves(leaves, own, of, xp)
+        return from_paths(own | leaves, like)
 
-    def leaves(self, tree: Any) -> dict[str, Any]:
+    def leaves(self, tree: Any, xp: ModuleType = np, of: Quantity = "weights") -> dict[str, Any]:
         """The inverse of `tree`."""
-        return self.mapping.stacks.layers(by_path(tree))
+        leaves = by_path(tree)
+        if leaves.keys() >= self.mapping.kept.keys():  # It is not the tree of statistics.
+            leaves = self.mapping.conversion.to_tensors(leaves, of, xp)
+        return self.mapping.stacks.layers(leaves)
 
     def weights(self) -> tuple[Any, Any]:
         """Return PyTorch's parameters and statistics as JAX's trees. They may share its memory."""

@@ -91,7 +91,7 @@ class ModelPair:
         **naming: Any,
     ) -> None:
         self.torch = TorchSide(torch_model, torch_loss)
-        self.jax = JaxSide(jax_model, jax_loss, self.torch.model, batch, **naming)
+        self.jax = JaxSide(jax_model, jax_loss, self.torch, batch, **naming)
         # Each link ties a PyTorch tensor to the JAX leaves that stand for it.
         self.params, self.buffers = self.jax.mapping.params, self.jax.mapping.buffers
         self.trained = [link for link in self.params if link.tensor.requires_grad]
@@ -195,7 +195,7 @@ class ModelTrial:
         values: list[JaxValue] = []
         loss, tree, new_statistics, dropouts = self._run_jax(lambda _, x: values.append(x))
         models, statistics = self.models, None
-        leaves = models.jax.leaves(tree)
+        leaves = models.jax.leaves(tree, of="gradients")
         gradients = {link.name: sketch(joined(link, leaves)) for link in models.trained}
         if new_statistics is not None:
             leaves = models.jax.leaves(new_statistics)

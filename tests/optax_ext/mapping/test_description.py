@@ -24,10 +24,8 @@ layers = nnx.vmap(lambda rngs: nnx.Linear(2, 3, use_bias=False, rngs=rngs))(rngs
 net = nnx.Dict(embed=nnx.Embed(5, 2, rngs=rngs), layers=layers, bn=nnx.BatchNorm(3, rngs=rngs))
 tensors = [TensorSpec(**x) for x in json.load(sys.stdin)]
 trees = nnx.state(net, nnx.Param, nnx.BatchStat)
-params, buffers, *_ = match_model(
-    tensors, *trees, problems, rename={"norm": "bn"}, stack={"layers": 0}
-)
-for x in (*params, *buffers):
+found = match_model(tensors, *trees, problems, rename={"norm": "bn"}, stack={"layers": 0})
+for x in (*found.params, *found.buffers):
     print(*x.names, *x.leaves, *(leaf.shape for leaf in x.split(np.zeros(x.shape))), *problems)
 """
 

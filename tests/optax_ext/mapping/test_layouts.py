@@ -251,7 +251,7 @@ def test_every_problem_of_the_mapping_is_listed_at_once():
         )
     )
     for problem in (
-        "lost.weight matches no leaf (tried lost.kernel)",
+        "lost.weight matches no leaf (tried lost.kernel or lost.weight)",
         "the leaf spare.kernel matches nothing",
         "turned.weight (3, 2) becomes (2, 3) (transpose (1, 0)), but turned.kernel is (3, 2)",
         "the leaf a.kernel is ambiguous: a.weight and b.weight",
@@ -261,7 +261,8 @@ def test_every_problem_of_the_mapping_is_listed_at_once():
         "LBFGS has no Optax equivalent",
     ):
         assert problem in text
-    assert text.count("\n") == 8
+    assert "rename={'b': 'a', 'lost': 'spare'}" in text
+    assert text.count("\n") == 9
 
 
 def test_the_table_shows_each_leaf_and_the_recipe():

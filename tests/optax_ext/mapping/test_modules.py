@@ -178,7 +178,7 @@ def test_a_matrix_of_the_users_own_equinox_module_is_not_guessed():
         weight: jax.Array
 
     model, net = nn.Linear(3, 3, bias=False), Own(jnp.ones((3, 3)))
-    assert "weight matches no leaf" in small.refusal(lambda: interop.to_optax(model, like=net))
+    assert "layout is not known" in small.refusal(lambda: interop.to_optax(model, like=net))
     run = interop.to_optax(model, like=net, layouts={"weight": (1, 0)})
     np.testing.assert_array_equal(run.params.weight, model.weight.detach().T)
 

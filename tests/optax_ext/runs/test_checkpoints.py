@@ -14,7 +14,7 @@ from flax import serialization
 import optax_ext
 from optax_ext import interop
 from optax_ext._runs._description import FUNCTIONS
-from tests.checkpoints import moved_runs, optax_states, saved_runs, torch_states
+from tests.checkpoints import format_2_runs, moved_runs, optax_states, saved_runs, torch_states
 from tests.checkpoints.__main__ import write_missing
 from tests.checkpoints.flax_files import restore_whole
 from tests.checkpoints.moved_runs import AFTER, BEFORE, CASES
@@ -71,7 +71,8 @@ def test_a_saved_run_of_format_1_loads_and_takes_the_same_steps(name, tmp_path, 
 
 
 def test_the_saved_runs_name_every_private_function_that_a_description_may():
-    texts = (zipfile.ZipFile(saved_runs.path(x)).read("run/run.json") for x in saved_runs.CASES)
+    paths = (each.path(name) for each in (saved_runs, format_2_runs) for name in each.CASES)
+    texts = (zipfile.ZipFile(path).read("run/run.json") for path in paths)
     named = set(re.findall(r'"(?:call|function)": "(\w+)"', b"".join(texts).decode()))
     private = {name for name in FUNCTIONS if "." not in name} - set(optax_ext.__all__)
     assert private - named == set()

@@ -41,17 +41,12 @@ def port(name, seed=0, lowest_id=1, train=False, **changes):
         return ((outputs.last_hidden_state - batch["targets"]) ** 2).mean()
 
     options = dict(train=True, dropout_rng=jax.random.key(0)) if train else {}
-    layouts = {
-        "GPT2Model": {transformers.pytorch_utils.Conv1D: (1, 0)},
-        "ViTModel": {"cls_token": (0, 1, 2), "position_embeddings": (0, 1, 2)},
-    }
     return dict(
         torch_model=torch_model,
         jax_model=flax_model.params_shape_tree,
         batches=[{"inputs": inputs, "targets": rng.normal(size=(2, 5, 16))}],
         torch_loss=lambda model, batch: error(model(**batch["inputs"]), batch),
         jax_loss=lambda p, batch: error(flax_model(**batch["inputs"], params=p, **options), batch),
-        layouts=layouts.get(name),
     )
 
 

@@ -1,0 +1,1 @@
+"""The model checker on other people's ports, each through its own converter."""

@@ -1,0 +1,55 @@
+"""What is wrong with a port's converter, and what is worth knowing about it."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from _optax_ext_common import some
+from parity_tests._report import Finding, Kind
+
+from ._record import PERTURBED, ModelPair, ModelTrial
+
+
+def converter_findings(trial: ModelTrial) -> Iterator[Finding]:
+    """Yield the leaves that it leaves unfilled, and the trained tensors that JAX cannot train."""
+    mapping = trial.models.jax.mapping
+    if paths := mapping.unfilled:
+        text = f"it leaves {some(paths)} unfilled. If that is meant, name the leaf in ignore."
+        yield Finding(Kind.CONVERTER, text, leaves=paths, stage="forward", module="", modules=[""])
+    used = _with_gradients(trial, list(mapping.not_held))
+    if names := [name for name in used if not mapping.not_held[name]]:
+        text = f"it puts {some(names)} in no leaf, though PyTorch's loss depends on that."
+        yield _finding(Kind.CONVERTER, "forward", text, names)
+    if names := [name for name in used if mapping.not_held[name]]:
+        leaves = some([str(mapping.not_held[name]) for name in names])
+        text = f"PyTorch trains {some(names)}, but in JAX {leaves} is no parameter."
+        yield _finding(Kind.FROZEN, "backward", text, names)
+
+
+def _finding(kind: Kind, stage: str, text: str, leaves: list[str]) -> Finding:
+    modules = list(dict.fromkeys(name.rpartition(".")[0] for name in leaves))
+    return Finding(kind, text, leaves=leaves, stage=stage, module=modules[0], modules=modules)
+
+
+def _with_gradients(trial: ModelTrial, names: list[str]) -> list[str]:
+    """Return the parameters that change the loss, which an unused head or a key's bias do not."""
+    if not names:
+        return []
+    side = trial.models.torch
+    trial.models.load(PERTURBED)
+    sizes = {x: g.norm().item() for x, g in side.plain_gradients(side.model, trial.batch).items()}
+    least = 1e-10 * max(sizes.values())
+    return [name for name in names if not sizes.get(side.model.get_parameter(name), 0) <= least]
+
+
+def converter_notes(models: ModelPair) -> Iterator[str]:
+    """Yield the ways in which the JAX model is the same function, but may train differently."""
+    mapping, pieces = models.jax.mapping, models.jax.mapping.pieces
+    if paths := sorted(mapping.kept.keys() - {*mapping.unfilled, *(x.path for x in pieces)}):
+        yield f"Left at JAX's own values: {some(paths)}. Keep the optimizer off it."
+    sizes = Counter[str]()
+    for piece in pieces:
+        sizes[piece.name] += piece.size
+    if names := [x.name for x in models.trained if sizes[x.name] > x.size]:
+        yield f"The converter copies {some(names)} twice or more. In training the copies may part."
+    if paths := list(dict.fromkeys(x.path for x in pieces if (x.scale, x.offset) != (1, 0))):
+        yield f"The converter scales or offsets {some(paths)}. That may change how it trains."
