@@ -17,11 +17,22 @@ milestones = attrgetter("_milestones")  # Of a `SequentialLR`.
 one_cycle_shape = attrgetter("_schedule_phases", "_anneal_func_type")
 
 
+def _is_clipping(hook: Any) -> bool:
+    return getattr(getattr(hook, "func", None), "__module__", "") == "torch_ref._config._clipping"
+
+
+def clipping_limits(optimizer: Any) -> list[float]:
+    """The norm to which an optimizer from `torch_ref.get_optimizer` clips, if it does."""
+    hooks = optimizer._optimizer_step_pre_hooks.values()
+    return [hook.keywords["max_norm"] for hook in hooks if _is_clipping(hook)]
+
+
 def has_hooks(obj: Any) -> bool:
     """Whether an optimizer has hooks on its step, or a module or a tensor on its gradient."""
     if isinstance(obj, Optimizer):
         shared: Any = inspect.getmodule(Optimizer)
-        own = obj._optimizer_step_pre_hooks, obj._optimizer_step_post_hooks
+        before = [x for x in obj._optimizer_step_pre_hooks.values() if not _is_clipping(x)]
+        own = before, obj._optimizer_step_post_hooks
         return any((*own, shared._global_optimizer_pre_hooks, shared._global_optimizer_post_hooks))
     if isinstance(obj, nn.Module):
         return bool(obj._backward_hooks or obj._backward_pre_hooks)

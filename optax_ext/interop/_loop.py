@@ -51,8 +51,23 @@ class Loop(NamedTuple):
             configs = [*configs, *_configs(scheduler)]
         return paired(optimizer, scheduler, steps_per_epoch, configs)
 
-    def clipping(self, max_grad_norm: float | None, problems: Problems) -> tuple[float, bool]:
+    def clipping(
+        self, max_grad_norm: float | None, plans: Sequence[OptimizerPlan], problems: Problems
+    ) -> tuple[float, bool]:
         """The limit, which is 0 for none, and whether it is on each entry and not on the norm."""
+        limit, by_value = self._own_clipping(max_grad_norm, problems)
+        configured = [x for each in _optimizers(plans) for x in _internals.clipping_limits(each)]
+        if configured and not (by_value and limit) and len(plans) == 1 and not plans[0].sam:
+            return min(*configured, limit or math.inf), False
+        if configured and max_grad_norm != 0:
+            problems.append(
+                f"an optimizer's config clips to a norm of {configured[0]}, which is not moved "
+                "with SAM, another optimizer or clipping by value; pass max_grad_norm=0 and clip "
+                "in your loop"
+            )
+        return limit, by_value
+
+    def _own_clipping(self, max_grad_norm: float | None, problems: Problems) -> tuple[float, bool]:
         if max_grad_norm is None and self.trainer:
             by_value = self.trainer.gradient_clip_algorithm == "value"
             return max(float(self.trainer.gradient_clip_val or 0), 0), by_value
@@ -113,10 +128,15 @@ def _overridden(objects: Iterable[Any]) -> Iterable[str]:
                 yield f"{type(each).__name__}.{name}"
 
 
+def _optimizers(plans: Sequence[OptimizerPlan]) -> set[Any]:
+    """SAM counts with its base optimizer."""
+    return {x for plan in plans for x in (plan.optimizer, plan.adapter.optimizer)}
+
+
 def hook_problems(model: nn.Module, plans: Sequence[OptimizerPlan], loop: Loop) -> Iterable[str]:
     """A hook may run any code, so whether it changes a step cannot be found out."""
-    optimizers = {x for plan in plans for x in (plan.optimizer, plan.adapter.optimizer)}
-    hooks = [f"a step hook on {type(x).__name__}" for x in optimizers if _internals.has_hooks(x)]
+    hooked = filter(_internals.has_hooks, _optimizers(plans))
+    hooks = [f"a step hook on {type(x).__name__}" for x in hooked]
     trained = ((name, x) for name, x in model.named_parameters() if x.requires_grad)
     for name, each in (*trained, *model.named_modules()):
         if _internals.has_hooks(each):

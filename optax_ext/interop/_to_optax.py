@@ -102,10 +102,10 @@ def to_optax(
     optax_side.check_placement(buffers, mapping.buffers, problems)
     loop = read_loop(model, optimizer, scheduler)
     problems.extend(loop.problems)
-    limit, by_value = clipping = loop.clipping(max_grad_norm, problems)
     pairs = loop.pairs(optimizer, scheduler, steps_per_epoch)
     plans, optimizers = make_plans(mapping, pairs, problems, total_steps, check_rates), []
     problems.extend(converted.conversion_problems(mapping, plans))
+    limit, by_value = clipping = loop.clipping(max_grad_norm, plans, problems)
     if flag("check_hooks", check_hooks):
         problems.extend(hook_problems(model, plans, loop))
     for plan in plans:

@@ -147,22 +147,26 @@ def test_a_distributed_checkpoint_resumes(name, tmp_path):
     assert_resumes(make, tmp_path, ["flat", "full"])
 
 
-@pytest.mark.parametrize("name", ["sgd", "sam_adamw"])
-def test_a_move_never_drops_the_clipping(name):
-    config = SGD | dict(optimizer=name)
-    model, optimizer = model_and_optimizer(config)
+def test_a_move_of_sam_asks_for_the_clipping_to_be_ported():
+    model, optimizer = model_and_optimizer(SGD | dict(optimizer="sam_adamw"))
+    with pytest.raises(ValueError, match=r"clips to a norm of 1\b.*pass max_grad_norm=0"):
+        interop.to_optax(model, optimizer)
+    assert "clipped" not in str(interop.to_optax(model, optimizer, max_grad_norm=0))
+
+
+@pytest.mark.parametrize(("in_the_loop", "length"), [(None, 0.1), (0, 0.1), (3, 0.1), (0.5, 0.05)])
+def test_a_move_keeps_the_clipping(in_the_loop, length):
+    model, optimizer = model_and_optimizer(SGD | dict(momentum=0.5))
+    run = interop.to_optax(model, optimizer, max_grad_norm=in_the_loop)
+    updates, state = run.tx.update({"w": np.full(4, 4e4, "float32")}, run.opt_state, run.params)
+    assert np.linalg.norm(updates["w"]) == pytest.approx(length)
+    params = optax.apply_updates(run.params, updates)
+    interop.to_torch(params, state, model, optimizer, tx=run.tx)
+    assert length_of_a_step(optimizer) == pytest.approx(0.1 + length / 2)
+
+
+def test_another_hook_beside_the_clipping_is_refused():
+    model, optimizer = model_and_optimizer(SGD)
+    optimizer.register_step_pre_hook(print)
     with pytest.raises(ValueError, match="a step hook"):
         interop.to_optax(model, optimizer)
-    tx, params = optax_ext.get_optimizer(config), {"w": np.zeros(4, "float32")}
-    with pytest.raises(ValueError, match="a step hook"):
-        interop.to_torch(params, tx.init(params), model, optimizer, tx=tx)
-
-
-def test_a_move_as_the_docs_give_it_keeps_the_clipping():
-    model, optimizer = model_and_optimizer(SGD | dict(momentum=0.5))
-    run = interop.to_optax(model, optimizer, max_grad_norm=1.0, check_hooks=False)
-    updates, state = run.tx.update({"w": np.full(4, 4e4, "float32")}, run.opt_state, run.params)
-    assert np.linalg.norm(updates["w"]) == pytest.approx(0.1)
-    params = optax.apply_updates(run.params, updates)
-    interop.to_torch(params, state, model, optimizer, tx=run.tx, check_hooks=False)
-    assert length_of_a_step(optimizer) == pytest.approx(0.15)

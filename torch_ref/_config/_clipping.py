@@ -14,13 +14,14 @@ from torch_ref._optimizer import with_gradients
 
 def add_clipping(optimizer: Optimizer, max_norm: float) -> Optimizer:
     """Make each step begin with g ← g·min(1, max_norm / (‖g‖ + 1e-6)), in place."""
-    optimizer.register_step_pre_hook(partial(_before_step, max_norm))
+    # `optax_ext.interop` reads the limit from this keyword.
+    optimizer.register_step_pre_hook(partial(_before_step, max_norm=max_norm))
     # PyTorch leaves the hooks out of a copy or a pickle, which would then train unclipped.
     vars(optimizer)["__reduce_ex__"] = partial(_reduce, weakref.ref(optimizer), max_norm)
     return optimizer
 
 
-def _before_step(max_norm: float, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any, *, max_norm: float) -> Any:
     """A closure computes the gradients inside the step, so they are then clipped after it."""
     closure = args[1] if len(args) > 1 else kwargs.get("closure")  # args[0] is the optimizer.
     if closure is None:

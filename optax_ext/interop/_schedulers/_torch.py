@@ -75,6 +75,13 @@ class TorchScheduler(SteppedScheduler):
 
     def _position(self, count: int | None, step: int | None, problems: Problems) -> int:
         epoch, period = self.epoch, self.period
+        taken = count if step is None else step
+        if period > 1 and taken == (epoch + 1) * period:
+            problems.append(
+                f"step {taken} ends an epoch for which the scheduler has not been stepped; call "
+                "scheduler.step() first, as your loop would have"
+            )
+            return epoch * period
         if step is None and count:
             problems.extend(self._disagreements(epoch, count))
             return epoch * period + count % period
@@ -89,8 +96,8 @@ class TorchScheduler(SteppedScheduler):
             )
         elif step is not None and step // period != epoch:
             problems.append(
-                f"step={step} is at {step // period} in the scheduler, which is at {epoch}. Is "
-                "steps_per_epoch right?"
+                f"step={step} means {step // period} steps of the scheduler, which has taken "
+                f"{epoch}. Is steps_per_epoch right, and was the scheduler's state loaded?"
             )
         return epoch * period if step is None else step
 
@@ -141,8 +148,8 @@ class TorchScheduler(SteppedScheduler):
         # Stepped once per epoch, it would be at most half as far as the optimizer.
         elif self.steps_per_epoch is None and epoch <= count // 2:
             yield (
-                f"{counts}. If the scheduler steps once per epoch, pass steps_per_epoch; if it "
-                "only began late, pass steps_per_epoch=1"
+                f"{counts}. If its state was not loaded, load it; if it steps once per epoch, pass "
+                "steps_per_epoch; if it only began late, pass steps_per_epoch=1"
             )
 
     def restart(self) -> None:

@@ -51,10 +51,22 @@ def test_a_scheduler_that_steps_once_per_epoch_must_be_declared():
     assert small.drift(run, *objects, range(10, 21), every=4) < 1e-12
 
 
+@pytest.mark.parametrize("step", [None, 8])
+def test_a_scheduler_that_is_due_at_the_end_of_an_epoch_must_be_stepped(step):
+    model, optimizer, scheduler = objects = make()
+    small.train(*objects, range(7), every=4)
+    small.train(model, optimizer, None, range(7, 8))
+    text = small.refusal(lambda: to_optax(objects, steps_per_epoch=4, step=step), *objects)
+    assert "call scheduler.step() first" in text
+    scheduler.step()
+    run = to_optax(objects, steps_per_epoch=4, step=step)
+    assert small.drift(run, *objects, range(8, 17), every=4) < 1e-12
+
+
 def test_step_places_an_optimizer_without_a_count_inside_its_epoch():
     objects = make(optimizer=torch_ref.Lion)
     small.train(*objects, range(10), every=4)
-    assert "step=3 is at 0" in small.refusal(lambda: to_optax(objects, steps_per_epoch=4, step=3))
+    assert "step=3 means 0" in small.refusal(lambda: to_optax(objects, steps_per_epoch=4, step=3))
     run = to_optax(objects, steps_per_epoch=4, step=10)
     assert small.drift(run, *objects, range(10, 21), every=4) < 1e-12
 
