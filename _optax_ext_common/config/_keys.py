@@ -57,6 +57,7 @@ _LIKELY = re.compile(
 _SHORT = (
     *("eps", "epsilon", "b1", "b2", "rho", "dampening", "d0", "dcoef", "clip"),
     *("gamma", "milestones", "stepsize", "power", "divfactor", "pctstart", "numcycles"),
+    *("l2", "l2reg", "l2regularization", "l2penalty", "l2lambda", "l2coef"),
 )
 _OFTEN_MISSPELT = (
     *("optimizer", "learningrate", "weightdecay", "momentum", "epsilon", "gradclip", "maxgradnorm"),

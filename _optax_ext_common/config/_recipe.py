@@ -65,7 +65,8 @@ def read_recipe(
     if is_for_trainer(config):
         raise ValueError(
             "config is for Hugging Face's Trainer, which has its own defaults and schedules: give "
-            f"it to {_TWIN}. For our recipe instead, name the optimizer under the key optimizer"
+            f"it to {_TWIN}. For our recipe instead, name the optimizer under the key optimizer, "
+            "and write the Trainer's defaults that you want, such as max_grad_norm: 1"
         )
     given, kwargs, unread = _Given(), {table: dict[str, Any]() for table in KWARGS}, {}
     for path, value in flatten(config):
@@ -89,7 +90,8 @@ def read_recipe(
     if needs_optimizer and not name:
         raise ValueError(
             f"config names no optimizer: optimizer must be one of {', '.join(OPTIONS)}, got None. "
-            f"If it is for Hugging Face's Trainer, give it to {_TWIN}"
+            f"Write it under the key optimizer. If the config is for Hugging Face's Trainer, add "
+            f"optim: adamw_torch, and check it or give it to {_TWIN}"
         )
     recipe = _read_optimizer(name, given, kwargs["optimizer_kwargs"]) if name else {}
     return recipe | _read_schedule(given, kwargs["lr_scheduler_kwargs"])
@@ -116,7 +118,8 @@ def _refuse_unread(unread: dict[Path, Any], name: str | None) -> None:
     message = (
         f"config has settings that are not followed: {', '.join(map('.'.join, paths))}. Leave "
         f"each out, or write it with the flat keys {', '.join(OWN_KEYS)}. Other options of the "
-        "optimizer go in optimizer_kwargs"
+        "optimizer go in optimizer_kwargs. Clipping is by the norm alone, and lr_scheduler is one "
+        f"of {', '.join(_SCHEDULERS)}"
     )
     named = [path for path in paths if setting_of(path[-1]) == "optimizer"]
     named = named or [x for x in paths if x[-1].lower() == "learning_rate" and not setting_of(x[0])]
@@ -149,7 +152,7 @@ def _read_optimizer(name: str, given: _Given, kwargs: dict[str, Any]) -> Recipe:
     if "max_grad_norm" in given:
         limit = given["max_grad_norm"]
         limit = 0 if limit is False or limit == math.inf else limit
-        limit = _number("max_grad_norm", limit, least=-math.inf)
+        limit = _number(given.keys_as_written["max_grad_norm"], limit, least=-math.inf)
         if name == "xadam":  # It clips by itself, and by default.
             options["max_grad_norm"] = limit
         elif limit > 0:

@@ -118,7 +118,7 @@ def test_a_lazy_config_may_lack_only_an_unrelated_value():
         (dict(lerning_rate=1, weight_decy=1, wamrup_steps=1, total_step=1, optimzer=1), None),
         (dict(max_grad_nrom=1, grad_clip_value=1, clip_mode="agc", use_grad_clip=False), None),
         (dict(clip_by_global_norm=1, gradient_clip_algorithm="value", max_norm=1), None),
-        (dict(epsilon=1e-6, gamma=0.1, milestones=[3]), None),
+        (dict(epsilon=1e-6, gamma=0.1, milestones=[3], l2=0.1, l2_reg=0.1), None),
         (dict(model=dict(lr=0.1), groups=[dict(wd=0)]), {"model.lr", "groups.0.wd"}),
         (dict(train=dict(grad_clip=1, batch_size=8)), {"train.grad_clip"}),
         (dict(optimizer=dict(class_path="torch.optim.AdamW")), {"optimizer.class_path"}),
