@@ -8,6 +8,7 @@ import optax
 
 from optax_ext._core import (
     PyTree,
+    check_nothing_follows,
     check_state,
     float_leaves,
     is_half,
@@ -73,6 +74,8 @@ def master_weights(tx: optax.GradientTransformation) -> optax.GradientTransforma
     ) -> tuple[PyTree, MasterWeightsState]:
         gs, ps = paired_leaves(grads, params)
         check_state(state, *MasterWeightsState._fields)
+        if any(map(is_half, ps)):
+            check_nothing_follows("Put the whole chain inside master_weights")
         masters = jax.tree.leaves(state.master)
         # The last step is not stored. Until the next shows its size, it may have been as long as 1.
         pairs = zip(masters, ps, strict=True)

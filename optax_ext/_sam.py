@@ -1,7 +1,5 @@
 """SAM: Foret et al. 2020, arXiv:2010.01412. ASAM: Kwon et al. 2021, arXiv:2102.11600."""
 
-import inspect
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +12,7 @@ from optax_ext._core import (
     Mask,
     PyTree,
     Scalar,
+    callers,
     flag,
     float_leaves,
     norm,
@@ -61,16 +60,10 @@ _WRONG_WRAPPERS = {
 
 
 def _check_callers() -> None:
-    """Refuse the wrappers that act on the first gradient as if it were the one that is applied.
-
-    Optax tells a transformation nothing of what is around it, so only the call stack shows them.
-    """
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        name = frame.f_code.co_qualname.partition(".")[0]
-        if name in _WRONG_WRAPPERS and frame.f_globals["__name__"].startswith("optax."):
-            is_first_of_chain = "chain" in name and frame.f_locals.get("new_state") in ([], {})
-            if not is_first_of_chain:
-                raise ValueError(f"sam cannot be inside optax.{name}: {_WRONG_WRAPPERS[name]}")
+    """Refuse the wrappers that act on the first gradient as if it were the one that is applied."""
+    for name, before, _ in callers():
+        if name in _WRONG_WRAPPERS and (before or "chain" not in name):
+            raise ValueError(f"sam cannot be inside optax.{name}: {_WRONG_WRAPPERS[name]}")
 
 
 def sam(

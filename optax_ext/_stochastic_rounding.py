@@ -11,6 +11,7 @@ from optax_ext._core import (
     Key,
     PyTree,
     Stream,
+    check_nothing_follows,
     check_state,
     first_key,
     float_leaves,
@@ -135,6 +136,8 @@ def stochastic_rounding(
         gs, ps = paired_leaves(grads, params)
         check_state(state, *StochasticRoundingState._fields)
         _check_dtypes("params", params)
+        if any(map(_is_bfloat16, ps)):
+            check_nothing_follows("Put the whole chain inside stochastic_rounding")
         wide = tree_of(map(widen, ps), params)
         if callable(grad_fn := extra.get("grad_fn")):  # The model still runs in bfloat16.
             extra["grad_fn"] = lambda point: restore(grad_fn(restore(point, params)), wide)

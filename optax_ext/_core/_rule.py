@@ -14,6 +14,7 @@ import jax
 import numpy as np
 import optax
 
+from ._callers import check_nothing_follows
 from ._leaves import (
     Leaves,
     PyTree,
@@ -177,6 +178,10 @@ def _transformation(
         else:
             updates, new_state = rule.update(step, old)
         if stochastic and any(map(is_half, ps)):
+            check_nothing_follows(
+                "Give a schedule as this optimizer's rate, or put the whole chain inside "
+                "optax_ext.stochastic_rounding, or for float16 inside optax_ext.master_weights"
+            )
             coefficients = step_coefficients(count)
             updates = [
                 _rounded_at_random(u, g, p, coefficients) if is_half(p) else u

@@ -166,3 +166,38 @@ def test_packing_and_sharding_change_no_bit(kind):
     wanted = three_steps(params := make_params("bfloat16"))
     with jax.set_mesh(make_mesh(kind)):
         assert_identical(three_steps(jax.device_put(params, SPECS)), wanted)
+
+
+ROUNDING_FOR_THE_WEIGHT = {
+    "option": optax_ext.lion(1e-4),
+    "stochastic_rounding": optax_ext.stochastic_rounding(optax.sgd(1e-4), np.zeros(2, np.uint32)),
+    "master_weights": optax_ext.master_weights(optax.sgd(1e-4)),
+}
+
+
+@pytest.mark.parametrize("tx", ROUNDING_FOR_THE_WEIGHT.values(), ids=ROUNDING_FOR_THE_WEIGHT)
+def test_a_later_link_that_may_scale_a_rounded_update_is_refused(tx):
+    def traced(chain, dtype="bfloat16"):
+        params = make_params(dtype)
+        return jax.eval_shape(lambda p: chain.update(p, chain.init(p), p)[0], params)
+
+    half = optax.scale(0.5)
+    for chain in (
+        optax.chain(tx, half),
+        optax.named_chain(("step", tx), ("scale", half)),
+        optax.chain(
+            optax.chain(optax.clip(1.0), optax.masked(tx, {"thin": True, "wide": True})), half
+        ),
+    ):
+        with pytest.raises(ValueError, match=r"would spoil it.*whole chain inside"):
+            traced(chain)
+        assert traced(chain, "float32")["thin"].dtype == jnp.float32
+    frozen = optax.masked(optax.set_to_zero(), {"thin": True, "wide": False})
+    assert traced(optax.chain(half, tx, frozen))["thin"].dtype == jnp.bfloat16
+
+
+def test_inside_the_wrapper_a_chain_scales_the_steps():
+    chain = optax.chain(optax_ext.lion(1e-4), optax.scale(0.5))
+    tx = optax_ext.stochastic_rounding(chain, jax.random.key(0))
+    end, _ = descend(tx, jnp.full(4096, 1.5, jnp.bfloat16), 1000, jnp.ones_like)
+    assert np.float32(end).mean() == pytest.approx(1.45, abs=0.002)
