@@ -45,6 +45,17 @@ def test_the_base_is_known_by_its_values(root, live):
         assert_same(interop.from_trainer(folder, model), live)
 
 
+def test_a_converter_may_take_only_the_adapters(root, live):
+    def convert(model):
+        return {k: x.detach().numpy().T for k, x in model.named_parameters() if x.requires_grad}
+
+    model = lora(LOAD(root / "base"))
+    run = interop.from_trainer(root / "checkpoint-4", model, like=convert, trial=False)
+    assert len(run.params) == 4
+    for name, leaf in run.params.items():
+        np.testing.assert_array_equal(leaf.T, live.params[name])
+
+
 def test_a_base_in_the_hubs_cache(root, live, tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     folder = shutil.copytree(root / "checkpoint-4", tmp_path / "checkpoint-4")
