@@ -19,6 +19,7 @@ def _decayed(factory: Any, decay: float, **options: Any) -> tasks.Factory:
 
 # Lion and SophiaG run at lower rates than AdamW, so they get more decay.
 ADAMW = _decayed(optax_ext.adamw_scale, 0.1, scale_lr=False)
+NEAREST_ADAMW = _decayed(optax_ext.adamw_scale, 0.1, scale_lr=False, rounding="nearest")
 LION, PRODIGY = _decayed(optax_ext.lion, 0.5), _decayed(optax_ext.prodigy, 0.1)
 GUARDED_PRODIGY = _decayed(optax_ext.prodigy, 0.1, use_bias_correction=True, safeguard_warmup=True)
 SOPHIA_G = _decayed(optax_ext.sophia_g, 0.2, batch_size=tasks.BATCH * tasks.CONTEXT)
@@ -58,7 +59,7 @@ def papers(steps: int, seeds: int) -> dict[str, list[Sweep]]:
             run("SophiaG", tasks.prose(SOPHIA_G, steps, hessian=True), 0.004),
             run("SophiaG, half the steps", tasks.prose(SOPHIA_G, steps // 2, hessian=True), 0.004),
             bfloat16("AdamW, bfloat16 + master", lambda r: optax_ext.master_weights(ADAMW(r))),
-            bfloat16("AdamW, plain bfloat16", functools.partial(ADAMW, rounding="nearest")),
+            bfloat16("AdamW, plain bfloat16", NEAREST_ADAMW),
         ],
         "Error with noisy labels, %": [
             run("SGD", tasks.noisy_digits(sgd, 3 * steps), 0.02),

@@ -20,7 +20,7 @@ def _neighbour(x: jax.Array, noise: jax.Array, dtype: DTypeLike) -> jax.Array:
     """One of the two values of `dtype` around x, in float32. Its mean over the noise is x."""
     narrow, wide = jnp.finfo(dtype), jnp.finfo(np.float32)
     lacking = wide.nmant - narrow.nmant
-    offset = 0.0
+    offset: jax.Array | float = 0.0
     if narrow.nexp < wide.nexp:  # Subnormal numbers are spaced like the smallest normal ones.
         offset = jnp.where(jnp.abs(x) < float(narrow.tiny), jnp.sign(x) * float(narrow.tiny), 0)
     bits = lax.bitcast_convert_type(x + offset, np.uint32) + (noise >> (32 - lacking))

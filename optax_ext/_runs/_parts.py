@@ -2,7 +2,6 @@
 
 import base64
 import functools
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
@@ -12,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from _optax_ext_common import some
 from optax_ext._core import (
     LeafDecays,
     PyTree,
     by_path,
+    callers,
     check_state,
     counter,
     from_paths,
@@ -213,26 +214,23 @@ def skipping_unused(
     return Transformation(tx.init, update)
 
 
-# The zeros that runs have returned for their frozen leaves, by `id`. Those arrays are all that
-# `optax.chain` passes from one run to the next, and under `jit` their values cannot be read.
-_frozen_updates: weakref.WeakValueDictionary[int, jax.Array] = weakref.WeakValueDictionary()
+def _freezes_leaves(state: PyTree) -> bool:
+    """Whether this is the state of a run that gives zeros for some leaves."""
+    nodes = jax.tree.leaves(state, lambda x: isinstance(x, optax.PartitionState))
+    labels = [set(x.inner_states) for x in nodes if isinstance(x, optax.PartitionState)]
+    return any(FROZEN in own and own & {"group0", "optimizer0"} for own in labels)
 
 
 def not_chained(tx: Transformation, frozen: Sequence[str]) -> Transformation:
     """Refuse to follow another run in `optax.chain`, where each would zero the other's leaves."""
-    is_frozen = set(frozen).__contains__
 
     def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:
-        for path, g in by_path(grads).items():
-            if not is_frozen(path) and _frozen_updates.get(id(g)) is g:
-                raise ValueError(
-                    f"the gradient of {path} is the update of another run, which has that leaf "
-                    "frozen. Runs cannot be chained: move both optimizers in one call, as in "
-                    "to_optax(model, [muon, adamw])"
-                )
-        updates, state = tx.update(grads, state, params, **extra)
-        zeros = (x for path, x in by_path(updates).items() if is_frozen(path) and x.ndim)
-        _frozen_updates.update({id(x): x for x in zeros})  # Not scalars, which JAX may share.
-        return updates, state
+        if any(_freezes_leaves(caller.before) for caller in callers()):
+            raise ValueError(
+                f"this run gives zeros for {some(frozen)}, and follows a run that gives zeros for "
+                "other leaves. Runs cannot be chained: move both optimizers in one call, as in "
+                "to_optax(model, [muon, adamw])"
+            )
+        return tx.update(grads, state, params, **extra)
 
     return Transformation(tx.init, update)

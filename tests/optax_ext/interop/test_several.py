@@ -31,7 +31,7 @@ def test_two_moves_cannot_be_chained(wrap):
     model = small.linear()
     first, second = (interop.to_optax(model, x, trial=False) for x in halves(model))
     arguments = first.params, (first.opt_state, second.opt_state), first.params
-    with pytest.raises(ValueError, match=r"the gradient of bias .* to_optax\(model, \[muon, adamw"):
+    with pytest.raises(ValueError, match=r"zeros for weight, .* to_optax\(model, \[muon, adamw"):
         wrap(optax.chain(first.tx, second.tx).update)(*arguments)
 
     def added(grads, states, params):
