@@ -2,6 +2,7 @@
 
 import base64
 import functools
+import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
@@ -33,6 +34,7 @@ from ._arrangement import Arrangement
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 FROZEN = "frozen"
+_LABEL = re.compile(rf"{FROZEN}|group\d|optimizer\d")  # How the labels of a run's parts begin.
 
 
 class ScheduledState(NamedTuple):
@@ -218,7 +220,7 @@ def _freezes_leaves(state: PyTree) -> bool:
     """Whether this is the state of a run that gives zeros for some leaves."""
     nodes = jax.tree.leaves(state, lambda x: isinstance(x, optax.PartitionState))
     labels = [set(x.inner_states) for x in nodes if isinstance(x, optax.PartitionState)]
-    return any(FROZEN in own and own & {"group0", "optimizer0"} for own in labels)
+    return any(FROZEN in own and all(map(_LABEL.match, own)) for own in labels)
 
 
 def not_chained(tx: Transformation, frozen: Sequence[str]) -> Transformation:
