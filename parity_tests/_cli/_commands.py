@@ -1,5 +1,6 @@
 """What `optax-parity check` and `optax-parity list` do and print."""
 
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,14 @@ from rich.table import Column
 from _optax_ext_common import require, some
 from parity_tests._model import compare_models
 from parity_tests._optimizer import Pair
-from parity_tests._report import ModelReport, printable, save_plot, terminal_progress, write_json
+from parity_tests._report import (
+    ModelReport,
+    Progress,
+    printable,
+    save_plot,
+    terminal_progress,
+    write_json,
+)
 
 from ._result import Result
 from ._table import folded, footnotes, plain_table, table
@@ -40,6 +48,10 @@ def _prepare(json: Path | None, plot: Path | None) -> None:
             raise ValueError(f"cannot make the folder of {path}: {error.strerror}") from None
 
 
+def _show_under(title: str, show: Progress, work: str) -> None:
+    show(f"{title}: {work}")
+
+
 def _run(
     targets: Mapping[str, Target], settings: Mapping[str, Any]
 ) -> tuple[list[Result], dict[str, ModelReport], list[str]]:
@@ -48,11 +60,11 @@ def _run(
     for number, (name, (value, modules)) in enumerate(targets.items(), 1):
         title = f"{number}/{len(targets)} {name}"
         with modules(), terminal_progress() as show:
-            show(title)
+            progress = functools.partial(_show_under, title, show)
             if isinstance(value, Pair):
-                results.append(_run_pair(name, value, settings))
+                results.append(_run_pair(name, value, {**settings, "progress": progress}))
                 continue
-            given = {**value, "progress": lambda work, title=title: show(f"{title}: {work}")}
+            given = {**value, "progress": progress}
             if "steps" in settings:
                 given["steps"] = settings["steps"]
             try:
@@ -84,7 +96,7 @@ def _show(results: list[Result], *, devices: bool, fold: bool) -> None:
     for result in results:
         for case, report in result.reports:
             title = printable(f"{result.name} ({case})")
-            if not report.ok or report.findings:
+            if not report.ok:
                 _print_report(title, report)
             else:
                 for part in report.not_reached:
@@ -114,7 +126,7 @@ def check(
     results, models, errors = _run(targets, settings)
     for name, report in models.items():
         _print_report(name, report)
-    ok = not errors and not any(result.failures or result.late for result in results)
+    ok = not errors and not any(result.failures for result in results)
     ok = ok and all(models.values())
     ran = [result for result in results if result.reports]
     if ran:

@@ -7,7 +7,7 @@ import numpy as np
 from rich.text import Text
 
 from parity_tests._optimizer import FLOAT64_TOLERANCE
-from parity_tests._report import Report, counted
+from parity_tests._report import Report
 
 
 def _flat(history: Mapping[str, list[float]]) -> np.ndarray:
@@ -21,15 +21,11 @@ class Result:
     name: str
     reports: list[tuple[str, Report]] = field(default_factory=list)
     error: str | None = None
-    # The first step at which the sides differ within a horizon that was asked for, by case.
-    late: list[int] = field(default_factory=list)
-    falls_short: bool = False  # Of such a horizon.
+    falls_short: bool = False  # Of a horizon that was asked for.
 
     def add(self, case: str, report: Report, horizon: int | None) -> None:
         self.reports.append((case, report))
-        if report.ok and horizon:
-            self.late += [finding.step for finding in report.findings if finding.step]
-            self.falls_short |= max(report.horizon, report.steps) < horizon
+        self.falls_short |= max(report.horizon, report.steps) < (horizon or 0)
 
     @property
     def failures(self) -> list[tuple[str, Report]]:
@@ -57,15 +53,10 @@ class Result:
         return errors[worst], bounds[worst]
 
     def verdict(self) -> Text:
-        findings = sum(len(report.findings) for _, report in self.reports)
         if self.error:
             return Text("could not run", "bold yellow")
         if self.failures:
             return Text(f"MISMATCH in {len(self.failures)}", "bold red")
-        if self.late:
-            return Text(f"MISMATCH from step {min(self.late)}", "bold red")
-        if findings:
-            return Text(f"match, with {counted(findings, 'finding')}", "bold yellow")
         if self.falls_short:
             return Text("match, short of the horizon", "yellow")
         return Text("match", "green")

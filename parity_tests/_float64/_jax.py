@@ -23,6 +23,8 @@ inner_jaxprs = (core if hasattr(core, "jaxprs_in_params") else jax.core).jaxprs_
 
 def widened(value: Any) -> Any:
     """Return a value in NumPy, with floats in float64. Random keys stay as they are."""
+    if isinstance(value, jax.core.Tracer):  # Under jit, it has to stay in JAX.
+        return value if value.dtype == wide(value.dtype) else value.astype(wide(value.dtype))
     if not isinstance(value, np.ndarray | np.generic | float | int | complex):
         dtype = getattr(value, "dtype", None)
         is_plain = dtype is not None and not jnp.issubdtype(dtype, jax.dtypes.extended)
@@ -51,15 +53,20 @@ def _float64_combiner(scatter: str) -> Any:
     return jax.make_jaxpr(_SCATTERS[scatter])(np.float64(0), np.float64(0)).jaxpr
 
 
+def _as_traced(value: Any, aval: Any) -> Any:
+    is_array = isinstance(value, np.ndarray | jax.core.Tracer)
+    return value.astype(aval.dtype) if is_array and value.dtype != aval.dtype else value
+
+
 def _bind(equation: Any, inputs: list[Any]) -> Any:
     """Have JAX do one operation: in float64, unless it holds code traced for its own dtypes."""
     name, params = equation.primitive.name, equation.params
-    if name in _SCATTERS and is_float(inputs[0]):
+    if name in _SCATTERS and inputs[0].dtype == np.float64:
         params = params | {"update_jaxpr": _float64_combiner(name)}
     holds_code = any(inner_jaxprs(params)) and name not in _SCATTERS
     if holds_code or any(word in name for word in ("bitcast", "callback", "ffi", "linear_solve")):
         pairs = zip(inputs, equation.invars, strict=True)
-        inputs = [x.astype(v.aval.dtype) if isinstance(x, np.ndarray) else x for x, v in pairs]
+        inputs = [_as_traced(x, v.aval) for x, v in pairs]
     else:
         params = {k: wide(v) if isinstance(v, np.dtype) else v for k, v in params.items()}
         # Neither a mesh nor a product's algorithm, such as "BF16_BF16_F32", applies here.

@@ -29,6 +29,7 @@ def compare_models(
     named: bool = False,
     accumulate: int = 1,
     max_grad_norm: float | None = None,
+    torch_hook: Callable[[int, Any], Any] | None = None,
     rename: Any = None,
     layouts: Mapping[Any, Any] | None = None,
     stack: Mapping[str, int] | None = None,
@@ -54,11 +55,13 @@ def compare_models(
         tx: The Optax transformation for the JAX model's parameters.
         steps: The most batches to read, and the number that `update` trains on, going round if
             there are fewer. By default it is 5 times `accumulate`, or the length of a longer list.
-        horizon: The length of the real run in steps. Rates that part before then are a finding.
-            Without it they are a note, since they may part only after the run has ended.
+        horizon: The length of the real run, in steps of the optimizer. Rates that part before then
+            are a finding. The default is that of `compare`, and 0 looks no further than `steps`.
         named: Give `make_torch` a dict from names to parameters instead of a list.
         accumulate: PyTorch's loop steps once for so many batches, on the mean of their gradients.
         max_grad_norm: PyTorch's loop calls `clip_grad_norm_` with this before each step.
+        torch_hook: `(step, optimizer)`, for options that PyTorch's loop sets. It is called before
+            each step of the optimizer, and before the clipping. Steps count from 0.
         rename: As for `optax_ext.interop.to_optax`.
         layouts: Likewise.
         stack: Likewise.
@@ -93,12 +96,7 @@ def compare_models(
     for name, loss in (("torch_loss", torch_loss), ("jax_loss", jax_loss)):
         if not callable(loss):
             raise TypeError(f"{name} must be a function of (model, batch), got {loss!r}")
-    if horizon is not None:
-        check_number("horizon", horizon, 1)
-        if accumulate > 1:
-            raise ValueError(
-                "steps cannot be skipped under accumulate; in place of horizon, give steps"
-            )
+    check_number("horizon", 0 if horizon is None else horizon, 0)
     check_number("accumulate", accumulate, 1)
     if steps is None:
         listed = len(batches) if isinstance(batches, Sequence) else 0
@@ -106,8 +104,13 @@ def compare_models(
     check_number("steps", steps, accumulate)
     if (make_torch is None) != (tx is None):
         raise ValueError("make_torch and tx go together: give both or neither")
-    if make_torch is None and (named or accumulate > 1 or horizon or max_grad_norm is not None):
-        raise ValueError("horizon, named, accumulate and max_grad_norm need make_torch and tx")
+    is_loop = named or accumulate > 1 or horizon or torch_hook or max_grad_norm is not None
+    if make_torch is None and is_loop:
+        raise ValueError(
+            "horizon, named, torch_hook, accumulate and max_grad_norm need make_torch and tx"
+        )
+    if torch_hook is not None and not callable(torch_hook):
+        raise TypeError(f"torch_hook must be a function of (step, optimizer), got {torch_hook!r}")
     if make_torch is not None and not (callable(make_torch) and hasattr(tx, "init")):
         raise TypeError(
             "make_torch must be a function of the parameters, and tx an Optax transformation"
@@ -120,7 +123,7 @@ def compare_models(
         naming = {"rename": rename, "layouts": layouts, "stack": stack, "ignore": ignore}
         models = ModelPair(torch_model, torch_loss, jax_model, jax_loss, chosen[0], **naming)
         if make_torch is not None:
-            loop = Loop(make_torch, named, accumulate, max_grad_norm)
+            loop = Loop(make_torch, named, accumulate, max_grad_norm, torch_hook)
             each_step = list(itertools.islice(itertools.cycle(chosen), steps))
             update = UpdateStage(models, loop, tx, each_step, horizon)
         with models.torch.settings(), terminal_progress(progress) as show:

@@ -11,12 +11,13 @@ from parity_tests._torch_objects import optimizers_and_schedulers, step_schedule
 
 @dataclasses.dataclass(frozen=True)
 class Loop:
-    """Wraps `make_torch`. The fields after `max_grad_norm` are ways for a port to differ."""
+    """Wraps `make_torch`. The fields after `torch_hook` are ways for a port to differ."""
 
     make_torch: Callable[[Any], Any]
     named: bool
     accumulate: int
     max_grad_norm: float | None
+    torch_hook: Callable[[int, Any], Any] | None = None
     clips_each: bool = False  # Clip each batch's gradient, and not their mean.
     sums: bool = False  # Sum the batches' gradients.
     clip_eps: float = 1e-6  # What `clip_grad_norm_` adds to the norm.
@@ -36,6 +37,11 @@ class Loop:
             lambda *_: self.clip([p.grad for p in params.values()])
         )
         return made
+
+    def before_batch_step(self, step: int, optimizer: Any) -> None:
+        """Call the user's hook, unless an accumulator does so when the optimizers really step."""
+        if self.torch_hook and self.accumulate == 1:
+            self.torch_hook(step, optimizer)
 
     def clip(self, gradients: Sequence[Any]) -> None:
         """Clip as `clip_grad_norm_` does."""
@@ -65,10 +71,12 @@ class _Accumulator:
             self.totals[p] = self.totals.get(p, 0) + p.grad / (1 if loop.sums else loop.accumulate)
         if self.count % loop.accumulate:
             return
-        if not loop.clips_each:
-            loop.clip(list(self.totals.values()))
         for p in self.params:
             p.grad = self.totals.pop(p, None)
+        if loop.torch_hook:
+            loop.torch_hook(self.count // loop.accumulate - 1, self.optimizers[0])
+        if not loop.clips_each:
+            loop.clip([p.grad for p in self.params])
         for optimizer in self.optimizers:
             optimizer.step()
         for scheduler in self.schedulers:

@@ -4,13 +4,13 @@ import itertools
 import math
 import numbers
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from _optax_ext_common import require
-from parity_tests._report import Report, versions
+from parity_tests._report import Progress, Report, terminal_progress, versions
 
 from ._errors import FLOAT64_TOLERANCE
 from ._problem import LARGE_LEAVES, LEAVES, Gradients, bowl, starting_point
@@ -34,6 +34,12 @@ def check_number(name: str, value: Any, least: int, kind: Any = numbers.Integral
     if isinstance(value, bool) or not isinstance(value, kind) or not least <= value < math.inf:
         noun = "an integer" if kind is numbers.Integral else "a finite number"
         raise ValueError(f"{name} must be {noun} of at least {least}, got {value!r}")
+
+
+def _announced(stream: Iterable[Gradients], steps: int, show: Progress) -> Iterator[Gradients]:
+    for step, gradients in enumerate(stream, 1):
+        show(f"step {step} of {steps}")
+        yield gradients
 
 
 def compare(
@@ -60,19 +66,22 @@ def compare(
     step_args: Mapping[str, Any] | None = None,
     update_args: Mapping[str, Any] | None = None,
     diagnose: bool = True,
+    progress: Callable[[str], Any] | None = None,
 ) -> Report:
     """Feed the same gradients to a PyTorch optimizer and an Optax one, and compare every step.
 
     A leaf's error is ‖θ_torch − θ_optax‖ / ‖θ_torch − θ₀‖, the divisor being the farthest that
-    the leaf has got. The Optax side sees a flat dict from leaf names to arrays.
+    the leaf has got. The Optax side sees a flat dict from leaf names to arrays. Arithmetic in
+    low precision, such as Muon's, is done in float64 on both sides.
 
     Args:
         make_torch: Takes a list of parameters; returns an optimizer, or a tuple of optimizers
             and schedulers. It is called several times, and must build new objects each time.
         tx: Any Optax transformation.
         steps: 200 by default, or fewer if `batches` ends first.
-        horizon: After a match, the step up to which the rates are compared; 120,000 by default.
-            Huge gradients and large leaves are tried too. 0 turns all of that off.
+        horizon: The length of your run. If the steps agree, the rates are compared up to it, and
+            huge gradients and large leaves are tried. By default it is the length of PyTorch's
+            schedule, or 120,000 if that has none. 0 turns all of this off.
         dtype: float64, float32, bfloat16 or float16, by name or as either framework's type.
         tolerance: A fixed bound on the error. By default it is `min_tolerance` in float64, and
             in other dtypes a multiple of PyTorch's measured rounding error.
@@ -97,6 +106,8 @@ def compare(
         update_args: Keyword arguments for every `tx.update`.
         diagnose: After a mismatch, probe both sides for its cause. False also turns looking
             ahead off, unless `horizon` is given.
+        progress: Called with a few words as the work goes on. By default they are shown if there
+            is a terminal.
 
     Example:
         >>> import optax, torch
@@ -120,6 +131,8 @@ def compare(
         )
     if not (hasattr(tx, "init") and hasattr(tx, "update")):
         raise TypeError(f"tx must be an Optax transformation, such as optax.adam(1e-3), got {tx!r}")
+    if progress is not None and not callable(progress):
+        raise TypeError(f"progress must be a function that takes a string, got {progress!r}")
     count = DEFAULT_STEPS if steps is None else steps
     check_number("steps", count, 1)
     check_number("horizon", 0 if horizon is None else horizon, 0)
@@ -136,7 +149,7 @@ def compare(
     hooks, arguments = (torch_hook, optax_hook), (step_args or {}, update_args or {})
     sides = Sides(make_torch, tx, groups, named, closure, *hooks, *arguments)
 
-    with forked_rng(device):
+    with forked_rng(device), terminal_progress(progress) as show:
         seed_torch(seed, device)
         stream: Iterable[Gradients]
         if loss is not None and batches is not None:
@@ -151,7 +164,7 @@ def compare(
                 leaves = LEAVES | LARGE_LEAVES if runners.has_eight_bits() else LEAVES
             start = starting_point(leaves, rng)
             stream = itertools.repeat(gradients or bowl(start, rng), count)
-        is_model = model is not None
+        is_model, stream = model is not None, _announced(stream, count, show)
         outcome = run(
             sides, start, stream, count, dtype, device, tolerance, min_tolerance, is_model
         )
@@ -161,13 +174,16 @@ def compare(
         # What follows gives the optimizers extreme inputs on purpose, so overflow is no news.
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             if step:
+                show("looking for the cause")
                 outlook = Outlook(findings=find_causes(outcome) if diagnose else [])
             elif horizon or (horizon is None and diagnose):
                 allowed = min_tolerance if tolerance is None else tolerance
                 horizon = horizon and int(horizon)
-                outlook = look_ahead(outcome.float64, dtype, horizon, allowed, is_model=is_model)
+                outlook = look_ahead(outcome.float64, dtype, horizon, allowed, is_model, show)
             else:
                 outlook = Outlook(not_reached=untested_features(outcome.float64.runners, dtype))
+    if outcome.not_lifted:
+        outlook.not_reached.append(f"the step with no rounding in it ({outcome.not_lifted})")
 
     return Report(
         max_error=history.max_error,
@@ -180,6 +196,7 @@ def compare(
         steps=outcome.steps,
         dtype=dtype,
         measured_in=outcome.reported.dtype,
+        lifted=outcome.lifted,
         seed=seed,
         device={"torch": str(device), "jax": str(outcome.main.runners.optax.jax_device)},
         versions=versions(),
@@ -194,8 +211,6 @@ def assert_parity(
 ) -> Report:
     """Run `compare` with the same arguments; raise its report as an AssertionError on a mismatch.
 
-    If the steps match, but looking ahead found a difference, it warns.
-
     Example:
         >>> import optax, torch
         >>> report = assert_parity(lambda params: torch.optim.SGD(params, lr=0.1), optax.sgd(0.1))
@@ -204,6 +219,4 @@ def assert_parity(
     report = compare(make_torch, tx, **options)
     if not report.ok:
         raise AssertionError(str(report))
-    if report.findings:
-        warnings.warn(str(report), stacklevel=2)
     return report

@@ -52,14 +52,6 @@ class ErrorHistory:
         if self.first_bad is None and not (good := errors <= tolerance).all():
             self.first_bad = step, self.names[np.argmax(np.where(good, -1, errors))]
 
-    def tighten(self, step: int, leaves: np.ndarray, tolerance: float) -> None:
-        """Hold the leaves of a mask to `tolerance`, from an earlier step on."""
-        row = (step - 1) // self.steps_per_row
-        self.tolerances[row:, leaves] = np.minimum(self.tolerances[row:, leaves], tolerance)
-        errors = np.where(leaves, self.errors[row], 0)
-        if errors.max() > tolerance and (self.first_bad is None or step < self.first_bad[0]):
-            self.first_bad = step, self.names[np.argmax(errors)]
-
     def by_leaf(self, table: np.ndarray) -> dict[str, list[float]]:
         """Return the filled rows of `errors` or `tolerances`."""
         return dict(zip(self.names, table[self.steps > 0].T.tolist(), strict=True))

@@ -12,14 +12,14 @@ _LEAVES_SHOWN = 8
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)
 class Report(Results, Shown):
-    """What `compare` found. It is true if the two sides match.
+    """What `compare` found. It is true if nothing was found.
 
     Attributes:
         max_error: The worst error of any leaf at any step; NaN if a weight was not finite.
-        first_bad_step: The first step past the tolerance, counted from 1; None for a match.
+        first_bad_step: The first step past the tolerance, counted from 1. None if every step that
+            was taken agrees, even if looking ahead then found a difference.
         first_bad_leaf: The worst leaf at that step.
-        findings: After a mismatch, its likely causes. After a match, the differences that looking
-            ahead found; an equal pair has none.
+        findings: The likely causes of a bad step, or else the differences that looking ahead found.
         hints: The findings as text, each "Label: evidence".
         twin: After a mismatch, the exact Optax twin of a stock PyTorch optimizer, if not in use.
         horizon: The step up to which the rates were compared; 0 if there was no looking ahead.
@@ -31,6 +31,7 @@ class Report(Results, Shown):
         dtype: The dtype that was asked for.
         measured_in: The dtype of the run that the errors come from. It is float64 in place of
             `dtype` when the float64 run that goes alongside fails.
+        lifted: The coarsest dtype that a step rounds to, if that was done in float64 instead.
         seed: The seed of the problem.
         device: Each framework's device.
         versions: The versions of Python and the libraries.
@@ -45,6 +46,8 @@ class Report(Results, Shown):
         if self.measured_in != self.dtype:
             notes[0] += f" These figures are from the float64 run beside the {self.dtype} one."
         notes += self.hints
+        if self.lifted:
+            notes.append(f"The formulas were checked with float64 in place of {self.lifted}.")
         if self.twin:
             notes.append(f"{self.twin} is the exact twin of this PyTorch optimizer.")
         if self.reached:
@@ -77,7 +80,7 @@ class Report(Results, Shown):
         lines = [self._headline()]
         for note in self._notes():
             lines += wrapped(note, "- ")
-        if not self.ok:
+        if self.first_bad_step:
             rows = self._rows()
             width = max(len(row[0]) for row in rows)
             template = f"  {{:{width}}}  {{:>11}}  {{:>7}}  {{:>9}}  {{}}"

@@ -129,18 +129,17 @@ class Results:
     horizon: int = 0
     reached: list[str] = dataclasses.field(default_factory=list)
     not_reached: list[str] = dataclasses.field(default_factory=list)
+    lifted: str | None = None
 
     @property
     def ok(self) -> bool:
-        """Whether every leaf was within the tolerance at every step."""
-        return self.first_bad_step is None
+        """Whether nothing was found, in the steps that were taken or beyond them."""
+        return self.first_bad_step is None and not self.findings
 
     def _headline(self) -> str:
-        if self.ok:
-            match = f"MATCH over {counted(self.steps, f'{self.dtype} step')}"
-            if self.findings:
-                return f"{match}, but with {counted(len(self.findings), 'finding')} beyond them"
-            return match
+        steps = counted(self.steps, f"{self.dtype} step")
+        if self.first_bad_step is None:
+            return f"MATCH over {steps}" if self.ok else f"MISMATCH beyond {steps} that agree"
         return f"MISMATCH from step {self.first_bad_step}, in leaf {self.first_bad_leaf!r}"
 
     def _worst_leaves(self) -> list[str]:

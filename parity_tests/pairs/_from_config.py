@@ -24,7 +24,6 @@ from parity_tests._report import counted
 from . import _trainer, torchao
 from ._common import hessian_every
 from .config import optimizer_and_scheduler
-from .torch_optim import MUON_BOUND
 
 # With matrices that only their names exempt from decay.
 _LEAVES = {**LEAVES, "LayerNorm_scale": (2, 3), "position_bias": (3, 2)}
@@ -53,10 +52,6 @@ def _our_pair(config: Mapping[Any, Any], total_steps: int | None) -> tuple[Pair,
         settings["closure"] = True
     if name.startswith("sophia"):
         settings |= hessian_every(5)
-    if name == "muon":
-        settings["min_tolerance"] = MUON_BOUND
-    if optimizer.defaults.get("momentum") and "16" in str(optimizer.defaults.get("momentum_dtype")):
-        settings["min_tolerance"] = 1e-3  # A value on an edge may be rounded either way.
 
     shown = options_of(recipe) | {"lr_scheduler": recipe.get("lr_scheduler", "constant")}
     shown |= recipe.get("lr_scheduler_kwargs", {})

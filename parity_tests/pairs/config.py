@@ -11,7 +11,6 @@ import torch_ref
 from parity_tests._optimizer import Case, Pair
 
 from . import _common as common
-from .torch_optim import MUON_BOUND
 
 # One leaf decays. Of the others, one is exempt for its axes and two for their names.
 _LEAVES = {"kernel": (6, 4), "gain": (5,), "bias_table": (2, 3), "LayerNorm": (3, 2)}
@@ -120,7 +119,6 @@ PAIRS = {
             Case(
                 "muon, with AdamW for the other leaves",
                 dict(_BETAS, optimizer="muon", momentum=0.9),
-                settings={"min_tolerance": MUON_BOUND},
             ),
         ],
         bad_inputs=[

@@ -129,8 +129,7 @@ PAIRS = {
     **_pair(
         "adafactor_bv",
         case("float64 momentum", **_RATE, momentum_dtype="float64"),
-        # A value on the edge between two bfloat16 numbers may be rounded either way.
-        case("bfloat16 momentum", {"min_tolerance": 1e-3}, **_RATE),
+        case("bfloat16 momentum", **_RATE),
         _warmed_up("clipping, caution", **_CAUTIOUS, momentum=0.8),
         case(
             "an early cap, an offset and unscaled decay, with no momentum",

@@ -18,9 +18,6 @@ from ._common import MASKED_DECAY, Params, case, defaults, float32_state, packed
 # The option `cycle=True` lets CyclicLR drive the rate and the momentum, which reaches zero.
 _RATE_CYCLE: dict[str, Any] = dict(base_lr=1e-3, max_lr=1e-2, step_size_up=8)
 _MOMENTUM_CYCLE: dict[str, Any] = dict(base_momentum=0.0, max_momentum=0.9, step_size_up=8)
-# Muon iterates in bfloat16, where a sum taken in another order can round the other way. The
-# worst error in 13 seeds was 9e-3.
-MUON_BOUND = 2e-2
 _MATRICES = {"tall": (24, 17), "zero": (5, 5), "tiny": (3, 4)}
 _SMALL = {"leaves": {"tall": (6, 4), "zero": (), "tiny": (2, 3)}}
 # Decay that is added to a gradient of 1e-7 drowns it. An adaptive optimizer then jitters around
@@ -266,7 +263,6 @@ _PAIRS = {
         ),
         packed(_MATRICES | {"tall too": _MATRICES["tall"]}),
         leaves=_MATRICES,
-        min_tolerance=MUON_BOUND,
     ),
     **_rate(lr_scheduler.StepLR, _from_a_tenth("halving", step_size=49, gamma=0.5)),
     **_rate(

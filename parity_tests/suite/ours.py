@@ -13,7 +13,7 @@ def case_of(name, words):
 
 
 def assert_agrees(pair, case, **settings):
-    """In float64, to the case's own bound. `compare` alone allows more if both sides round."""
+    """In float64, to the case's own bound, with none of the allowances that `compare` makes."""
     __tracebackhide__ = True
     report = pair.compare(case, diagnose=False, **settings)
     assert_ok(report)

@@ -12,14 +12,14 @@ import torch
 
 from benchmarks.porting_table import PORTS, errors
 from optax_ext import torch_optim
-from optax_ext.torch_optim import _muon
 from parity_tests import Case, assert_parity, compare
 from parity_tests._optimizer import bowl, starting_point
-from parity_tests._optimizer._stepping import Sides, TorchRunner
+from parity_tests._optimizer._stepping import OptaxRunner, Sides, TorchRunner
 from parity_tests.pairs._common import defaults
 from parity_tests.pairs.torch_optim import PAIRS
 from parity_tests.suite.older_versions import muon_adjusts_by
 from parity_tests.suite.one_side import trajectory
+from parity_tests.suite.ours import assert_agrees
 
 CLASSES = {
     name.lower(): getattr(torch.optim, name)
@@ -63,19 +63,25 @@ def test_decay_that_drowns_the_gradient_is_chaotic_in_pytorch_itself():
     assert np.abs(end(0.1) - end(math.nextafter(0.1, 1))).max() > 1e-7
 
 
-UNCLAMPED = pytest.param(
-    Case("", {"adjust_lr_fn": "spectral_unclamped"}),
-    marks=pytest.mark.skipif(not muon_adjusts_by("spectral_unclamped"), reason="PyTorch 2.14's"),
-)
+@pytest.mark.skipif(not muon_adjusts_by("spectral_unclamped"), reason="it came with PyTorch 2.14")
+def test_muon_with_the_unclamped_adjustment():
+    case = Case("", {"adjust_lr_fn": "spectral_unclamped"})
+    leaves = {"tall": (6, 4), "wide": (3, 5)}
+    assert_agrees(PAIRS["torch_optim.muon"], case, steps=10, leaves=leaves)
 
 
-@pytest.mark.parametrize("case", [*PAIRS["torch_optim.muon"].cases[:2], UNCLAMPED])
-def test_muon_is_exact_but_for_its_bfloat16(case, monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
-    monkeypatch.setattr(_muon, "_narrow", lambda x: x)
-    options = dict(leaves={"tall": (6, 4), "wide": (3, 5), "tiny": (2, 3)}, tolerance=1e-9)
-    report = PAIRS["torch_optim.muon"].compare(case, steps=30, diagnose=False, **options)
-    assert report.ok, report
+@pytest.mark.real_compiler
+def test_muon_rounds_to_bfloat16_where_pytorch_does():
+    """`compare` lifts that rounding, so this steps each side as it is."""
+    rng, sides = np.random.default_rng(0), Sides(torch.optim.Muon, torch_optim.muon())
+    start = starting_point({"zero": (24, 17)}, rng)
+    gradients = bowl(start, rng)
+    theirs, ours = (
+        np.array([x["zero"] for x in trajectory(runner, sides, start, gradients, 1)])
+        for runner in (TorchRunner, OptaxRunner)
+    )
+    # A sum in another order may round the other way, but with no rounding no weight is equal.
+    assert np.mean(np.isclose(ours, theirs, rtol=1e-9, atol=0)) > 0.5
 
 
 def test_sgd_makes_its_buffer_on_the_first_step_with_momentum():

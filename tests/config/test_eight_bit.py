@@ -126,7 +126,7 @@ def test_a_config_with_nothing_to_check_against_is_not_passed(check):
 @pytest.mark.slow
 def test_without_torchao_what_needs_it_says_so(check, capsys, monkeypatch):
     monkeypatch.setattr(torchao_pairs, "NEEDS", "torchao: pip install torchao")
-    monkeypatch.setitem(sys.modules, "torchao.optim", None)
+    monkeypatch.setitem(sys.modules, "torchao", None)
     assert not any("torchao" in name for name in find_targets())
     assert "Left out: the torchao pairs need torchao" in capsys.readouterr().out
     for text in (OURS, TRAINERS):

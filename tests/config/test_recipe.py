@@ -16,7 +16,6 @@ import torch_ref
 from _optax_ext_common.config import IMPLEMENTATION, OPTIONS, is_for_trainer, read_recipe
 from optax_ext import huggingface, torch_optim
 from optax_ext._config._factories import FACTORIES
-from parity_tests.pairs.torch_optim import MUON_BOUND
 from tests.config.sides import STEPS, in_optax, in_torch, optax_travel, torch_travel
 from torch_ref._config._optimizers import CLASSES
 
@@ -382,7 +381,8 @@ def test_the_two_sides_agree_on_results_and_refusals(search, x64):
                 followed.append((recipe["optimizer"], *sides))
         for name, optax_side, torch_side in followed[-1:]:
             travel = torch_travel(*torch_side)
-            bound = {"muon": MUON_BOUND, "adafactor_bv": 1e-3}.get(name, 1e-9)
+            # These two round to bfloat16 inside a step, and nothing here lifts that.
+            bound = {"muon": 2e-2, "adafactor_bv": 1e-3}.get(name, 1e-9)
             gap = np.linalg.norm(optax_travel(*optax_side) - travel)
             assert gap <= bound * np.linalg.norm(travel)
 

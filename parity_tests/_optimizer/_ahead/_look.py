@@ -10,13 +10,22 @@ import numpy as np
 
 import optax_ext
 from optax_ext._core import SMALL
-from parity_tests._report import Finding, Kind
+from parity_tests._report import Finding, Kind, Progress
 from parity_tests._torch_objects import metric_of, watches_a_metric
 
-from .._diagnose import HALF_DTYPES, Probes, clipping, find_eight_bit_storage, find_lost_steps
+from .._diagnose import Probes, clipping, find_eight_bit_storage, find_lost_steps
 from .._flat import Shapes
 from .._run import PairedRun
-from .._stepping import EPS, GRADIENT_NORM, OptimizerError, Runners, Skipper, StepCheck, StepResult
+from .._stepping import (
+    EPS,
+    GRADIENT_NORM,
+    HALF_DTYPES,
+    OptimizerError,
+    Runners,
+    Skipper,
+    StepCheck,
+    StepResult,
+)
 from ._late_steps import find_divergence
 
 _TOLERANCE = 1e-4  # For the gap of one step. It leaves room for scalars in float32.
@@ -43,25 +52,18 @@ def _first_difference(check: StepCheck, steps: int, growth: float = 1.0) -> Step
 
 def _later_steps(check: StepCheck, outlook: Outlook, horizon: int | None, steps_run: int) -> None:
     skipper = Skipper(check, horizon)
-    found, cosine_end = find_divergence(skipper), skipper.cosine_end()
+    found = find_divergence(skipper)
     outlook.horizon = end = skipper.end
-    if (
-        found
-        and horizon is None
-        and cosine_end
-        and cosine_end < found.step <= 1.01 * cosine_end + 2
-    ):
-        outlook.horizon, found = cosine_end, None
-        outlook.not_reached.append(
-            f"steps after {cosine_end:,}, where PyTorch's cosine ends and its rate rises again"
-        )
+    if not found and end == skipper.own_length:
+        outlook.not_reached.append(f"steps after {end:,}, where PyTorch's schedule ends")
     elif not found and not skipper.can_skip and end < (horizon or np.inf):
         outlook.not_reached.append(f"steps after {end:,}, since this pair's cannot be skipped")
-    outlook.reached.append(f"the rates up to step {outlook.horizon:,}")
+    outlook.reached.append(f"the rates up to step {end:,}")
     if not found:
         return
     step, clear = found
     leaves = check.leaves(clear)
+    remedy = "" if horizon else " If your run ends before then, give its length as horizon."
     if step == 1 or (step <= steps_run and not clear.is_parallel):
         outlook.findings += Kind.UNKNOWN.found(
             f"on other weights and gradients than this run's, the sides differ from step {step}.",
@@ -71,14 +73,15 @@ def _later_steps(check: StepCheck, outlook: Outlook, horizon: int | None, steps_
         size = f"Optax's step is PyTorch's times {clear.factor:.6g}"
         outlook.findings += Kind.SCHEDULE.found(
             f"the rates first differ at step {step}. At step {clear.step}, "
-            f"{size if np.isfinite(clear.factor) else 'only Optax moves'}.",
+            f"{size if np.isfinite(clear.factor) else 'only Optax moves'}.{remedy}",
             step=step,
             leaves=leaves,
         )
     else:
         outlook.findings += Kind.LATE_STEPS.found(
             f"the sides first differ at step {step}, and in more than the rate. Compare what "
-            "follows the step count, such as a cap on β₂ or a schedule of the momentum or decay.",
+            "follows the step count, such as a cap on β₂ or a schedule of the momentum or decay."
+            f"{remedy}",
             step=step,
             leaves=leaves,
         )
@@ -203,7 +206,7 @@ def untested_features(runners: Runners, dtype: str) -> list[str]:
 
 
 def look_ahead(
-    run: PairedRun, dtype: str, horizon: int | None, allowed: float, *, is_model: bool
+    run: PairedRun, dtype: str, horizon: int | None, allowed: float, is_model: bool, show: Progress
 ) -> Outlook:
     """Look past a match in `dtype`. `run` is its float64 run, which had the tolerance `allowed`."""
     runners = run.runners
@@ -222,6 +225,7 @@ def look_ahead(
     tolerance = max(_TOLERANCE, 8 * eps, 4 * allowed, runners.torch.torchao_error())
     check = StepCheck(runners.for_probing(), tolerance)
     for name, look in checks.items():
+        show(f"looking ahead: {name}")
         try:
             look(check, outlook)
         except OptimizerError as error:

@@ -8,4 +8,4 @@ from ._causes import find_causes
 from ._probes import Probes
 from ._quantization import find_eight_bit_storage
 from ._size import clipping
-from ._small_steps import HALF_DTYPES, find_lost_steps
+from ._small_steps import find_lost_steps

@@ -1,16 +1,18 @@
 """The order in which causes are tried, and the answer when none fits."""
 
 import contextlib
+import dataclasses
 
 import numpy as np
 
+from _optax_ext_common import some
 from parity_tests._report import Finding, Kind
 
-from .._run import Outcome
-from .._stepping import SIDES, OptimizerError
+from .._run import Outcome, PairedRun
+from .._stepping import HALF_DTYPES, SIDES, OptimizerError
 from . import _confirm, _decay, _direction, _quantization, _rate, _size
 from ._probes import EXACT, HUGE, MAX_STEPS, TINY, Probes
-from ._small_steps import HALF_DTYPES, find_lost_steps
+from ._small_steps import find_lost_steps
 
 _SCALES = (TINY, 1.0, HUGE)
 
@@ -35,8 +37,7 @@ def _at_zero_weights(probes: Probes) -> list[Finding]:
         return found
     huge = probes("random", HUGE)
     if not probes.are_parallel(huge):
-        found = _direction.layout(probes) or _rate.per_leaf(probes)
-        found = found or _direction.moments(probes) or _unexplained(probes)
+        found = _direction.layout(probes) or _direction.moments(probes) or _unexplained(probes)
         return found + _size.eps(probes, compare_sizes=False, huge_agree=False)
     if probes.agree(*huge):
         return _size.eps(probes, compare_sizes=True, huge_agree=True) or _unexplained(probes)
@@ -104,8 +105,6 @@ def _formula_causes(probes: Probes, max_error: float) -> list[Finding]:
     if not gap_at_zero <= EXACT:
         rounding = [] if found else _coarser_side(probes, max_error)
         found = (rounding or _at_zero_weights(probes)) + found
-    if not found and both_round:
-        found = _rate.factor_below_rounding(probes)
     if not found and agree_at_zero:
         found = _direction.running_maximum(probes)
     if found:
@@ -113,7 +112,7 @@ def _formula_causes(probes: Probes, max_error: float) -> list[Finding]:
 
     gap = max(gap_at_zero, probes.gap(*probes("random", at="fixed"), at_zero=False))
     explains_the_run = max_error <= max(EXACT, min(100 * gap, 4 * probes.tolerance))
-    # If both sides round, the run's tolerance has already allowed for that.
+    # If both sides still round, as torchao and its twin do, that is no difference between them.
     if gap <= probes.tolerance and explains_the_run and not both_round:
         if gap <= EXACT:
             cause = "The tolerance is tighter than float64 allows."
@@ -154,12 +153,19 @@ def _float64_causes(outcome: Outcome, first_bad_step: int) -> list[Finding]:
 
 def _precision_causes(outcome: Outcome) -> list[Finding]:
     """Explain a mismatch that the float64 run does not have."""
-    dtype = outcome.main.dtype
+    dtype, runners = outcome.main.dtype, outcome.main.runners
     evidence = (
         f"in float64 the sides agree to {outcome.float64.history.max_error:.0e}, so the formulas "
-        f"match and the difference comes from the precision or range of {dtype}."
+        "match and the difference comes from "
     )
-    torch, optax = outcome.main.runners.state_dtypes()
+    if dtype == "float64":
+        evidence += (
+            "rounding inside a step: PyTorch's is to {}, and Optax's to {}. Round alike on both "
+            "sides, or raise min_tolerance to accept it."
+        ).format(*runners.precisions())
+    else:
+        evidence += f"the precision or range of {dtype}."
+    torch, optax = runners.state_dtypes()
     if torch != optax:
         evidence += f" PyTorch stores its state in {torch} and Optax in {optax}."
     if dtype in HALF_DTYPES:
@@ -167,6 +173,23 @@ def _precision_causes(outcome: Outcome) -> list[Finding]:
             for finding in find_lost_steps(outcome.float64.runners.for_probing(), dtype) or []:
                 evidence += f" {finding.evidence}"
     return Kind.ROUNDING.found(evidence)
+
+
+def _rounded_constants(restored: PairedRun, main: PairedRun) -> list[Finding]:
+    """Name the numbers that JAX rounded, and say what came of the run that has them back."""
+    lifting, remains = restored.runners.optax.lifting, restored.history.first_bad
+    assert lifting is not None
+    by_size = sorted(lifting.rounded.items(), key=lambda item: -abs(item[0]))
+    numbers = [f"{number:.8g} to {result:.8g}" for number, (_, result) in by_size]
+    dtype = by_size[0][1][0]
+    proof = "still differ" if remains else f"agree to {restored.history.max_error:.0e}"
+    torch, optax = main.runners.precisions()
+    besides = "" if torch == optax else f" Besides, PyTorch rounds to {torch} and Optax to {optax}."
+    return Kind.ROUNDING.found(
+        f"JAX rounds a Python number to the dtype of the array that it meets, here {dtype}, and "
+        f"PyTorch does not: {some(numbers, most=6)}. With PyTorch's numbers the sides {proof}. "
+        f"Apply them in float32, and cast the result.{besides}"
+    )
 
 
 def find_causes(outcome: Outcome) -> list[Finding]:
@@ -177,6 +200,11 @@ def find_causes(outcome: Outcome) -> list[Finding]:
         found = Kind.NOT_FINITE.found(evidence, step=outcome.steps)
     if outcome.float64.history.first_bad is None:
         return found + _precision_causes(outcome)
+    if restored := outcome.restored:
+        found += _rounded_constants(restored, outcome.main)
+        outcome = dataclasses.replace(outcome, float64=restored)
+    if outcome.float64.history.first_bad is None:
+        return found
     step, _ = outcome.float64.history.first_bad
     if broken and step == outcome.steps:
         return found

@@ -39,8 +39,7 @@ def _changes_later(probes: Probes) -> list[Finding]:
     skipper = Skipper(StepCheck(probes.runners, probes.tolerance, at_zero=True), horizon=None)
     if not skipper.can_skip:
         return []
-    end = skipper.cosine_end() or skipper.end
-    results = skipper.take([step for step in skipper.sample(50) if step <= end], lambda _: HUGE)
+    results = skipper.take(skipper.sample(50), lambda _: HUGE)
     if not (later := [result for result in results if result.is_long]):
         return []
     first = later.pop(0)
@@ -56,25 +55,10 @@ def _changes_later(probes: Probes) -> list[Finding]:
     )
 
 
-def _first_update_differs(probes: Probes) -> list[Finding]:
-    """Test whether the first update differs in length. No rounded state has gone into it yet."""
-    torch, optax = probes("random", HUGE)
-    first = np.argmax(torch.any(1))
-    factor = torch[first] @ optax[first] / (torch[first] @ torch[first])
-    if not abs(factor - 1) > probes.tolerance / 10 > 1e-6:
-        return []
-    return Kind.UNKNOWN.found(
-        f"one side rounds more coarsely, but Optax's very first step is PyTorch's times "
-        f"{factor:.4g}. Compare again with both in the same precision."
-    )
-
-
 def confirmed(probes: Probes, found: list[Finding]) -> list[Finding]:
     """Return the findings, with a better one in place of "Learning rate" or "Rounding" if any."""
     in_all_leaves = {finding.kind for finding in found if not finding.leaves}
     better = _depends_on_weights(probes) if Kind.RATE in {each.kind for each in found} else []
-    if not better and Kind.ROUNDING in in_all_leaves:
-        better = _first_update_differs(probes)
     changes_anyway = in_all_leaves & {Kind.BIAS_CORRECTION, Kind.EPS}
     if not better and in_all_leaves & {Kind.RATE, Kind.ROUNDING} and not changes_anyway:
         better = _changes_later(probes)

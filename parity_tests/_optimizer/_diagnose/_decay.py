@@ -88,7 +88,7 @@ def _amount(probes: Probes, decays: list[np.ndarray], factors: np.ndarray | None
     )
     rate = probes.record("zero", 1.0, "fixed").rates[probes.kept[step]]
     # Give weight_decay itself, unless the optimizer rescales its rate and this is not that option.
-    if np.isclose(in_torch / rate, [0, *probes.torch_options()], 1e-3, 0).any():
+    if np.isclose(in_torch / rate, [0, *probes.runners.torch.options], 1e-3, 0).any():
         hint += f" At PyTorch's rate, that is a decay of {in_torch / rate:.4g} against"
         hint += f" {in_optax / rate:.4g}."
     if not differs.all():

@@ -9,12 +9,16 @@ from parity_tests._report import Finding, Kind
 from .._flat import Both
 from .._stepping import OptimizerError
 from ._probes import EARLY_STEPS, HUGE, Probes
+from ._rate import per_leaf
 
 _CLEAR = 0.05  # A gap that not even bfloat16 arithmetic inside an optimizer explains.
 
 
 def layout(probes: Probes) -> list[Finding]:
-    """Test whether reordering a leaf's weights changes one side's updates, or aligns the sides."""
+    """Test whether reordering a leaf's weights aligns the sides, or changes one side's updates.
+
+    The second is only a sign of a cause, so a factor for each leaf goes before it if that fits.
+    """
     plain = probes("random")
     gaps = probes.leaf_gaps(*plain)
 
@@ -46,8 +50,10 @@ def layout(probes: Probes) -> list[Finding]:
                 "the leaf transposed. They take its axes in opposite orders.",
                 leaves=probes.layout.confined_to(differs),
             )
-        if found := list(one_sided("transposing", *changes(transposed))):
-            return found
+    if found := per_leaf(probes):
+        return found
+    if transposed and (found := list(one_sided("transposing", *changes(transposed)))):
+        return found
     return list(one_sided("shuffling the weights within", *shuffled))
 
 

@@ -8,7 +8,6 @@ each side's updates on huge random gradients at zero weights, as arrays of (step
 import functools
 from typing import Any, Literal, NamedTuple
 
-import jax
 import numpy as np
 
 from _optax_ext_common import some
@@ -160,10 +159,6 @@ class Probes:
         rng, indices = np.random.default_rng(0), np.arange(len(self._scales))
         order = np.concatenate([rng.permutation(indices[part]) for part in self.layout.slices])
         return self._run(self.runners, "random", 1.0, "zero", self.count, order).updates
-
-    def torch_options(self) -> set[float]:
-        """Return every float among the options of PyTorch's parameter groups."""
-        return {x for x in jax.tree.leaves(self.runners.torch.groups) if isinstance(x, float)}
 
     def leaf_gaps(self, a: np.ndarray, b: np.ndarray, *, at_zero: bool = True) -> np.ndarray:
         """Return each leaf's gap. Unless `at_zero`, allow for the rounding of the weights."""

@@ -71,7 +71,7 @@ def _shift(probes: Probes, factors: _Factors) -> list[Finding]:
 
 def _bias_correction(probes: Probes, factors: _Factors) -> list[Finding]:
     """Fit the factors as a product of powers of 1 - βᵗ, for the β that PyTorch was given."""
-    given = {value for value in probes.torch_options() if 0.1 < value < 1}
+    given = {value for value in probes.runners.torch.options if 0.1 < value < 1}
     t = factors.steps + 1
     terms = [("", np.ones(len(t)), False)]  # Its text, its values, and whether t is off by one.
     for beta in sorted(given | {0.9, 0.99, 0.999}):
@@ -118,16 +118,6 @@ def accumulation(probes: Probes) -> list[Finding]:
         f"PyTorch moves the weights once in {counted(periods[0], 'step')}, and Optax "
         f"once in {periods[1]}. Compare how gradients are accumulated, as by optax.MultiSteps."
     )
-
-
-def factor_below_rounding(probes: Probes) -> list[Finding]:
-    """Find a constant factor too near 1 for the tolerance, from the weights that round alike."""
-    responses = (probes("random", scale) for scale in (1, HUGE))
-    ratios = np.concatenate([(optax / torch)[torch != 0] for torch, optax in responses])
-    if not ratios.size:
-        return []
-    factor = float(np.median(ratios))
-    return _constant(factor) if np.quantile(np.abs(ratios / factor - 1), 0.75) < 1e-6 else []
 
 
 def common_factor(probes: Probes) -> list[Finding]:
@@ -189,6 +179,6 @@ def per_leaf(probes: Probes) -> list[Finding]:
     return Kind.RATE.found(
         f"in {probes.names(differs)}, every Optax step is PyTorch's times a "
         f"constant factor of {low if low == high else f'{low} to {high}'}. Compare the groups, "
-        "and any scaling by shape.",
+        "and any scaling by shape, such as Muon's adjust_lr_fn.",
         leaves=probes.layout.confined_to(differs),
     )

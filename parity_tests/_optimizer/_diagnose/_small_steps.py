@@ -10,8 +10,6 @@ from parity_tests._report import Finding, Kind
 
 from .._stepping import EPS, SIDES, Runner, Runners
 
-HALF_DTYPES = ("bfloat16", "float16")
-
 
 def _updates(runner: Runner, weight: float, *, fixed: bool) -> np.ndarray:
     """Return 32 updates on a constant gradient, from `weight`. If `fixed`, each starts there."""

@@ -37,6 +37,7 @@ class OptaxRunner(Runner):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.jax_device = jax_device(self.device)
+        self._tx = self.lifting.in_optax(self.sides.tx) if self.lifting else self.sides.tx
         is_small = self.jax_device.platform == "cpu" and self.layout.sizes.sum() < 100_000
         options = quick_options() if is_small else None
         self._jit_update = jax.jit(self._update, compiler_options=options)
@@ -60,7 +61,7 @@ class OptaxRunner(Runner):
 
     def _init(self) -> Any:
         try:
-            return self.sides.tx.init(jax.device_put(self.layout.split(self.params)))
+            return self._tx.init(jax.device_put(self.layout.split(self.params)))
         except Exception as error:
             error.add_note(
                 f"The checker called tx.init on a flat dict of leaves ({some(self.layout.names)}). "
@@ -96,7 +97,7 @@ class OptaxRunner(Runner):
         sides, params = self.sides, self.layout.split(vector)
         grads = grads if sides.optax_hook else self.layout.split(grads)
         extra = {**sides.update_args, **({"grad_fn": self._grad_fn} if sides.closure else {})}
-        updates, state = sides.tx.update(grads, state, params, **extra)
+        updates, state = self._tx.update(grads, state, params, **extra)
         return self._join(optax.apply_updates(params, updates)), state
 
     def _hooked(self, hook: Any, step: int, grads: np.ndarray) -> tuple[Any, Any]:

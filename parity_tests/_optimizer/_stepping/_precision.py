@@ -3,6 +3,7 @@
 from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 # The spacing of each dtype's numbers at 1.
 EPS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+HALF_DTYPES = ("bfloat16", "float16")
 
 
 @np.errstate(over="ignore")
@@ -25,18 +27,21 @@ def coarsest(dtypes: Iterable[str]) -> str:
     return max({"float64", *dtypes} & EPS.keys(), key=EPS.__getitem__)
 
 
-class TorchDtypes(TorchFunctionMode):
-    """While active, notes the dtype of every array that PyTorch returns, scalars aside."""
+class TorchTrace(TorchFunctionMode):
+    """While active, notes the Python floats that PyTorch gets and the dtypes that it returns."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.seen: set[str] = set()
+        self.numbers: set[float] = set()
+        self.dtypes: set[str] = set()  # Scalars aside.
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        given = jax.tree.leaves([args, list((kwargs or {}).values())])
+        self.numbers |= {x for x in given if isinstance(x, float)}
         for each in result if isinstance(result, tuple | list) else [result]:
             if isinstance(each, torch.Tensor) and each.numel() > 1:
-                self.seen.add(str(each.dtype).removeprefix("torch."))
+                self.dtypes.add(str(each.dtype).removeprefix("torch."))
         return result
 
 

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from parity_tests._float64 import Lifting
+
 from .._flat import FlatLayout
 from .._problem import Gradients
 
@@ -21,7 +23,7 @@ class OptimizerError(Exception):
 
 @dataclass(frozen=True)
 class Sides:
-    """How to build and step both sides. The fields are the arguments of `compare`."""
+    """How to build and step both sides. All but `lifting` are arguments of `compare`."""
 
     make_torch: Callable[[Any], Any]
     tx: Any
@@ -32,6 +34,7 @@ class Sides:
     optax_hook: Callable[..., Any] | None = None
     step_args: Mapping[str, Any] = field(default_factory=dict)
     update_args: Mapping[str, Any] = field(default_factory=dict)
+    lifting: Lifting | None = None  # It applies to float64 weights only.
 
 
 class Runner(abc.ABC):
@@ -45,6 +48,7 @@ class Runner(abc.ABC):
     ) -> None:
         self.sides, self.layout, self.dtype = sides, layout, dtype
         self.device, self.is_probing = torch.device(device), False
+        self.lifting = sides.lifting if dtype == "float64" else None
 
     @abc.abstractmethod
     def reset(self, start: np.ndarray) -> None:

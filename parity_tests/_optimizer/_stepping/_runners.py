@@ -10,7 +10,7 @@ from optax_ext._core import is_quantized
 from .._flat import FlatLayout, Shapes
 from . import _eight_bit
 from ._optax_runner import OptaxRunner
-from ._precision import EPS
+from ._precision import HALF_DTYPES
 from ._runner import Sides
 from ._torch_runner import TorchRunner
 
@@ -45,11 +45,20 @@ class Runners(NamedTuple):
         """Return the coarsest dtype that each side rounds to inside a step."""
         return self.torch.precision, self.optax.precision
 
-    def shared_precision(self) -> str:
-        """Return the finer of the two precisions."""
-        if self.torch.precision == "float64":  # This saves tracing the Optax side again.
-            return "float64"
-        return min(self.precisions(), key=EPS.__getitem__)
+    def round_alike(self) -> bool:
+        """Whether the sides have one precision, and both or neither keep their state in it."""
+        (torch, optax), states = self.precisions(), self.state_dtypes()
+        return torch == optax and (torch not in HALF_DTYPES or states.count(torch) != 1)
+
+    def need_lifting(self) -> bool:
+        """Whether both sides round inside a step, or one does to half precision.
+
+        8-bit codes cannot be lifted, and torchao's float32 has a tolerance of its own.
+        """
+        if self.has_eight_bits() or self.torch.torchao_error():
+            return False
+        precisions = self.precisions()
+        return "float64" not in precisions or any(x in HALF_DTYPES for x in precisions)
 
     def has_eight_bits(self) -> bool:
         """Whether either side would quantise a leaf that is large enough."""

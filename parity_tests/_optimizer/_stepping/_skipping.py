@@ -5,6 +5,7 @@ each step. PyTorch's schedulers cannot jump, so they are run alone once, and the
 """
 
 import array
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -20,6 +21,7 @@ from ._torch_runner import TorchRunner
 FIRST_STEPS = 6  # These are never skipped. They show which scalars are counters.
 _DEFAULT_HORIZON = 120_000
 _SCHEDULER_BUDGET = 500_000  # Steps times parameter groups, unless the user gives a horizon.
+_LONGEST_SCHEDULE = 2_000_000  # A longer one is followed this far only if the user asks.
 _SCHEDULED = ("lr", "momentum", "weight_decay", "betas")  # Of the betas, only the first.
 
 
@@ -38,6 +40,39 @@ def _is_number(value: Any) -> bool:
 
 def _first(value: Any) -> Any:
     return value[0] if isinstance(value, tuple | list) and value else value
+
+
+def _longest_setting(value: Any) -> int:
+    """Return the largest count among a scheduler's settings, such as `T_max` or a milestone."""
+    if hasattr(value, "optimizer"):  # A scheduler, which may hold others.
+        value = list(vars(value).values())
+    elif isinstance(value, functools.partial):  # As the schedules of transformers are.
+        value = value.keywords
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list | tuple):
+        return max(map(_longest_setting, value), default=0)
+    return value if type(value) is int and value <= _LONGEST_SCHEDULE else 0
+
+
+def _own_length(rates: np.ndarray) -> int | None:
+    """Return the step at which a decay is over.
+
+    From there the rate stays at its lowest, or turns negative, or retraces its cosine upwards.
+    """
+    if (rates < 0).any():
+        return int(np.argmax(rates < 0)) or None
+    slopes = np.diff(rates)
+    # A decay falls for two steps running, where a drop takes one.
+    ends = np.flatnonzero((slopes[:-3] < 0) & (slopes[1:-2] < 0) & (slopes[2:-1] >= 0)) + 2
+    if not ends.size:
+        return None
+    first, last = int(ends[0]), int(ends[-1])
+    if not slopes[last:].any():
+        return last + 1
+    way_back = rates[np.argmax(rates[:first]) : first + 1][::-1][: len(rates) - first]
+    retraces = np.allclose(rates[first:][: len(way_back)], way_back, 1e-3, 1e-9 * rates.max())
+    return first + 1 if retraces and slopes[first + 1] > 2 * slopes[first] > 0 else None
 
 
 class SchedulerHistory:
@@ -99,19 +134,24 @@ class Skipper:
 
     Attributes:
         end: The horizon, or the last step that the schedulers can take if that comes first.
+        own_length: The step at which PyTorch's decay is over, if that stands in for the horizon.
         can_skip: False if these optimizers have to take every step.
         history: None if there is no scheduler.
     """
 
     def __init__(self, check: StepCheck, horizon: int | None) -> None:
-        self.check, self.history = check, None
+        self.check, self.history, self.own_length = check, None, None
         check.reset()
         runner = check.runners.torch
         self.end = horizon or _DEFAULT_HORIZON
         if runner.schedulers:
-            self.end = horizon or min(_DEFAULT_HORIZON, _SCHEDULER_BUDGET // len(runner.groups))
+            usual = min(_DEFAULT_HORIZON, _SCHEDULER_BUDGET // len(runner.groups))
+            # Twice, since one setting may count from another, as a decay does from its warm-up.
+            needed = min(2 * _longest_setting(runner.schedulers), _LONGEST_SCHEDULE) + FIRST_STEPS
+            self.end = horizon or max(usual, needed)
             self.history = SchedulerHistory(runner, max(self.end, FIRST_STEPS))
-            self.end = min(self.end, len(self.history.rates))
+            self.own_length = None if horizon else _own_length(self.history.rates)
+            self.end = self.own_length or min(self.end, len(self.history.rates))
         # Every scheduler sets "initial_lr". If none was returned, the user's own code steps one.
         is_hidden = not runner.schedulers and any("initial_lr" in group for group in runner.groups)
         self.can_skip = self.end > FIRST_STEPS and not is_hidden and self._find_counters()
@@ -172,12 +212,3 @@ class Skipper:
         span = FIRST_STEPS + 2, self.end, count // 2
         steps = np.concatenate([np.geomspace(*span), np.linspace(*span)]).round().astype(int)
         return sorted({step for step in steps.tolist() if step <= self.end} | {self.end})
-
-    def cosine_end(self) -> int | None:
-        """Return the step at which PyTorch's rate reaches a smooth minimum, if it rises again."""
-        slopes = np.diff(self.history.rates if self.history else [])
-        for i in np.flatnonzero((slopes[1:-2] < 0) & (slopes[2:-1] > 0))[:1] + 2:
-            is_symmetric = np.isclose(slopes[i], -slopes[i - 1], 1e-3, 0)
-            if is_symmetric and slopes[i + 1] > 2 * slopes[i]:
-                return int(i) + 1
-        return None

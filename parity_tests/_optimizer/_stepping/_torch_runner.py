@@ -2,7 +2,7 @@
 
 import contextlib
 import fnmatch
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import torch
 from parity_tests._torch_objects import optimizers_and_schedulers, step_scheduler
 
 from ._eight_bit import is_torchao
-from ._precision import EPS, TorchDtypes, coarsest, rounded
+from ._precision import EPS, TorchTrace, coarsest, rounded
 from ._runner import GradientAt, Runner
 
 
@@ -30,7 +30,14 @@ def _grouped(params: dict[str, Any], groups: Mapping[str, Mapping[str, Any]]) ->
 class TorchRunner(Runner):
     """PyTorch optimizers and their schedulers. `rate` is the highest `lr` of the latest step."""
 
-    precision = ""  # The coarsest dtype of any array in the first step, once that is taken.
+    # Once the first step is taken: the coarsest dtype of any array in it, and the floats it used.
+    precision, numbers = "", frozenset[float]()
+
+    @contextlib.contextmanager
+    def _users_code(self) -> Iterator[None]:
+        lifted = self.lifting.in_torch() if self.lifting else contextlib.nullcontext()
+        with lifted, super()._users_code():
+            yield
 
     def reset(self, start: np.ndarray) -> None:
         self.params = {name: torch.nn.Parameter(x) for name, x in self._tensors(start).items()}
@@ -45,6 +52,11 @@ class TorchRunner(Runner):
     def groups(self) -> list[dict[str, Any]]:
         """The parameter groups of all optimizers."""
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    @property
+    def options(self) -> set[float]:
+        """Every float among the options of those groups."""
+        return {x for x in jax.tree.leaves(self.groups) if isinstance(x, float)}
 
     @property
     def states(self) -> list[Any]:
@@ -70,22 +82,24 @@ class TorchRunner(Runner):
                 sides.torch_hook(step - 1, self.optimizers[0])
         self.rate = max(float(group.get("lr") or 0) for group in self.groups)
         closure = [lambda: self._set_gradient(gradient_at(self.values()))] if sides.closure else []
-        dtypes = TorchDtypes()
-        # torchao would compile its step for each shape and dtype, which takes minutes in all.
-        is_eager = any(map(is_torchao, self.optimizers))
+        trace = TorchTrace()
+        # A compiled step would hide from the trace. torchao compiles for each shape, for minutes.
+        is_eager = not self.precision or any(map(is_torchao, self.optimizers))
         with (
             torch.compiler.set_stance("force_eager") if is_eager else contextlib.nullcontext(),
-            contextlib.nullcontext() if self.precision else dtypes,
+            contextlib.nullcontext() if self.precision else trace,
             self._users_code(),
         ):
             for optimizer in self.optimizers:
                 optimizer.step(*closure, **sides.step_args)
-        self.precision = self.precision or coarsest([self.dtype, *dtypes.seen])
+        if not self.precision:
+            self.precision = coarsest([self.dtype, *trace.dtypes])
+            self.numbers = frozenset(trace.numbers | self.options)
         self.step_schedulers(step)
 
     def step_schedulers(self, done: int) -> None:
         """Step every scheduler, after `done` steps of the optimizers."""
-        with self._users_code():
+        with super()._users_code():  # They work on Python's floats, so there is nothing to lift.
             for scheduler in self.schedulers:
                 step_scheduler(scheduler, done, self.sides.update_args)
 

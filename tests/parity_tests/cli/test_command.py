@@ -157,15 +157,12 @@ def test_files_of_one_name_are_each_loaded(run, file):
     assert sys.modules["json"] is json
 
 
-def test_a_finding_is_printed_and_fails_within_a_horizon_that_was_asked_for(run):
+def test_a_later_rate_fails_unless_the_horizon_ends_before_it(run):
     code, out, _ = run("check ports:drops --json r.json")
-    assert code == 0
-    assert all(text in out for text in ("first differ at step 301", "match, with 1 finding"))
-    (finding,) = json.loads(Path("r.json").read_text())["reports"][0]["findings"]
-    assert (finding["kind"], finding["step"]) == ("Schedule", 301)
-    code, out, _ = run("check ports:drops --horizon 301 --json r.json")
-    assert (code, json.loads(Path("r.json").read_text())["ok"]) == (1, False)
-    assert "MISMATCH from step 301" in out
+    assert (code, "first differ at step 301" in out, "MISMATCH in 1" in out) == (1, True, True)
+    data = json.loads(Path("r.json").read_text())
+    (finding,) = data["reports"][0]["findings"]
+    assert (data["ok"], finding["kind"], finding["step"]) == (False, "Schedule", 301)
     code, out, _ = run("check ports:drops --horizon 300")
     assert (code, out.split()[-2:]) == (0, ["300", "match"])
 

@@ -191,7 +191,7 @@ def test_a_loss_that_holds_a_gradient():
         (dict(batches=(np.ones((5, 3)), np.ones(5))), "seems to be one batch"),
         (dict(make_torch=SGD, tx={}), "tx an Optax transformation"),
         (dict(make_torch=lambda _: SGD([torch.ones(1)]), tx=optax.sgd(0.1)), "that it is given"),
-        (dict(make_torch=SGD, tx=optax.sgd(0.1), accumulate=2, horizon=9), "in place of horizon"),
+        (dict(torch_hook=print), "torch_hook, .* need make_torch and tx"),
     ],
 )
 def test_a_slip_in_the_call_is_named(changes, text):

@@ -9,10 +9,12 @@ import pytest
 import torch
 from flax import nnx
 
+import optax_ext
+import torch_ref
 from optax_ext import torch_optim
 from parity_tests import assert_models_match, compare_models
 
-from .ports import cnn, transformer
+from .ports import cnn, recurrent, transformer
 from .ports.small import block, mlp
 
 slow = pytest.mark.slow
@@ -90,15 +92,66 @@ def test_clipping_that_these_steps_do_not_reach_is_still_a_finding():
     assert "Clipping" in str(report)
 
 
+def accumulating(tx, every):
+    return dict(tx=optax.MultiSteps(tx, every) if every > 1 else tx, accumulate=every)
+
+
 @slow
-def test_a_later_rate_is_a_finding_within_the_horizon_and_a_note_without_one():
-    def make_torch(params):
+@pytest.mark.parametrize(("accumulate", "drop"), [(1, 10), (2, 10), (3, 5000)])
+def test_a_later_rate_is_a_finding_unless_the_horizon_ends_before_it(accumulate, drop):
+    def check(tx, **options):
+        return compare_models(**mlp(make_torch=make, **accumulating(tx, accumulate)), **options)
+
+    def make(params):
+        return (optimizer := SGD(params)), torch.optim.lr_scheduler.MultiStepLR(optimizer, [drop])
+
+    (finding,) = check(optax.sgd(0.1)).findings
+    assert (finding.stage, finding.kind, finding.step) == ("update", "Schedule", drop + 1)
+    assert check(optax.sgd(0.1), horizon=drop).ok
+    assert check(optax.sgd(optax.piecewise_constant_schedule(0.1, {drop: 0.1})), horizon=9000).ok
+
+
+@slow
+def test_a_later_rate_is_found_beside_a_recurrent_cells_two_biases():
+    def make(params):
         return (optimizer := SGD(params)), torch.optim.lr_scheduler.StepLR(optimizer, 30)
 
-    arguments = mlp(make_torch=make_torch, tx=optax.sgd(0.1))
-    assert "give its length as horizon" in " ".join(assert_models_match(**arguments).notes)
-    assert compare_models(**arguments, horizon=25).ok
-    assert [x.step for x in compare_models(**arguments, horizon=100).findings] == [31]
+    report = compare_models(**recurrent.nnx_port(), make_torch=make, tx=optax.sgd(0.1), horizon=50)
+    assert [(x.kind, x.step) for x in report.findings] == [("Schedule", 31)]
+
+
+@slow
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_hook_sets_options_before_each_step_of_the_optimizer(accumulate):
+    def hook(step, optimizer):
+        optimizer.param_groups[0]["lr"] = 0.1 / (1 + step)
+
+    def check(rate):
+        options = accumulating(optax.sgd(rate), accumulate)
+        return compare_models(**mlp(make_torch=SGD, torch_hook=hook, horizon=100, **options))
+
+    assert max(check(lambda t: 0.1 / (1 + t)).update_errors) < 1e-6
+    (finding,) = check(lambda t: 0.1 / (1 + jnp.minimum(t, 50))).findings
+    assert (finding.kind, finding.step) == ("Schedule", 52)
+
+
+@slow
+def test_a_clipping_norm_that_counts_frozen_weights_is_named():
+    def frozen(tx):
+        return optax.selective_transform(tx, freeze_mask={"a": True, "b": False})
+
+    arguments = mlp(make_torch=SGD, max_grad_norm=0.05, horizon=0)
+    arguments["torch_model"].a.requires_grad_(False)
+    (finding,) = compare_models(**arguments, tx=optax.chain(CLIP, frozen(optax.sgd(0.1)))).findings
+    assert finding.cause.startswith("Clipping: tx counts the gradients of frozen weights")
+    assert_models_match(**arguments, tx=frozen(optax.chain(CLIP, optax.sgd(0.1))))
+
+
+@slow
+def test_whole_steps_of_an_optimizer_that_rounds_are_lifted():
+    make_torch = partial(torch_ref.AdafactorBigVision, lr=1e-2)
+    report = assert_models_match(**mlp(make_torch=make_torch, tx=optax_ext.adafactor_bv(1e-2)))
+    assert max(report.update_errors) < 1e-9
 
 
 @slow
@@ -116,7 +169,7 @@ def test_an_unused_parameter_is_not_decayed(accumulate):
     arguments = block(lambda m, x: m.a(x), lambda m, x: m.a(x), accumulate=accumulate, steps=4)
 
     def check(tx):
-        tx = optax.MultiSteps(tx, accumulate) if accumulate > 1 else tx
+        tx = accumulating(tx, accumulate)["tx"]
         return compare_models(**arguments, make_torch=partial(ADAMW, weight_decay=0.1), tx=tx)
 
     def only_a(params):

@@ -251,7 +251,7 @@ FAULTS = {
     "Scaled by the first axis": Row(
         adam,
         chain(ADAM, each_leaf(lambda u, _: u * len(u) ** -0.5 if u.ndim == 2 else u)),
-        "Layout",
+        "Learning rate",
     ),
     "Square gradient transposed": Row(
         adam, chain(each_leaf(lambda g, _: g.T if g.shape == (16, 16) else g), ADAM), "Layout"

@@ -169,6 +169,17 @@ def test_only_a_stock_optimizer_has_a_twin():
     assert stock.twin in str(stock)
 
 
+def test_progress_shows_in_a_terminal_and_nowhere_else(capsys, monkeypatch):
+    quick(sgd, SGD)
+    assert capsys.readouterr() == ("", "")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    quick(sgd, SGD)
+    assert "step 4 of 4" in capsys.readouterr().err
+    quick(sgd, optax.sgd(0.2), progress=(seen := []).append)
+    assert (seen[-2:], capsys.readouterr().err) == (["step 4 of 4", "looking for the cause"], "")
+
+
 def test_global_state_is_left_alone():
     rng = torch.get_rng_state()
     quick(sgd, optax.sgd(0.2), torch_hook=lambda step, optimizer: torch.rand(1))
@@ -198,6 +209,7 @@ sys.exit(parity_tests.__main__.main(["check"]))
         ({"steps": 2.5}, "steps must be an integer"),
         ({"horizon": -1}, "horizon must be an integer of at least 0"),
         ({"seed": -1}, "seed must be"),
+        ({"progress": True}, "progress must be a function"),
         ({"tolerance": math.nan}, "tolerance must be a finite number"),
         ({"dtype": "int8"}, "dtype must be one of float64, .*got 'int8'"),
         ({"device": "abacus"}, "cannot use device='abacus'"),

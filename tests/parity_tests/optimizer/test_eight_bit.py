@@ -21,9 +21,9 @@ slow = pytest.mark.slow
 
 
 @slow
-def test_a_twin_matches_and_is_told_of_the_leaves_that_torchao_does_not_quantise():
+def test_a_twin_agrees_and_is_told_of_the_leaves_that_torchao_does_not_quantise():
     report = compare(AdamW8bit, adamw_8bit())
-    assert report.ok
+    assert report.first_bad_step is None
     assert report.max_error < 1e-4
     (finding,) = report.findings
     assert finding.kind == "8-bit state"
@@ -38,7 +38,7 @@ def test_torchaos_stochastic_rounding_is_looked_for_on_the_other_side(both):
     tx = torch_optim.adamw(1e-4)
     tx = optax_ext.stochastic_rounding(tx, jax.random.key(0)) if both else tx
     report = compare(make_torch, tx, dtype="bfloat16", steps=4, horizon=5, leaves={"w": (64,)})
-    assert report.ok
+    assert report.ok == both
     assert "steps too small for bfloat16 weights" in report.reached
     assert [hint[:23] for hint in report.hints] == ([] if both else ["Rounding: PyTorch keeps"])
 

@@ -4,6 +4,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from torch import optim
@@ -14,6 +15,7 @@ import torch_ref
 from optax_ext import torch_optim
 from parity_tests import assert_parity, compare
 from parity_tests._optimizer._stepping import Skipper
+from parity_tests._optimizer._stepping._skipping import _own_length
 from parity_tests.pairs import load_pairs
 from tests.parity_tests.optimizer.faults import ADAM, CORRECT, scheduled, sgd
 
@@ -23,7 +25,8 @@ short = partial(compare, steps=4, leaves={"w": (8,), "bias": (3,)}, horizon=20_0
 
 
 def found(report):
-    assert report.ok, report
+    assert report.first_bad_step is None, report
+    assert report.ok == (not report.findings)
     assert report.hints == [str(finding) for finding in report.findings]
     return [(finding.kind, finding.step) for finding in report.findings]
 
@@ -50,12 +53,14 @@ def test_the_first_step_at_which_the_rates_differ(name):
     assert found(short(make_torch, tx)) == [("Schedule", step)]
 
 
-def test_a_finding_shows_wherever_the_verdict_does():
-    with pytest.warns(UserWarning, match="first differ at step 100001"):
-        report = assert_parity(sgd, drops(100_000), steps=2, leaves={"w": (2,)})
-    assert str(report).startswith("MATCH over 2 float64 steps, but with 1 finding")
+def test_a_later_rate_is_a_mismatch():
+    with pytest.raises(AssertionError, match="first differ at step 1001"):
+        assert_parity(scheduled(sgd, StepLR, 1000), SGD, steps=2, leaves={"w": (2,)}, horizon=2000)
+    report = short(sgd, drops(100_000), horizon=None)
+    assert str(report).startswith("MISMATCH beyond 4 float64 steps that agree")
+    assert "give its length as horizon" in report.hints[0]
     assert report.hints[0] in report._repr_html_().replace("&#x27;", "'")
-    assert report.to_dict()["findings"][0]["step"] == 100_001
+    assert (report.to_dict()["ok"], report.to_dict()["findings"][0]["step"]) == (False, 100_001)
 
 
 def test_the_horizon_is_kept_to_and_stated():
@@ -73,6 +78,34 @@ def test_the_default_horizon_ends_with_the_schedule():
     one_cycle = scheduled(sgd, partial(OneCycleLR, cycle_momentum=False), 0.1, 300)
     report = short(one_cycle, optax.sgd(torch_optim.one_cycle_lr(0.1, 300)), horizon=None)
     assert (report.findings, report.horizon) == ([], 300)
+
+
+FALL = 1 - np.arange(10) / 10
+COSINE = (1 + np.cos(np.pi * np.arange(31) / 10)) / 2
+
+
+@pytest.mark.parametrize(
+    ("rates", "length"),
+    [
+        (np.r_[0.5, FALL, np.zeros(9)], 12),
+        (np.r_[FALL, np.full(5, 0.1), FALL / 20, np.zeros(9)], 26),  # A pause is no end.
+        (np.r_[FALL, 0, -0.1, -0.2], 11),
+        (np.r_[0, 0.5, COSINE], 13),
+        (np.r_[FALL[::-1], np.ones(9)], None),  # A warm-up.
+        (np.r_[np.ones(9), np.full(9, 0.1)], None),  # A drop.
+        (np.r_[FALL, 0, FALL[::-1], FALL], None),  # A triangle.
+        (np.r_[COSINE[:10], COSINE[:10], COSINE[:10]], None),  # Restarts.
+        (np.r_[COSINE[:15], np.ones(20)], None),  # Another stage follows.
+    ],
+)
+def test_only_the_end_of_a_decay_is_a_schedules_own_length(rates, length):
+    assert _own_length(rates) == length
+
+
+@pytest.mark.slow
+def test_the_default_horizon_reaches_the_end_of_a_long_schedule():
+    report = short(scheduled(sgd, MultiStepLR, [130_000]), SGD, horizon=None)
+    assert found(report) == [("Schedule", 130_001)]
 
 
 def test_clipping_on_one_side():

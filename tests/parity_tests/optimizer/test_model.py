@@ -89,7 +89,7 @@ def test_large_model_looks_ahead_at_its_own_sizes_or_smaller():
     model = nn.Sequential(nn.Linear(20_000, 3))
     report = check(tx=tx, model=model, batches=batches(20_000), steps=2, horizon=None)
     assert [(finding.kind, finding.step) for finding in report.findings] == [("Schedule", 3001)]
-    assert (report.ok, len(report.reached), report.not_reached) == (True, 2, [])
+    assert (report.ok, len(report.reached), report.not_reached) == (False, 2, [])
 
 
 def test_sam_draws_the_same_dropout_on_both_sides():
