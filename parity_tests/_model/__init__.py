@@ -11,20 +11,21 @@ As an example, take `linear1 -> gelu -> linear2`, whose port uses the tanh appro
    part in this. Each side keeps a *fingerprint* of every operation's result: quantiles and means,
    which no transpose or reshape changes. A PyTorch activation has a *match* if any JAX activation
    has its fingerprint, within the tolerance. Here `linear1` has one; `gelu` and `linear2` do not.
-4. **Place the fault** at the first *suspect*: an activation with no match, from which nothing with
-   a match is computed either. Here that is `gelu`. PyTorch's `q @ k` has no match in a port that
-   scales `q` first, but it is no suspect, because the softmax that is computed from it has one:
-   that match *clears* it. A value that uses no parameter, such as a mask, is never a suspect.
+4. **Place the fault** at or near the first *suspect*: an activation with no match. Here that is
+   `gelu`. PyTorch's `q @ k` has no match in a port that scales `q` first, but it is no suspect,
+   because the softmax that is computed from it has one. Such a match *clears* it, if it is
+   non-trivial and no earlier activation has claimed it. A value that uses no parameter, such as a
+   mask, is never a suspect, but may be found to be the cause of one.
 5. **Find the cause.** An *edit* changes one of PyTorch's operations during a run, and a *variant*
    is a guess at what the port does, in the form of edits: here, `gelu(approximate="tanh")`. PyTorch
-   is run with each variant, and the one that brings the matches back is reported as the cause.
-6. **Repeat** from step 2 with those edits in place, to find the next fault. If no variant fits, the
-   suspect is reported with no cause, and is *patched*: overwritten with JAX's activation, so that
-   the rest of the forward pass can still be searched. The JAX model is never edited.
+   is run with each variant. One is named only if it closes the gap on two sets of weights.
+6. **Repeat** with those edits in place, to find the next fault. If no variant fits, the suspect is
+   reported with no cause, and is *patched*: overwritten with JAX's activation, so that the rest of
+   the forward pass can still be searched. The JAX model is never edited.
 
-If there is no suspect but a gradient differs, steps 3 to 6 run on the gradients of the activations,
-from the loss backwards. A wrong eps can hide within the tolerance, so it has a search of its own,
-which runs even after a match (`_locate/_eps.py`).
+If there is no suspect but a gradient differs, steps 3 to 5 run on the gradients of the activations,
+from the loss backwards. Gradients are never patched. A wrong eps can hide within the tolerance, so
+it has a search of its own, which comes before step 5 and runs even after a match.
 
 Those are the stages `forward` and `backward`. `_stages` runs them, then `_buffers` for BatchNorm's
 running statistics, `_dropout` for its rates and places, and `_update` for the optimizers. It adds

@@ -83,7 +83,7 @@ def compare_models(
         ...     jax_loss=lambda model, x: (model(x) * x).sum(),
         ... )
         >>> print(report.findings[0].cause)
-        Eps: PyTorch's eps is 1e-05, and JAX's is 1e-06.
+        Eps: PyTorch with eps=1e-06 in place of 1e-05 gives JAX's result.
     """
     require("parity_tests", "torch")
     import torch

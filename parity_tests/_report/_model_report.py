@@ -23,7 +23,11 @@ def _details(finding: Finding) -> list[str]:
         "JAX": finding.jax_source,
         "also in": some(finding.modules[1:]),
     }
-    return [f"{name + ':':8} {text}" for name, text in rows.items() if text]
+    lines = [f"{name + ':':8} {text}" for name, text in rows.items() if text]
+    for side, each in (("PyTorch", finding.torch_operations), ("JAX", finding.jax_operations)):
+        if each:
+            lines += [f"After the last values that match, {side} runs", *(f"  {x}" for x in each)]
+    return lines
 
 
 @dataclasses.dataclass(frozen=True, repr=False, kw_only=True)

@@ -46,6 +46,10 @@ class Kind(enum.StrEnum):
     MASK = "Mask"
     HEADS = "Attention heads"
     POSITIONS = "Positions"
+    ROUTING = "Routing"
+    RESIZING = "Resizing"
+    BROADCAST = "Broadcast"
+    NAN = "NaN"
     INPUT = "Input"
     OPERATION = "Operation"
     LOSS = "Loss"
@@ -80,6 +84,9 @@ class Finding:
         torch_source: "file:line" of that operation, in your code.
         jax_source: The same for its counterpart in JAX.
         size: The difference, as a share of the size of what differs.
+        torch_operations: With no cause, what PyTorch runs from the last values that match to the
+            first that differs. Each entry is "file:line: operations".
+        jax_operations: The same for JAX.
     """
 
     kind: Kind
@@ -95,6 +102,8 @@ class Finding:
     torch_source: str | None = None
     jax_source: str | None = None
     size: float | None = None
+    torch_operations: list[str] = dataclasses.field(default_factory=list)
+    jax_operations: list[str] = dataclasses.field(default_factory=list)
     cause: str | None = dataclasses.field(init=False)
 
     def __post_init__(self) -> None:

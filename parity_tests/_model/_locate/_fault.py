@@ -1,19 +1,42 @@
 """A fault that has been placed, and the edits that let the search go on past it."""
 
 import dataclasses
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from parity_tests._report import Finding, Kind
 
-from .._record import Edit, Operation
-from ._confirm import call_site
+from .._record import Edit, Operand, Operation, map_tensors
 
 
 class Fault(NamedTuple):
     finding: Finding
     position: int  # Of its operation, in PyTorch's run.
     edits: Mapping[Operation, Edit]  # They make PyTorch do as JAX does. Empty if none was found.
+    is_default: bool = False  # It may come from a library's default, and so recur on any line.
+    is_repeat: bool = False  # It is an earlier fault, in one more operation.
+
+
+def _call(operation: Operation) -> str:
+    """Return an operation's name and arguments, with only the rank of each tensor."""
+    arguments = map_tensors(lambda x: len(x.shape), (operation.args, operation.kwargs), Operand)
+    return repr((operation.name, arguments))
+
+
+def call_site(operation: Operation) -> str:
+    """Return what an operation has in common with itself in another layer or time step."""
+    module = re.sub(r"(?<![^.])\d+(?![^.])", "*", operation.module)  # As in "blocks.*.attn".
+    return repr((module, operation.line, _call(operation)))
+
+
+def repeated_at(
+    operations: Iterable[Operation], edits: Mapping[Operation, Edit], *, anywhere: bool = False
+) -> dict[Operation, Edit]:
+    """Return the edits for those operations that have the same call site, or just the same call."""
+    site = _call if anywhere else call_site
+    names, by_site = {each.name for each in edits}, {site(x): edit for x, edit in edits.items()}
+    return {x: by_site[site(x)] for x in operations if x.name in names and site(x) in by_site}
 
 
 def fault_at(
@@ -44,7 +67,8 @@ def fault_at(
 def merged_findings(faults: Iterable[Fault]) -> list[Finding]:
     """Return the findings in order, with one for a fault that several modules share."""
     found: dict[Any, Finding] = {}
-    for new, _, _ in sorted(faults, key=lambda x: (x.finding.stage != "forward", x.position)):
+    for fault in sorted(faults, key=lambda x: (x.finding.stage != "forward", x.position)):
+        new = fault.finding
         key = new.stage, new.operation, new.cause or new.torch_source
         old = found.get(key, new)
         modules = list(dict.fromkeys(old.modules + new.modules))

@@ -1,91 +1,94 @@
-"""The cause of a difference in the forward pass: the variant that brings the matches back."""
+"""The cause of a difference in the forward pass: the variant that is proven to close it."""
 
+import itertools
 import math
+from collections.abc import Iterable
 
-from .._record import WHOLE_RUN, Edit, Operation, Value
+from parity_tests._report import Kind
+
+from .._record import ModelTrial, Operation, Value
+from ._budget import affordable
 from ._causes import Region, Variant, forward_variants
-from ._confirm import NO_ERROR, in_all_layers, restores_matches, size_of_change
-from ._fault import Fault, fault_at
+from ._fault import Fault, fault_at, repeated_at
 from ._matching import Matching, ancestors, first_arithmetic, is_layer_result
-
-MAX_SUSPECTS, _MAX_UPSTREAM = 24, 120
-_LAYERS_RUN = 3  # A variant is run only so far past the suspects, to save time.
-
-
-def suspect_operations(matching: Matching, first: Value) -> list[Operation]:
-    """Return the operations that give this suspect and the later ones, up to the next layer.
-
-    Any of them may hold the fault. Those before the faulty one are then right, but are done
-    otherwise in JAX, and the fault keeps them from being cleared.
-    """
-    found: dict[Operation, None] = {}
-    for value in matching.suspects():
-        if value.position >= first.position:
-            found[operation := matching.operations[value.position]] = None
-            if len(found) == MAX_SUSPECTS or (operation.applies_weights and len(found) > 1):
-                break
-    return list(found)
+from ._measured import factors_and_offsets, other_constants
+from ._proof import NO_ERROR, closes_gap, error_of, size_of_change, witness
+from ._region import region_of, routed_block, window_of
 
 
-def _upstream(suspects: list[Operation]) -> list[Operation]:
-    """Return what the suspects are computed from, back to the last layers, the latest first."""
-    values = ancestors((x for operation in suspects for x in operation.inputs), is_layer_result)
-    found = [x for x in dict.fromkeys(x.operation for x in values) if x and x not in suspects]
-    return sorted(found[:_MAX_UPSTREAM], key=lambda operation: -operation.position)
-
-
-def _first_new_match(old: Matching, new: Matching, start: int) -> Value | None:
-    had = {match.jax_position for match in old.matches.values()}
-    gained = (x for x, match in new.matches.items() if match.jax_position not in had)
-    return next((x for x in gained if x.uses_params and x.position >= start), None)
-
-
-def _best_variant(
-    matching: Matching, first: Value, variants: list[Variant], window: range
+def _proven(
+    old: Matching,
+    first: Value,
+    region: Region,
+    variants: Iterable[Variant],
+    trials: tuple[list[ModelTrial], list[ModelTrial]],
 ) -> tuple[Variant, Matching] | None:
-    """Return the first variant that restores the matches, and the matching of its run.
+    """Return the first variant that is proven, and the matching of its run.
 
     If it leaves an error, the rest of its kind are tried too: a nearby constant may fit better.
     """
-    best, least = None, math.inf
-    for variant in variants:
+    best, least, window = None, math.inf, window_of(region)
+    for variant in affordable(old, region.suspects, variants, window):
         if best and (least <= NO_ERROR or variant.kind != best[0].kind):
             break
-        new = matching.rerun(variant.edits, window)
-        if new and restores_matches(new, first, variant.edits, variant.layers):
-            gained = _first_new_match(matching, new, window.start)
-            if (error := new.error(gained) if gained else 0) < least:
-                best, least = (variant, new), error
+        # A loop over the experts does each of their operations many times.
+        edits = repeated_at(region.block, variant.edits) | dict(variant.edits)
+        start = min(window.start, variant.place.position) if variant.place else window.start
+        new = old.rerun([edits], range(start, window.stop))
+        # A port may run every expert on every token, so little is proven by a match inside them.
+        is_inside = region.block and variant.layers
+        past, layers = (region.block, 0) if is_inside else (list(edits), variant.layers)
+        if not new or not (value := witness(old, new, first, past, layers)):
+            continue
+        # A factor might be a count of this batch's tokens, so it must hold for another batch too.
+        retrials = trials if variant.kind is Kind.SCALE and trials[1] else trials[:1]
+        error = error_of(old.comparison.trial, new.run, value)
+        if error < least / 10 and closes_gap(old, new, value, first, retrials):
+            best, least = (variant._replace(edits=edits), new), error
     return best
 
 
-def _extended(matching: Matching, first: Value, variant: Variant) -> dict[Operation, Edit]:
-    """Return the variant's edits, repeated in later layers for as long as those then match."""
-    edits = in_all_layers(matching, variant, min(each.position for each in variant.edits))
-    new = edits != variant.edits and matching.rerun(edits, WHOLE_RUN[first.position :])
-    if not new or not restores_matches(new, first, variant.edits, variant.layers):
-        return variant.edits
-    end = math.inf
-    if new.first_suspect:
-        before = new.operations[: new.first_suspect.position]
-        end = max((x.position for x in before if x.applies_weights), default=0)
-    return {each: edit for each, edit in edits.items() if each.position <= end} | variant.edits
+def _jax_line(old: Matching, new: Matching, place: Operation) -> str | None:
+    """Return the line of the first JAX activation that a variant has found a match for."""
+    had = {match.jax_position for match in old.matches.values()}
+    for value, match in new.matches.items():
+        is_alike = value.uses_params or not place.outputs[0].uses_params
+        if is_alike and value.position >= place.position and match.jax_position not in had:
+            return old.jax_line(match.jax_position)
+    return old.jax_line(old.last_match_before(place) + 1)
 
 
-def explain_forward(matching: Matching, first: Value) -> Fault | None:
-    """Return the fault at the first suspect, if some variant is confirmed as its cause."""
-    suspects, operations = suspect_operations(matching, first), matching.operations
-    region = Region(suspects, _upstream(suspects), matching.jax_scalars(suspects[0]), operations)
-    ends = [x.position + 1 for x in operations[suspects[-1].position + 1 :] if x.applies_weights]
-    window = WHOLE_RUN[first.position : ends[_LAYERS_RUN - 1] if len(ends) >= _LAYERS_RUN else None]
-    if not (found := _best_variant(matching, first, forward_variants(region), window)):
+def _is_router_loss(operations: list[Operation], place: Operation) -> bool:
+    """Whether an operation follows the last layer, and is computed from a router's logits."""
+    if any(each.applies_weights for each in operations[place.position :]):
+        return False
+    topks = (x for x in operations if x.name == "topk" and routed_block(operations, x.position))
+    routers = ancestors((value for each in topks for value in each.inputs), is_layer_result)
+    return any(x in routers for x in ancestors(place.inputs, is_layer_result) if is_layer_result(x))
+
+
+def explain_forward(
+    matching: Matching, first: Value, draws: list[ModelTrial], batches: list[ModelTrial]
+) -> Fault | None:
+    """Return the fault at a suspect, if some variant is proven to be its cause.
+
+    `draws` are the trials of the same batch with other weights, and `batches` those of the others.
+    """
+    region = region_of(matching, first)
+    variants = itertools.chain(
+        forward_variants(region),
+        factors_and_offsets(matching, region),
+        other_constants(matching, region, draws[0]),
+    )
+    if not (found := _proven(matching, first, region, variants, (draws, batches))):
         return None
     variant, new = found
-    place = next((each for each in suspects if each in variant.edits), first_arithmetic(suspects))
-    if gained := _first_new_match(matching, new, place.position):
-        line = matching.jax_line(new.matches[gained].jax_position)
-    else:
-        line = matching.jax_line(matching.last_match_before(place) + 1)
-    edits = _extended(matching, first, variant)
+    edited = (each for each in (*region.suspects, *region.block) if each in variant.edits)
+    place = variant.place or next(edited, first_arithmetic(region.suspects))
+    text = variant.sentence("result")
+    if _is_router_loss(matching.operations, place):
+        text += " This is in the router's auxiliary loss."
+    line = variant.jax_line or _jax_line(matching, new, place)
     size = size_of_change(matching, new, place.position)
-    return fault_at(place, "forward", variant.kind, variant.text, size, line, edits)
+    fault = fault_at(place, "forward", variant.kind, text, size, line, variant.edits)
+    return fault._replace(is_default=variant.kind is Kind.ACTIVATION and not variant.layers)

@@ -10,9 +10,12 @@ from typing import NamedTuple
 from .._record import (
     LOOSE,
     UNIT_ROUNDOFF,
+    WHOLE_RUN,
     Comparison,
     Edit,
     EditedRunError,
+    Edits,
+    ModelTrial,
     Operation,
     TorchRun,
     Value,
@@ -56,6 +59,21 @@ def is_layer_result(value: Value) -> bool:
     return bool(value.operation and value.operation.applies_weights)
 
 
+def _since_last_layers(values: Iterable[Value | None]) -> list[Value]:
+    return [value for value in ancestors(values, is_layer_result) if not is_layer_result(value)]
+
+
+def edited_run(
+    trial: ModelTrial, edits: Edits, window: range, *, backward: bool = False
+) -> TorchRun | None:
+    """Run PyTorch with edits. Return None if they make the model raise, as wrong guesses may."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return trial.run_torch(edits, window, backward=backward)
+    except EditedRunError:
+        return None
+
+
 class Matching:
     """The matches between one PyTorch run and the JAX run of a trial.
 
@@ -64,6 +82,7 @@ class Matching:
         margin: The tolerance, as a multiple of the rounding error.
         run: The PyTorch run, if it is not the comparison's own.
         claimed: The JAX positions that activations before the run's window have matched.
+        doubts_loss: Take the loss to differ, even if it is within the tolerance.
     """
 
     def __init__(
@@ -72,23 +91,35 @@ class Matching:
         margin: float,
         run: TorchRun | None = None,
         claimed: Set[int] = frozenset(),
+        *,
+        doubts_loss: bool = False,
     ) -> None:
         self.comparison, self.margin, self._claimed = comparison, margin, claimed
         self.run, self.jax_run = run or comparison.run, comparison.trial.jax_run
         self.operations, self.activations = self.run.operations, self.run.activations
+        self.edits, self._doubts_loss = self.run.recorder.edits, doubts_loss
+
+    def stricter(self, margin: float, *, doubts_loss: bool = False) -> "Matching":
+        """Match the same run at another margin."""
+        return Matching(self.comparison, margin, self.run, self._claimed, doubts_loss=doubts_loss)
 
     def rerun(
-        self, edits: Mapping[Operation, Edit], window: range, *, backward: bool = False
+        self, more: Iterable[Mapping[Operation, Edit]], window: range, *, backward: bool = False
     ) -> "Matching | None":
         """Run PyTorch with more edits, and match that. Return None if they make the model raise."""
-        trial, all_edits = self.comparison.trial, with_edits(self.comparison.edits, edits)
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                run = trial.run_torch(all_edits, window, backward=backward)
-        except EditedRunError:
+        edits = functools.reduce(with_edits, more, self.edits)
+        if not (run := edited_run(self.comparison.trial, edits, window, backward=backward)):
             return None
         claimed = {x.jax_position for at, x in self.matches.items() if at.position < window.start}
         return Matching(self.comparison, self.margin, run, claimed)
+
+    def window_around(self, values: Iterable[Value]) -> range:
+        """Return a window that holds these values in a run with other weights."""
+        if any(each.name in ("topk", "argmax", "nonzero") for each in self.operations):
+            return WHOLE_RUN  # The weights may decide which operations run.
+        positions = [value.position for value in values]
+        is_last = bool(self.run.loss_value and self.run.loss_value.position in positions)
+        return WHOLE_RUN[max(min(positions), 0) : None if is_last else max(positions) + 1]
 
     def _find_nearest(self, field: str) -> dict[Value, Nearest]:
         """Look up one of the two fingerprints of each activation that has it."""
@@ -125,28 +156,34 @@ class Matching:
     @functools.cached_property
     def loss_agrees(self) -> bool:
         """Whether the run reached its loss, and that is JAX's."""
-        return not math.isnan(self.run.loss) and self.comparison.loss_agrees(self.margin, self.run)
+        if self._doubts_loss or math.isnan(self.run.loss):
+            return False
+        return self.comparison.loss_agrees(self.margin, self.run)
 
     @functools.cached_property
-    def cleared(self) -> set[Value]:
-        """The activations that are shown to be right: convincing matches, and their ancestors.
+    def convincing(self) -> set[Value]:
+        """The non-trivial matches whose JAX activation no earlier one has claimed.
 
-        A match convinces if it is non-trivial, and no earlier activation has claimed the same JAX
-        one. Otherwise `x + 0 * y` would clear any y, by matching JAX's x.
+        Without that condition, `x + 0 * y` would clear any y, by matching JAX's x.
         """
-        convincing: set[Value | None] = set()
-        claimed = set(self._claimed)
+        found, claimed = set(), set(self._claimed)
         for value, match in self.matches.items():
             is_new = match.jax_position not in claimed
             if is_new and value.uses_params and is_nontrivial(value.fingerprint):
-                convincing.add(value)
+                found.add(value)
             claimed.add(match.jax_position)
-        cleared = ancestors(convincing - {self.run.loss_value})
+        return found - {self.run.loss_value}
+
+    @functools.cached_property
+    def cleared(self) -> set[Value]:
+        """The activations that are shown to be right: convincing matches, and their ancestors."""
+        cleared = ancestors(self.convincing, lambda value: value.is_discrete)
+        # Indices, such as a router's choices, may stay the same after a fault in an earlier layer.
+        cleared += _since_last_layers(value for value in cleared if value.is_discrete)
         if self.loss_agrees and self.margin == LOOSE:
             # A fault can fade to within the loose margin on its way to the loss. So at that margin
             # the loss clears only what comes after the last layers.
-            last = ancestors([self.run.loss_value], is_layer_result)
-            cleared += [value for value in last if not is_layer_result(value)]
+            cleared += _since_last_layers([self.run.loss_value])
         elif self.loss_agrees:
             cleared += self._feeds_loss
         return set(cleared)
@@ -174,11 +211,17 @@ class Matching:
         return next(self.suspects(), None)
 
     @functools.cached_property
+    def gradient_matches(self) -> dict[Value, Nearest]:
+        """Like `matches`, for the gradients of the activations."""
+        nearest = self._find_nearest("gradient_fingerprint")
+        return {value: each for value, each in nearest.items() if each.is_match}
+
+    @functools.cached_property
     def matched_gradients(self) -> set[object]:
         """The keys of the activations and parameters whose gradient is JAX's."""
-        run, nearest = self.run, self._find_nearest("gradient_fingerprint")
+        run = self.run
         params = {x for x in run.gradients if self.comparison.gradient_agrees(x, self.margin, run)}
-        return params | {value.key for value, each in nearest.items() if each.is_match}
+        return params | {value.key for value in self.gradient_matches}
 
     @functools.cached_property
     def gradient_suspects(self) -> list[Value]:
@@ -204,21 +247,26 @@ class Matching:
                     cleared.add(value)
                 elif value.gradient_fingerprint is not None and value.key not in matched:
                     suspects[value] = None
-        return list(reversed(suspects))
+        loss = self.run.loss_value  # Its own gradient is 1, which JAX need not compute.
+        return [value for value in reversed(suspects) if not (loss and value is loss.origin)]
 
-    def last_match_before(self, operation: Operation) -> int:
-        """Return the JAX position of the latest match that an operation is computed from."""
+    def last_matches(self, values: Iterable[Value]) -> list[Value]:
+        """Return the latest matching activations that these values are computed from."""
 
         def is_matched(value: Value) -> bool:
             return value in self.matches and is_nontrivial(value.fingerprint)
 
-        found = filter(is_matched, ancestors(operation.inputs, is_matched))
-        activations = (x for x in found if x.uses_params and not x.is_weight)
-        return max((self.matches[x].jax_position for x in activations), default=0)
+        found = filter(is_matched, ancestors(values, is_matched))
+        return [x for x in found if x.uses_params and not x.is_weight]
+
+    def last_match_before(self, operation: Operation) -> int:
+        """Return the JAX position of the latest match that an operation is computed from, or -1."""
+        values = self.last_matches(operation.inputs)
+        return max((self.matches[x].jax_position for x in values), default=-1)
 
     def jax_scalars(self, operation: Operation) -> list[float]:
         """Return the scalars that JAX uses near an operation, as guesses for an eps or a scale."""
-        values, start = self.jax_run.activations, self.last_match_before(operation)
+        values, start = self.jax_run.activations, max(self.last_match_before(operation), 0)
         near = [*values[start : start + 70], *reversed(values[max(start - 30, 0) : start])]
         usual = dict.fromkeys(x for value in near for x in value.scalars if math.isfinite(x))
         # A rotary base is used far from the layer that it spoils, so large ones may lie anywhere.

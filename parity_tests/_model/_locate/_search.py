@@ -13,26 +13,40 @@ from .._record import (
     LARGE,
     LOOSE,
     TIGHT,
+    WHOLE_RUN,
     Comparison,
     EditedRunError,
     Edits,
     ModelTrial,
+    Value,
     relative_error,
     with_edits,
 )
 from ._backward import explain_backward
+from ._budget import runs_allowed
 from ._eps import wrong_eps
-from ._fault import Fault
+from ._fault import Fault, call_site
 from ._forward import explain_forward
 from ._matching import Matching
-from ._patching import unexplained
+from ._proof import NO_ERROR
+from ._repeating import with_repeats
+from ._unknown import unexplained
 
 _MAX_FAULTS, _MAX_PATCHES, _TRIALS_PER_FAULT = 24, 6, 3
+_RUNS_PER_PATCH = 16  # A large model has time for fewer patches, and for fewer trials.
 _FAINT = 1e-4  # An activation this near to JAX's is the same quantity, slightly wrong.
 
 
 def _edits_of(faults: Iterable[Fault]) -> Edits:
     return functools.reduce(with_edits, (fault.edits for fault in faults), {})
+
+
+def _start(matching: Matching) -> float:
+    return matching.first_suspect.position if matching.first_suspect else math.inf
+
+
+def _patches_allowed(matching: Matching) -> int:
+    return min(_MAX_PATCHES, 1 + runs_allowed(matching, WHOLE_RUN) // _RUNS_PER_PATCH)
 
 
 class Search:
@@ -55,16 +69,22 @@ class Search:
         self.is_complete = False
         self.reached = math.inf
         self.stopped_by: str | None = None
+        self._refuted: set[str] = set()  # For `with_repeats`.
+        self._without_cause: set[object] = set()  # The suspects at which every variant has failed.
 
     @property
     def edits(self) -> Edits:
         """What makes PyTorch do as JAX does, as far as that is known."""
         return _edits_of(self.faults)
 
+    @property
+    def _is_full(self) -> bool:
+        return sum(not fault.is_repeat for fault in self.faults) >= _MAX_FAULTS
+
     def run(self) -> None:
         """Search until the two sides agree, or until no edit gets past a fault."""
         try:
-            while len(self.faults) < _MAX_FAULTS and self._find_next():
+            while not self._is_full and self._find_next():
                 pass
         except EditedRunError as error:  # An edit that fits one batch may not fit the next.
             self.stopped_by = str(error)
@@ -88,8 +108,14 @@ class Search:
                 self.first_failure = self.first_failure or comparison
                 yield comparison
 
+    def _draws(self, matching: Matching) -> list[ModelTrial]:
+        """Return the trials of the same batch with other weights, the user's own first."""
+        trial = matching.comparison.trial
+        others = [x for x in self.trials if x.batch_index == trial.batch_index and x is not trial]
+        return sorted(others, key=lambda each: each.weights != GIVEN)[:_TRIALS_PER_FAULT]
+
     def _find_next(self) -> bool:
-        """Add the next fault, and return whether to look for another.
+        """Add the next faults, and return whether to look for more.
 
         The best find is a forward fault with a cause, and the next best a suspect without one. Only
         if no activation is suspect is the fault sought in the backward pass.
@@ -97,43 +123,58 @@ class Search:
         failed: list[Matching] = []
         for comparison in itertools.islice(self._failures(), _TRIALS_PER_FAULT):
             matching = Matching(comparison, LOOSE)
-            fault = wrong_eps(matching, exactly=False)
-            # Variants are tried only up to the first trial that has a suspect. If none fits there,
-            # one that fits on extreme weights, such as tiny ones, would be a coincidence.
-            if not fault and not any(each.first_suspect for each in failed):
-                fault = self._forward_cause(matching)
-            if fault:
-                self.faults.append(fault)
+            # Another trial is worth the variants only if it shows a fault earlier.
+            is_earlier = all(_start(matching) < _start(x) for x in failed if x.first_suspect)
+            if fault := self._cause(matching, eps_only=not is_earlier):
+                self._follow(matching, fault)
                 return True
             failed.append(matching)
+            if matching.first_suspect and _patches_allowed(matching) < _MAX_PATCHES:
+                break
         if not failed:
             return self._find_eps_within_tolerance()
-        starts = {each: each.first_suspect.position for each in failed if each.first_suspect}
-        if starts:
-            return self._patch_past(min(starts, key=starts.__getitem__))
-        fault = next(filter(None, map(explain_backward, failed)), None)
-        if not (fault and fault.edits):
+        if (earliest := min(failed, key=_start)).first_suspect:
+            return self._patch_past(earliest)
+        fault = next(filter(None, (explain_backward(x, self._draws(x)) for x in failed)), None)
+        if not (fault and fault.finding.cause):
             fault = _faint_forward_fault(failed) or fault or _unplaced(failed[0].comparison)
         self.faults.append(fault)
         return bool(fault.edits)
 
-    def _forward_cause(self, loose: Matching) -> Fault | None:
-        """Try variants at the first suspect of the tight margin, and then at that of the loose."""
+    def _cause(self, loose: Matching, *, eps_only: bool = False) -> Fault | None:
+        """Return the next forward fault, if its cause can be proven."""
         self._progress("trying causes")
-        tight = Matching(loose.comparison, TIGHT)
-        earliest, clearest = tight.first_suspect, loose.first_suspect
-        # One that matches at the loose margin is usually just a constant held in float32.
-        is_worth_trying = earliest is not clearest and earliest not in loose.matches
-        if earliest and is_worth_trying and (fault := explain_forward(tight, earliest)):
+        trial, draws = loose.comparison.trial, self._draws(loose)
+        if (fault := wrong_eps(loose, draws, exactly=False)) or eps_only:
             return fault
-        return explain_forward(loose, clearest) if clearest else None
+        others = (x for x in self.trials if x.batch_index != trial.batch_index)
+        batches = list(itertools.islice(others, _TRIALS_PER_FAULT))
+        for matching, first in _where_to_look(loose):
+            if first and (key := (trial, first.key, len(self.faults))) not in self._without_cause:
+                if fault := explain_forward(matching, first, draws, batches):
+                    return fault
+                self._without_cause.add(key)
+        return None
+
+    def _add(self, matching: Matching, fault: Fault) -> Matching | None:
+        """Add a forward fault and its repeats, and return the matching of a run with them."""
+        self.faults.append(fault)
+        repeats, after = with_repeats(matching, self.faults, self._refuted)
+        self.faults += repeats
+        return None if self._is_full else after
+
+    def _follow(self, matching: Matching, fault: Fault | None) -> None:
+        """Add a fault, and the later ones whose causes show in the forward pass of this trial."""
+        while fault and (after := self._add(matching, fault)):
+            matching, fault = after, self._cause(after)
 
     def _find_eps_within_tolerance(self) -> bool:
         """Every trial agrees. Look for a wrong eps in those that do so only at the loose margin."""
         for comparison in itertools.islice((x for x in self.passed if not x.agrees(TIGHT)), 2):
-            if fault := wrong_eps(Matching(comparison, LOOSE), exactly=True):
+            matching = Matching(comparison, LOOSE)
+            if fault := wrong_eps(matching, self._draws(matching), exactly=True):
                 self.first_failure = self.first_failure or comparison
-                self.faults.append(fault)
+                self._add(matching, fault)
                 return True
         self.is_complete = True
         return False
@@ -141,21 +182,26 @@ class Search:
     def _patch_past(self, matching: Matching) -> bool:
         """Add a fault with no known cause, and patch it to find the later forward faults.
 
-        A patch holds the numbers of one trial and says nothing of gradients, so the search ends
-        here. But if the causes found after it explain everything with no patch, the port only took
-        another route to the same result. That is no fault, and the search goes on.
+        A patch says nothing of gradients or of other batches, so the search ends with this trial's
+        forward pass. But if the causes found after it explain everything with no patch, the port
+        only took another route to the same result. That is no fault, and the search goes on.
         """
         trial, earlier = matching.comparison.trial, list(self.faults)
-        reached, patches, cause = math.inf, 0, None
+        reached, allowed, sites, cause = math.inf, _patches_allowed(matching), [], None
         while first := matching.first_suspect:
             self._progress("following a difference that has no known cause")
-            patches += cause is None
-            self.faults.append(fault := cause or unexplained(matching, first))
-            if not fault.edits or patches == _MAX_PATCHES or len(self.faults) == _MAX_FAULTS:
-                reached = fault.position
-                break
-            matching = Matching(Comparison(trial, self.edits, backward=False), LOOSE)
-            cause = wrong_eps(matching, exactly=False) or self._forward_cause(matching)
+            if not (fault := cause):
+                fault = unexplained(matching, first)
+                sites.append(call_site(matching.operations[first.position]))
+            if not fault.edits or (len(sites) == allowed and not cause):
+                self.faults.append(fault)
+            elif after := self._add(matching, fault):
+                matching, first = after, after.first_suspect
+                is_new = first and call_site(after.operations[first.position]) not in sites
+                cause = self._cause(matching, eps_only=not is_new)
+                continue
+            reached = fault.position
+            break
         explained = [x for x in self.faults[len(earlier) :] if x.finding.cause and x.edits]
         if explained and Comparison(trial, _edits_of(earlier + explained)).agrees(LOOSE):
             self.faults = earlier + explained
@@ -164,13 +210,32 @@ class Search:
         return False
 
 
+def _where_to_look(loose: Matching) -> Iterator[tuple[Matching, Value | None]]:
+    """Yield the values at which to try variants, each with the matching that is to judge them."""
+    tight = loose.stricter(TIGHT)
+    # One that matches at the loose margin is usually just a constant held in float32.
+    if tight.first_suspect is not loose.first_suspect and tight.first_suspect not in loose.matches:
+        yield tight, tight.first_suspect
+    if (faint := _faint_value(loose)) and faint.position < _start(loose):
+        yield loose, faint
+    yield loose, loose.first_suspect
+    if not loose.first_suspect and loose.run is loose.comparison.run:
+        # The verdict has failed, so a fault may be too faint to show in anything but gradients.
+        yield (middle := loose.stricter(LOOSE / 8)), middle.first_suspect
+        if relative_error(loose.run.loss, loose.jax_run.loss) > NO_ERROR:
+            yield (doubting := loose.stricter(LOOSE, doubts_loss=True)), doubting.first_suspect
+
+
+def _faint_value(loose: Matching) -> Value | None:
+    """Return an activation that is slightly wrong, but whose error fades on its way to the loss."""
+    unmatched = (x for x in loose.stricter(TIGHT).suspects() if x not in loose.matches)
+    return next((value for value in unmatched if loose.error(value) < _FAINT), None)
+
+
 def _faint_forward_fault(failed: list[Matching]) -> Fault | None:
-    """Return a forward difference that faded on its way to the loss, but not from the gradients."""
     for loose in failed:
-        tight = Matching(loose.comparison, TIGHT)
-        for value in tight.suspects():
-            if value not in loose.matches and loose.error(value) < _FAINT:
-                return unexplained(tight, value)._replace(edits={})
+        if value := _faint_value(loose):
+            return unexplained(loose, value)._replace(edits={})
     return None
 
 

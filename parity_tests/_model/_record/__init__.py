@@ -7,9 +7,9 @@ operation at a time. `_trials` makes the two runs of a trial, and `_comparison` 
 from ._batches import first_batches
 from ._comparison import LOOSE, TIGHT, Comparison
 from ._dropout import Dropout
-from ._fingerprints import is_nontrivial, norm, relative_error, sketch, without_last
+from ._fingerprints import fingerprint, is_nontrivial, norm, relative_error, sketch, without_last
 from ._jax_side import JaxSide, joined
-from ._jaxpr import host, host_platform
+from ._jaxpr import Site, host, host_platform
 from ._last_position import aligned
 from ._operations import (
     RECURRENT,

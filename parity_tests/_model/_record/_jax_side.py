@@ -137,6 +137,11 @@ class JaxSide:
                     "batch. Dropout can stay on if it is a Dropout layer of Flax or Equinox"
                 )
 
+    def fixed_arrays(self) -> list[np.ndarray]:
+        """Return the arrays that the model holds but gets no values for from PyTorch."""
+        closed_over = (x for program in self.programs.values() for x in program.constants())
+        return [*map(np.asarray, self.constants.values()), *closed_over]
+
     def run(
         self, params: Any, statistics: Any, batch: Any, watcher: Watcher | None = None
     ) -> tuple[float, Any, Any]:

@@ -10,7 +10,7 @@ import itertools
 import math
 import operator
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -89,6 +89,11 @@ class Site(NamedTuple):
 
     equations: tuple[Any, ...]  # The enclosing `jit`s and `scan`s, and last the operation itself.
     is_backward: bool = False  # Whether it comes after the loss.
+    feeds_loss: bool = True  # Some operations before the loss serve only the gradient.
+
+    @property
+    def name(self) -> str:
+        return str(self.equations[-1].primitive.name)
 
     @property
     def label(self) -> Any:
@@ -115,6 +120,7 @@ class _NumPyInterpreter(Interpreter):
     watcher: Watcher | None
     flip_random_bits: bool
     backward: set[Any]  # The outermost equations that come after the loss.
+    feeding: set[Any]  # The equations, at any depth, from which the loss is computed.
     mesh: Axes = dataclasses.field(default_factory=dict)  # Inside a `shard_map`.
 
     def apply(self, equation: Any, inputs: list[Any], path: tuple[Any, ...]) -> list[Any]:
@@ -125,9 +131,10 @@ class _NumPyInterpreter(Interpreter):
     def _watch(self, outputs: list[Any], inputs: list[Any], path: tuple[Any, ...]) -> None:
         if self.watcher:
             scalars = [float(x) for x in inputs if is_float(x) and not x.ndim]
+            site = Site(path, path[0] in self.backward, path[-1] in self.feeding)
             for x in filter(_holds_floats, outputs):
                 whole = np.stack(x) if isinstance(x, Shards) else x
-                self.watcher(whole, Site(path, path[0] in self.backward), scalars)
+                self.watcher(whole, site, scalars)
 
     def compute(self, equation: Any, inputs: list[Any], path: tuple[Any, ...]) -> list[Any]:
         name, params = equation.primitive.name, equation.params
@@ -138,7 +145,7 @@ class _NumPyInterpreter(Interpreter):
         elif mesh_axes(params):
             outputs = self._collective(equation, inputs, path)
         elif any(isinstance(x, Shards) for x in inputs):
-            alone = _NumPyInterpreter(None, self.flip_random_bits, self.backward)
+            alone = dataclasses.replace(self, watcher=None, mesh={})
             outputs = on_each(lambda *each: alone.compute(equation, list(each), path), inputs)
         elif name == "shard_map":
             outputs = self._shard_map(equation, inputs, path)
@@ -228,6 +235,20 @@ def _sites(jaxpr: Any, within: tuple[Any, ...] = ()) -> Iterator[Site]:
             yield from _sites(inner, (*within, equation))
 
 
+def _feeding(jaxpr: Any, results: Iterable[Any]) -> set[Any]:
+    """Return the equations, at any depth, from which some results are computed."""
+    found, needed = set(), set(map(id, results))
+    for equation in reversed(jaxpr.eqns):
+        if any(used := [id(x) in needed for x in equation.outvars]):
+            found.add(equation)
+            needed.update(map(id, equation.invars))
+            for inner in inner_jaxprs(equation.params):
+                is_call = len(inner.outvars) == len(used) and equation.primitive.name != "while"
+                wanted = itertools.compress(inner.outvars, used) if is_call else inner.outvars
+                found |= _feeding(inner, wanted)
+    return found
+
+
 def host_platform() -> str:
     """Return the CPU if JAX may use it, since every CPU has float64."""
     platforms = jax.config.values["jax_platforms"]
@@ -278,6 +299,14 @@ class JaxProgram:
         jaxpr = self._closed.jaxpr
         ends = [i for i, each in enumerate(jaxpr.eqns) if jaxpr.outvars[0] in each.outvars]
         self._backward = set(jaxpr.eqns[max(ends, default=-1) + 1 :])
+        self._feeding = _feeding(jaxpr, jaxpr.outvars[:1])
+
+    def constants(self) -> list[np.ndarray]:
+        """Return the arrays that the function closes over, such as tables that it made earlier."""
+        sites = _sites(self._closed.jaxpr)
+        programs = [self._closed, *(x for s in sites for x in s.equations[-1].params.values())]
+        arrays = (widened(x) for each in programs for x in getattr(each, "consts", ()))
+        return [x for x in arrays if isinstance(x, np.ndarray) and x.dtype.kind in "biuf"]
 
     def random_site(self) -> Site | None:
         """Return the first operation that draws random numbers."""
@@ -313,6 +342,8 @@ class JaxProgram:
         pairs = zip(jax.tree.leaves(arguments), self._closed.in_avals, strict=True)
         inputs = [np.asarray(x, wide(traced.dtype)) for x, traced in pairs]
         with host(), np.errstate(all="ignore"):
-            interpreter = _NumPyInterpreter(watcher, flip_random_bits, self._backward)
+            interpreter = _NumPyInterpreter(
+                watcher, flip_random_bits, self._backward, self._feeding
+            )
             results = interpreter.run(self._closed, inputs, ())
         return jax.tree.unflatten(self._results, results)

@@ -34,6 +34,11 @@ _SIGNATURES = {
     **dict.fromkeys(("max_pool1d", "max_pool2d", "max_pool3d"), "input kernel_size stride padding"),
     **dict.fromkeys(("softmax", "log_softmax"), "input dim"),
     **dict.fromkeys(("dropout", "alpha_dropout", "feature_dropout"), "input p training"),
+    **dict.fromkeys(
+        ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
+        "input weight bias stride padding output_padding groups dilation",
+    ),
+    "topk": "input k dim largest",
     "linear": "input weight bias",
     "rms_norm": "input normalized_shape weight eps",
     "scaled_dot_product_attention": "query key value attn_mask dropout_p is_causal",
@@ -99,6 +104,7 @@ class Value:
     operation: Operation | None = None
     uses_params: bool = True  # False for a mask, say, or a table of positions.
     is_weight: bool = True  # It is computed from parameters alone, as `weight.T` is.
+    is_discrete: bool = False  # It holds integers or booleans.
     fingerprint: np.ndarray | None = None
     sketch: np.ndarray | None = None
     gradient_fingerprint: np.ndarray | None = None

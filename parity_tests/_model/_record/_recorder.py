@@ -203,6 +203,7 @@ class Recorder(InFloat64):
         for index, tensor in enumerate(outputs):
             key, shape = (operation.key, index), _shape(tensor)
             value = Value(key, shape, operation, uses_params, is_weight and uses_params)
+            value.is_discrete = not (tensor.is_floating_point() or tensor.is_complex())
             operation.outputs.append(value)
             self.values[tensor] = value
             node: Any = tensor.grad_fn

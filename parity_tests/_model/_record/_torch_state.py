@@ -11,10 +11,12 @@ from parity_tests._float64 import is_dense
 Changes = dict[tuple[int, str], Any]
 
 
-def _holders(module: nn.Module) -> list[dict[str, Any]]:
+def _holders(module: nn.Module) -> list[dict[Any, Any]]:
     if isinstance(module, torch.jit.ScriptModule):  # Only its tensors' values can be put back.
         return [dict(module.named_buffers(recurse=False))]
-    return [vars(module), module._buffers]  # `named_buffers` leaves out those that are None.
+    # `named_buffers` leaves out those that are None. Hooks count too, since transformers adds some
+    # in its first run, and would add them again in each if only its flag for that were put back.
+    return [vars(module), module._buffers, module._forward_hooks, module._forward_pre_hooks]
 
 
 def _is_array(x: Any) -> bool:

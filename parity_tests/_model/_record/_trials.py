@@ -74,6 +74,7 @@ class JaxRun(SideRun):
     statistics: dict[str, np.ndarray] | None
     activations: list[JaxValue]  # An index into this is a position in JAX's forward pass.
     forward: FingerprintIndex
+    backward_values: list[JaxValue]  # Likewise for its backward pass.
     backward: FingerprintIndex
     dropouts: JaxDropouts
 
@@ -202,8 +203,9 @@ class ModelTrial:
             statistics = {link.name: joined(link, leaves).copy() for link in models.buffers}
         activations = [x for x in values if not x.site.is_backward]
         forward = FingerprintIndex([x.fingerprint for x in activations])
-        backward = FingerprintIndex([x.fingerprint for x in values if x.site.is_backward])
-        run = JaxRun(statistics, activations, forward, backward, dropouts)
+        later = [x for x in values if x.site.is_backward]
+        backward = FingerprintIndex([x.fingerprint for x in later])
+        run = JaxRun(statistics, activations, forward, later, backward, dropouts)
         run.loss, run.gradients, run.state = loss, gradients, models.jax.state
         return run
 

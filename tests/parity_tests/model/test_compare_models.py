@@ -127,7 +127,7 @@ def test_what_cannot_run_says_what_to_change(arguments, message):
 
 def test_the_report_as_text_html_and_json(tmp_path):
     arguments = mlp(jax.nn.relu, steps=1)
-    with pytest.raises(AssertionError, match="JAX uses relu where PyTorch uses tanh") as raised:
+    with pytest.raises(AssertionError, match="with relu in place of this tanh") as raised:
         assert_models_match(**arguments)
     report = compare_models(**arguments)
     (finding,) = report.findings
@@ -151,7 +151,7 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     assert main(["check", "port.py:mlp", "--steps", "1"]) == 0
     assert "1 batch, float64" in capsys.readouterr().out
     assert main(["check", "port.py:wrong", "--json", "out.json", "--plot", "out.svg"]) == 1
-    assert "JAX uses relu" in capsys.readouterr().out
+    assert "with relu in place" in capsys.readouterr().out
     assert json.loads((tmp_path / "out.json").read_text())["reports"][0]["ok"] is False
     assert "1. Activation" in (tmp_path / "out.svg").read_text()
     for target, message in (

@@ -60,7 +60,7 @@ def test_a_fault_is_found_inside_shard_map(kind):
         right = assert_models_match(**arguments(lambda x: jnp.tanh(x.astype("bfloat16"))))
         (finding,) = compare_models(**arguments(jax.nn.relu)).findings
     assert right.max_error < 1e-14
-    assert "JAX uses relu" in finding.cause
+    assert "with relu in place" in finding.cause
 
 
 @pytest.mark.parametrize("transposes", [True, pytest.param(False, marks=slow)])

@@ -69,8 +69,8 @@ def test_dropout_is_in_the_same_places(name, rates):
 
 def test_the_llama_ignores_rope_theta():
     (finding,) = compare_models(**port("LlamaModel", rope_theta=5e5)).findings
-    assert (finding.stage, finding.module) == ("forward", "layers.0.self_attn")
-    assert "500000 in PyTorch, and 10000 in JAX" in finding.cause
+    assert (finding.stage, finding.module) == ("forward", "rotary_emb")
+    assert "base 10000 in place of 500000" in finding.cause
     assert "modeling_llama.py" in finding.torch_source
     assert "modeling_flax_llama.py" in finding.jax_source
 

@@ -1,6 +1,6 @@
 """The ways in which ports commonly differ, each as edits to PyTorch's run.
 
-A variant is only a guess. It is run, and reported as the cause only if it restores the matches. To
+A variant is only a guess. It is run, and reported as the cause only if it is proven. To
 teach the checker a new cause, add a function that yields variants to one of the `CAUSES`. Its edits
 may raise on tensors that they do not fit. The function itself must not, so it has to skip a call
 whose arguments it cannot read.
@@ -8,15 +8,25 @@ whose arguments it cannot read.
 
 from parity_tests._report import Kind
 
-from . import _attention, _gradients, _layers, _losses, _options, _positions, _structure
-from ._variant import Region, Variant
+from . import (
+    _attention,
+    _experts,
+    _gradients,
+    _layers,
+    _losses,
+    _options,
+    _positions,
+    _resampling,
+    _structure,
+)
+from ._variant import Region, Variant, on_result
 
 
 def forward_variants(region: Region) -> list[Variant]:
     """Return what may explain a forward difference, the most specific first."""
-    topics = _options, _layers, _attention, _positions, _losses, _structure
+    topics = _options, _layers, _resampling, _attention, _positions, _experts, _losses, _structure
     variants = (each for topic in topics for cause in topic.CAUSES for each in cause(region))
-    return sorted(variants, key=lambda variant: variant.layers > 0)
+    return [*sorted(variants, key=lambda x: x.layers > 0), *_layers.activation_modules(region)]
 
 
 def eps_variants(region: Region) -> list[Variant]:
@@ -27,4 +37,5 @@ def eps_variants(region: Region) -> list[Variant]:
 
 def backward_variants(region: Region) -> list[Variant]:
     """Return what may explain a difference in the gradients alone."""
-    return [variant for cause in _gradients.CAUSES for variant in cause(region)]
+    causes = _experts.stopped_weights, *_gradients.CAUSES
+    return [variant for cause in causes for variant in cause(region)]

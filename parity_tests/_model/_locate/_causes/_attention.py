@@ -30,7 +30,7 @@ def _scales(region: Region, operation: Operation) -> Iterator[Variant]:
         if operation.name == _MODULE:
             names = "in_proj_weight", "in_proj_bias"
             changes = {x: functools.partial(_scaled_queries, scale / in_torch, x) for x in names}
-        text = f"PyTorch scales the attention scores by {in_torch:.4g}, and JAX by {scale:.4g}."
+        text = f"with the attention scores scaled by {scale:.4g} in place of {in_torch:.4g}"
         yield Variant(Kind.SCALE, text, changed(operation, **changes))
 
 
@@ -51,8 +51,8 @@ def _other_masks(mask: Tensor) -> Iterator[tuple[str, Callable[[Tensor], Tensor]
     if mask.is_floating_point() and levels[0] > -1e3 and levels.tolist() != [0, 1]:
         return  # It is neither additive nor a factor of 0 or 1.
     for level in {levels[0].item(), levels[-1].item()}:
-        yield "JAX does not apply this mask", functools.partial(torch.full_like, fill_value=level)
-    yield "JAX's mask is inverted", lambda x: torch.where(x == levels[-1], levels[0], levels[-1])
+        yield "without this mask", functools.partial(torch.full_like, fill_value=level)
+    yield "with this mask inverted", lambda x: torch.where(x == levels[-1], levels[0], levels[-1])
     if mask.ndim > 1 and mask.shape[-1] == mask.shape[-2]:
 
         def causal(x: Tensor, diagonal: int = 0) -> Tensor:
@@ -60,11 +60,11 @@ def _other_masks(mask: Tensor) -> Iterator[tuple[str, Callable[[Tensor], Tensor]
             hidden = levels[0] if seen == levels[-1] else levels[-1]
             return torch.where(torch.ones_like(x, dtype=torch.bool).tril(diagonal), seen, hidden)
 
-        yield "JAX's mask is causal, but hides nothing else, such as padding", causal
-        yield "JAX's mask lets each position see the next", functools.partial(causal, diagonal=1)
-        yield "JAX's window reaches one position further back", _wider_window
-        yield "JAX's mask is transposed", lambda x: x.mT
-        yield "JAX's mask is not causal", lambda x: x[..., -1:, :].expand_as(x)
+        yield "with a mask that is causal, but hides no padding or anything else,", causal
+        yield "with each position seeing the next one too", functools.partial(causal, diagonal=1)
+        yield "with a window that reaches one position further back", _wider_window
+        yield "with this mask transposed", lambda x: x.mT
+        yield "with a mask that is not causal", lambda x: x[..., -1:, :].expand_as(x)
 
 
 def _masks(region: Region) -> Iterator[Variant]:
@@ -75,7 +75,7 @@ def _masks(region: Region) -> Iterator[Variant]:
                 edit = on_argument(place, function)
                 if operation.name == _MODULE:  # Given is_causal, it would ignore the mask.
                     edit = functools.partial(_without_is_causal, edit)
-                yield Variant(Kind.MASK, f"{text}.", {operation: edit}, layers=int(not is_fused))
+                yield Variant(Kind.MASK, text, {operation: edit}, layers=int(not is_fused))
 
 
 def _without_is_causal(edit: Any, call: Any, *args: Any, **kwargs: Any) -> Any:
@@ -101,10 +101,7 @@ def _with_heads(heads: int, call: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _scales_and_heads(region: Region) -> Iterator[Variant]:
-    text = (
-        "JAX tiles the heads of the keys and values (0, 1, 0, 1), and PyTorch repeats each "
-        "(0, 0, 1, 1). Use jnp.repeat."
-    )
+    text = "with the heads of the keys and values tiled (0, 1, 0, 1), not repeated (0, 0, 1, 1),"
     # transformers repeats the heads by an `expand` of a new axis, which follows theirs.
     repeats: dict[Operation, Edit] = {}
     for operation in region.find("repeat_interleave|expand", upstream=True):
@@ -115,7 +112,7 @@ def _scales_and_heads(region: Region) -> Iterator[Variant]:
             count = after[grown[0]] // before[grown[0]]
             repeats[operation] = on_result(_tiled_heads, axis, before[axis], count)
     if repeats:
-        yield Variant(Kind.HEADS, text, repeats)
+        yield Variant(Kind.HEADS, text, repeats, advice="Use jnp.repeat.")
     for operation in region.find(f"{_FUSED}|{_MODULE}"):
         shape, options = first_shape(operation), operation.options
         if not shape:
@@ -123,13 +120,13 @@ def _scales_and_heads(region: Region) -> Iterator[Variant]:
         yield from _scales(region, operation)
         if options.get("enable_gqa"):
             tiled = {name: functools.partial(_tiled, name) for name in ("key", "value")}
-            yield Variant(Kind.HEADS, text, changed(operation, **tiled))
+            yield Variant(Kind.HEADS, text, changed(operation, **tiled), advice="Use jnp.repeat.")
         in_torch = options.get("num_heads") or shape[1]
         for heads in {1, 2, 4, 8, 12, 16, shape[-1]} - {in_torch}:
             edits = changed(operation, num_heads=heads)
             if operation.name == _FUSED:
                 edits = {operation: functools.partial(_with_heads, heads)}
-            yield Variant(Kind.HEADS, f"PyTorch has {in_torch} heads, and JAX {heads}.", edits)
+            yield Variant(Kind.HEADS, f"with {heads} heads in place of {in_torch}", edits)
 
 
 CAUSES = (_scales_and_heads, _masks)

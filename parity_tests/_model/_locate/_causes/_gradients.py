@@ -10,7 +10,7 @@ from torch import Tensor
 from parity_tests._report import Kind
 
 from ..._record import Operand
-from ._variant import Region, Variant, arguments, changed, on_argument, on_input
+from ._variant import Region, Variant, argument_name, arguments, changed, on_argument, on_input
 
 
 def _mixed_slopes(right: float, call: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -22,18 +22,18 @@ def _mixed_slopes(right: float, call: Any, x: Tensor, *args: Any, **kwargs: Any)
 
 def _kinks(region: Region) -> Iterator[Variant]:
     slopes = {
-        0.5: "the mean of the slopes on both sides, as jnp.maximum and jnp.clip do",
+        0.5: "the mean of the slopes on both sides",
         1.0: "the slope on the right",
         0.0: "the slope on the left",
     }
     for operation in region.find(".*relu|abs|clamp|clip|hard|maximum|minimum|l1_loss|threshold"):
         for right, slope in slopes.items():
-            text = (
-                f"some inputs lie exactly at the kink of {operation.name}. There JAX takes {slope}."
-            )
-            if operation.name == "relu":
-                text += " jax.nn.relu has PyTorch's gradient of 0."
-            yield Variant(Kind.GRADIENT, text, {operation: functools.partial(_mixed_slopes, right)})
+            text = f"taking {slope} at the kink of {operation.name}"
+            advice = "Some inputs lie exactly there."
+            if right == 0.5:
+                advice += " jnp.maximum and jnp.clip do so, but not jax.nn.relu."
+            edits = {operation: functools.partial(_mixed_slopes, right)}
+            yield Variant(Kind.GRADIENT, text, edits, advice=advice)
 
 
 def _shared_maximum(call: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -44,10 +44,10 @@ def _shared_maximum(call: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
 def _special_cases(region: Region) -> Iterator[Variant]:
     for operation in region.find("embedding"):
         if (row := operation.options.get("padding_idx")) is not None:
-            text = f"PyTorch gives row {row}, its padding_idx, no gradient. JAX trains that row."
+            text = f"without padding_idx={row}, which gives that row no gradient,"
             yield Variant(Kind.GRADIENT, text, changed(operation, padding_idx=None))
     for operation in region.find("max"):
-        text = "where the maximum is tied, JAX shares the gradient, and PyTorch gives it to one."
+        text = "with the gradient shared among tied maxima"
         yield Variant(Kind.GRADIENT, text, {operation: _shared_maximum})
 
 
@@ -55,12 +55,13 @@ def _stop_gradients(region: Region) -> Iterator[Variant]:
     for operation in region.suspects:
         for place, x in arguments(operation):
             if isinstance(x, Operand) and x.value and x.value.uses_params:
-                which = place + 1 if isinstance(place, int) else place
-                text = f"JAX stops the gradient to argument {which}, and PyTorch does not."
+                text = (
+                    f"with the gradient to {argument_name(place)} of this {operation.name} stopped"
+                )
                 yield Variant(Kind.GRADIENT, text, {operation: on_argument(place, Tensor.detach)})
-    for operation in region.upstream:
-        text = "PyTorch detaches this value, and JAX has no stop_gradient for it."
-        yield Variant(Kind.GRADIENT, text, {operation: on_input(Tensor.clone)})
+    for operation in region.detaches:
+        text, advice = "without this detach", "JAX needs a stop_gradient for it."
+        yield Variant(Kind.GRADIENT, text, {operation: on_input(Tensor.clone)}, advice=advice)
 
 
 CAUSES = (_kinks, _special_cases, _stop_gradients)

@@ -13,8 +13,8 @@ from torch.nn import functional
 
 from parity_tests._report import Kind
 
-from ..._record import RECURRENT, Edit, Operation, map_tensors, tensors_in
-from ._variant import Region, Variant, changed, instead, on_argument, on_input
+from ..._record import RECURRENT, Edit, Operand, Operation, map_tensors, tensors_in
+from ._variant import Region, Variant, arguments, changed, instead, on_argument, on_input
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     **{name: getattr(functional, name) for name in ("relu", "relu6", "gelu", "silu", "elu")},
@@ -38,43 +38,48 @@ def _normalised(form: str, eps: float, /, **options: Any) -> Tensor:
 
 def _norms(region: Region) -> Iterator[Variant]:
     forms = {
-        "rms": "JAX does not subtract the mean, as in an RMSNorm.",
-        "centred": "JAX subtracts the mean, as in a LayerNorm.",
-        "unbiased": "JAX divides the variance by n - 1, and PyTorch by n.",
-        "outside": "JAX adds eps to the standard deviation, and PyTorch to the variance.",
-        "unbiased, outside": "JAX divides by the unbiased standard deviation plus eps.",
+        "rms": "without subtracting the mean, as in an RMSNorm,",
+        "centred": "with the mean subtracted, as in a LayerNorm,",
+        "unbiased": "with the variance divided by n - 1 in place of n",
+        "outside": "with eps added to the standard deviation in place of the variance",
+        "unbiased, outside": "dividing by the unbiased standard deviation plus eps",
     }
     for operation in region.find("(layer|rms)_norm"):
         in_torch = operation.options.get("eps") or torch.finfo(torch.float32).eps
         for (form, text), eps in itertools.product(forms.items(), dict.fromkeys((in_torch, 1e-6))):
             edits = instead(operation, functools.partial(_normalised, form, eps))
-            also = f" Its eps is {eps:g}, and PyTorch's {in_torch:g}." if eps != in_torch else ""
+            also = f" and with eps={eps:g} in place of {in_torch:g}" if eps != in_torch else ""
             yield Variant(Kind.NORMALISATION, text + also, edits)
         edits = changed(operation, weight=lambda options: 1 + options["weight"])
-        yield Variant(Kind.NORMALISATION, "JAX multiplies by 1 + scale, not by scale.", edits)
+        yield Variant(Kind.NORMALISATION, "with 1 + weight in place of this weight", edits)
+    for operation in region.find("mul"):  # In a norm that is written out.
+        for place, x in arguments(operation):
+            if isinstance(x, Operand) and x.value and x.value.is_weight:
+                edits = {operation: on_argument(place, torch.add, 1)}
+                yield Variant(
+                    Kind.NORMALISATION, "with 1 + weight in place of this weight", edits, 1
+                )
 
 
 def _activations(region: Region) -> Iterator[Variant]:
     for operation in region.find("|".join(filter(str.isidentifier, ACTIVATIONS))):
-        name, options = operation.name, operation.options
-        if name == "gelu":
-            is_exact = options.get("approximate", "none") == "none"
-            text = (
-                "JAX uses the tanh approximation of GELU, which is jax.nn.gelu's default. Pass "
-                "approximate=False."
-                if is_exact
-                else "PyTorch uses the tanh approximation of GELU, and JAX the exact form."
-            )
-            edits = changed(operation, approximate="tanh" if is_exact else "none")
-            yield Variant(Kind.ACTIVATION, text, edits)
-        text = f"JAX leaves out this {name}."
-        yield Variant(Kind.ACTIVATION, text, {operation: on_input(Tensor.clone)}, layers=2)
+        name = operation.name
+        if name == "gelu" and operation.options.get("approximate", "none") == "none":
+            advice = "That is jax.nn.gelu's default: pass approximate=False."
+            edits = changed(operation, approximate="tanh")
+            yield Variant(Kind.ACTIVATION, "with the tanh approximation of GELU", edits, 0, advice)
+        elif name == "gelu":
+            text = "with the exact GELU in place of its tanh approximation"
+            yield Variant(Kind.ACTIVATION, text, changed(operation, approximate="none"))
+        # This comes first, since some functions leave small or positive numbers as they are.
+        edits = {operation: on_input(Tensor.clone)}
+        yield Variant(Kind.ACTIVATION, f"without this {name}", edits, layers=1)
         for other, function in ACTIVATIONS.items():
-            text = f"JAX uses {other} where PyTorch uses {name}."
+            text = f"with {other} in place of this {name}"
             yield Variant(Kind.ACTIVATION, text, {operation: on_input(function)}, layers=1)
 
 
-def _activation_modules(region: Region) -> Iterator[Variant]:
+def activation_modules(region: Region) -> Iterator[Variant]:
     """Replace a whole module that spells out an activation function, as transformers' GELUs do."""
     first = region.suspects[0]
     calls = (list(x) for _, x in itertools.groupby(region.operations, lambda each: each.module))
@@ -89,12 +94,12 @@ def _activation_modules(region: Region) -> Iterator[Variant]:
         held[:] = [x.clone() for x in tensors_in(args)[:1]]
         return call(*args, **kwargs)
 
-    for name, function in ACTIVATIONS.items():
+    for name, function in ({"nothing": Tensor.clone} | ACTIVATIONS).items():
         edits: dict[Operation, Edit] = {
             inside[0]: hold,
             inside[-1]: lambda *_, f=function, **k: f(held[0]),
         }
-        text = f"JAX uses {'exact gelu' if name == 'gelu' else name} in place of this module."
+        text = f"with {'exact gelu' if name == 'gelu' else name} in place of this module"
         yield Variant(Kind.ACTIVATION, text, edits, layers=1)
 
 
@@ -122,20 +127,18 @@ def _with_padding(operation: Operation, style: str) -> dict[Operation, Edit]:
 def _convolutions(region: Region) -> Iterator[Variant]:
     for operation in region.find("(conv|max_pool|avg_pool).d$"):
         in_torch = operation.options.get("padding", 0)
-        text = (
-            f"JAX pads as 'SAME', which is Flax's default and puts an odd row at the end. PyTorch "
-            f"has padding={in_torch!r} on both sides: give Flax those numbers."
-        )
-        yield Variant(Kind.PADDING, text, _with_padding(operation, "SAME"))
+        text = f"with 'SAME' padding in place of padding={in_torch!r}"
+        advice = "Flax's 'SAME' puts an odd row at the end: give it PyTorch's numbers."
+        yield Variant(Kind.PADDING, text, _with_padding(operation, "SAME"), advice=advice)
         for style in ("circular", "reflect", "replicate", "causal"):
-            text = f"JAX's padding is {style}, and PyTorch pads both sides with a constant."
+            text = f"with {style} padding"
             yield Variant(Kind.PADDING, text, _with_padding(operation, style))
     for operation in region.find("conv"):
         flip = on_argument(1, lambda kernel: kernel.flip(tuple(range(2, kernel.ndim))))
-        text = "JAX's kernel is flipped. Compare transpose_kernel, or flip it in layouts."
-        yield Variant(Kind.LAYOUT, text, {operation: flip})
+        advice = "Compare transpose_kernel, or flip it in layouts."
+        yield Variant(Kind.LAYOUT, "with this kernel flipped", {operation: flip}, advice=advice)
         swap = on_argument(1, lambda kernel: kernel.mT)
-        yield Variant(Kind.AXES, "JAX has the height and width exchanged.", {operation: swap})
+        yield Variant(Kind.AXES, "with the kernel's height and width exchanged", {operation: swap})
 
 
 def _pooled(name: str, **options: Any) -> Tensor:
@@ -147,7 +150,7 @@ def _pooling(region: Region) -> Iterator[Variant]:
     for operation in region.find("(max|avg)_pool"):
         in_torch, other = ("max", "avg") if "max" in operation.name else ("avg", "max")
         edits = instead(operation, functools.partial(_pooled, other + operation.name[3:10]))
-        yield Variant(Kind.OPERATION, f"JAX uses {other}_pool, and PyTorch {in_torch}_pool.", edits)
+        yield Variant(Kind.OPERATION, f"with {other}_pool in place of {in_torch}_pool", edits)
 
 
 def _on_gates(function: Callable[[list[Tensor]], list[Tensor]], gates: int) -> Edit:
@@ -166,15 +169,15 @@ def _cells(region: Region) -> Iterator[Variant]:
         for order in list(itertools.permutations(range(len(names))))[1:]:
             edit = _on_gates(lambda gates, o=order: [gates[i] for i in o], len(names))  # type: ignore[misc]
             in_jax = ", ".join(names[order.index(i)] for i in range(len(names)))
-            text = f"PyTorch's gates are in the order {', '.join(names)}, and JAX's {in_jax}."
+            text = f"with its gates in the order {in_jax} in place of {', '.join(names)}"
             yield Variant(Kind.ORDER, text, {operation: edit})
         if names == "ifgo":  # PyTorch has two biases, so each gets half of the 1.
             edit = _on_gates(lambda x: [x[0], x[1] + 0.5 * (x[1].ndim == 1), *x[2:]], 4)
-            yield Variant(Kind.CONSTANT, "JAX adds 1 to the forget gate.", {operation: edit})
+            yield Variant(Kind.CONSTANT, "with 1 added to the forget gate", {operation: edit})
         if names == "rzn":
             edit = _on_gates(lambda x: [x[0], -x[1], x[2]], 3)
-            text = "JAX's update gate weights the new state, and PyTorch's the old one."
+            text = "with the update gate weighting the new state in place of the old one"
             yield Variant(Kind.OPERATION, text, {operation: edit})
 
 
-CAUSES = (_activations, _activation_modules, _convolutions, _pooling, _norms, _cells)
+CAUSES = (_activations, _convolutions, _pooling, _norms, _cells)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,8 +11,11 @@ from torch import Tensor
 
 from parity_tests._report import Kind
 
-from ..._record import Edit, by_name, map_tensors, replaced, tensors_in
+from ..._record import Edit, Operand, Operation, by_name, map_tensors, replaced, tensors_in
 from ._variant import Region, Variant, constants, on_argument, on_input, on_result
+
+_COUNTS_PADDING = "with a mean that counts every position, padding included,"
+_MAX_BROADCAST = 4096
 
 
 def _reduced(changes: Any, how: str, function: Any, call: Any, *args: Any, **kwargs: Any) -> Any:
@@ -34,14 +38,14 @@ def _option_changes(
     yield "", {}
     if (in_torch := options.get("label_smoothing")) is not None:
         for amount in region.alternatives(in_torch, 0, 0.3, 0, 0.1):
-            text = f"label smoothing is {in_torch:g} in PyTorch, and {amount:g} in JAX"
+            text = f"with label_smoothing={amount:g} in place of {in_torch:g}"
             yield text, {"label_smoothing": amount}
     if options.get("ignore_index", -1) >= 0:
-        text = f"JAX counts the label {options['ignore_index']}, which PyTorch ignores as padding"
+        text = f"counting the label {options['ignore_index']}, which it ignores as padding,"
         yield text, {"ignore_index": -100}
     for name in ("weight", "pos_weight"):
         if options.get(name) is not None:
-            yield f"JAX leaves out PyTorch's {name} for each class", {name: None}
+            yield f"without its {name} for each class", {name: None}
 
 
 def _options(region: Region) -> Iterator[Variant]:
@@ -51,39 +55,69 @@ def _options(region: Region) -> Iterator[Variant]:
         reductions = {"": ""}
         if in_torch != "none":
             reductions["mean"] = (
-                "JAX's mean counts every position, padding included, and PyTorch's does not"
+                _COUNTS_PADDING
                 if in_torch == "mean" and "ignore_index" in options
-                else "JAX takes the mean of all terms, and PyTorch does not"
+                else "taking the mean of all terms"
             )
-            reductions["sum"] = f"JAX sums the terms, and PyTorch takes their {in_torch}"
-            reductions["rows"] = "JAX sums over the features, and PyTorch takes their mean"
+            reductions["sum"] = f"with the sum of the terms in place of their {in_torch}"
+            reductions["rows"] = "with the sum over the features in place of their mean"
             if options.get("weight") is not None:
                 del reductions["mean"]
-                reductions["counted"] = "JAX divides by the number of labels, not by their weights"
+                reductions["counted"] = "dividing by the number of labels, not by their weights,"
         both = itertools.product(reductions.items(), _option_changes(region, options))
         for (how, one), (other, changes) in list(both)[1:]:  # The first changes nothing.
             edit: Edit = functools.partial(_reduced, changes, how, operation.function)
-            text = "; ".join(filter(None, (other, one)))
-            yield Variant(Kind.LOSS, f"{text}.", {operation: edit}, layers=1)
+            text = " and ".join(filter(None, (other, one)))
+            yield Variant(Kind.LOSS, text, {operation: edit}, layers=1)
         for factor in (0.5, 2):
-            hint = ", as optax.l2_loss is" if factor == 0.5 and "mse" in operation.name else ""
-            text = f"JAX's is {factor:g} times PyTorch's{hint}."
-            yield Variant(Kind.LOSS, text, {operation: on_result(torch.mul, factor)}, layers=1)
-        text = "JAX applies a softmax before a loss that expects logits."
+            advice = (
+                "optax.l2_loss has that factor."
+                if factor == 0.5 and "mse" in operation.name
+                else ""
+            )
+            edits = {operation: on_result(torch.mul, factor)}
+            yield Variant(Kind.LOSS, f"with this loss times {factor:g}", edits, 1, advice)
+        text = "with a softmax before this loss, which expects logits,"
         yield Variant(Kind.LOSS, text, {operation: on_argument(0, Tensor.softmax, 1)}, layers=1)
 
 
-def _denominator(region: Region) -> Iterator[Variant]:
+def _padding(region: Region) -> Iterator[Variant]:
     """A masked mean that is written out, as `(terms * mask).sum() / mask.sum()`."""
-    for operation in region.upstream:
-        if operation.name == "sum" and any(constants(operation)):
-            edit = on_argument(0, torch.ones_like)
-            text = "JAX's mean counts every position, padding included, and PyTorch's does not."
-            yield Variant(Kind.LOSS, text, {operation: edit}, layers=1)
-            products = [each for each in region.find("mul") if any(constants(each))]
-            unmasked = {x: on_argument(next(constants(x))[0], torch.ones_like) for x in products}
-            text = "JAX does not mask the padding."
-            yield Variant(Kind.LOSS, text, {operation: edit, **unmasked}, layers=1)
+    uses: dict[Any, dict[Operation, Edit]] = {}  # By the mask, however it has been reshaped.
+    for operation in region.suspects + region.upstream:
+        for place, x in constants(operation):
+            if x.numel() > 1 and not x.is_complex() and x.unique().tolist() == [0, 1]:
+                edits = {operation: on_argument(place, torch.ones_like)}
+                if operation.name == "sum":
+                    yield Variant(Kind.LOSS, _COUNTS_PADDING, edits, layers=1)
+                uses.setdefault(x.flatten().bool().numpy(force=True).tobytes(), {}).update(edits)
+    if not any(each.applies_weights for each in region.suspects):
+        for edits in uses.values():
+            yield Variant(Kind.LOSS, "with the padding counted, and not masked out,", edits, 1)
+
+
+def _outer(call: Any, a: Tensor, b: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    return call(*torch.broadcast_tensors(a.reshape(-1, 1), b.reshape(-1)), *args, **kwargs)
+
+
+def _elementwise(call: Any, a: Tensor, b: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    return call(a, b.reshape(a.shape), *args, **kwargs)
+
+
+def _broadcasts(region: Region) -> Iterator[Variant]:
+    """One side combines a column with a row, and gets a matrix where the other gets a vector."""
+    for operation in region.find("[ir]?(add|sub|mul|div|truediv)$|.*_loss|binary_cross_entropy"):
+        shapes = [x.shape for x in operation.args[:2] if isinstance(x, Operand)]
+        sizes = {n for shape in shapes for n in (max(shape, default=1), math.prod(shape))}
+        if len(shapes) < 2 or len(sizes) > 1 or not 1 < (n := sizes.pop()) <= _MAX_BROADCAST:
+            continue
+        if math.prod(torch.broadcast_shapes(*shapes)) == n:
+            text = f"with the arguments broadcast to ({n}, {n})"
+            advice = f"In JAX, give both the same shape: ({n}, 1) and ({n},) make a matrix."
+            yield Variant(Kind.BROADCAST, text, {operation: _outer}, 1, advice)
+        else:
+            text = f"without broadcasting {shapes[0]} and {shapes[1]} to a matrix"
+            yield Variant(Kind.BROADCAST, text, {operation: _elementwise}, layers=1)
 
 
 def _label_shift(region: Region) -> Iterator[Variant]:
@@ -95,11 +129,11 @@ def _label_shift(region: Region) -> Iterator[Variant]:
     def unshifted(index: Any) -> Any:
         return map_tensors(lambda x: earlier if x == later else x, index, slice)
 
-    text = "JAX does not shift the labels, so each position predicts its own token."
+    text = "without shifting the labels, so that each position predicts its own token,"
     if labels:
         yield Variant(Kind.LOSS, text, dict.fromkeys(labels, on_argument(1, unshifted)), layers=1)
         edits = dict.fromkeys(labels + logits, on_input(Tensor.clone))
         yield Variant(Kind.LOSS, text, edits, layers=1)
 
 
-CAUSES = (_options, _denominator, _label_shift)
+CAUSES = (_options, _padding, _broadcasts, _label_shift)

@@ -10,18 +10,12 @@ from parity_tests._report import Kind
 
 from ._variant import Region, Variant, changed, first_shape
 
-# Other options that must change too, or else the call would fail.
-_GOES_WITH: dict[tuple[Kind, str], dict[str, Any]] = {
-    (Kind.OPERATION, "dilation"): {"padding": "same"},
-    (Kind.OPERATION, "mode"): {"align_corners": None},
-}
-
 
 def other_eps(region: Region) -> Iterator[Variant]:
     for operation in region.find("(layer|rms|batch|group|instance)_norm|normalize"):
         in_torch = operation.options.get("eps") or torch.finfo(torch.float32).eps
         for eps in region.alternatives(in_torch, 1e-30, 0.02, 1e-6, 1e-5):
-            text = f"PyTorch's eps is {in_torch:g}, and JAX's is {eps:g}."
+            text = f"with eps={eps:g} in place of {in_torch:g}"
             yield Variant(Kind.EPS, text, changed(operation, eps=eps))
 
 
@@ -43,9 +37,7 @@ def _likely(region: Region, shape: tuple[int, ...]) -> list[tuple[str, Kind, str
         ("smooth_l1_loss", Kind.LOSS, "beta", region.alternatives(0, 1e-3, 1e3, 1)),
         ("linear|conv.*", Kind.OPERATION, "bias", [None]),
         ("conv.d", Kind.OPERATION, "dilation", [1]),
-        ("interpolate", Kind.OPERATION, "mode", ("nearest", "linear", "bilinear")),
-        ("interpolate", Kind.OPERATION, "align_corners", [False]),
-        ("interpolate", Kind.OPERATION, "antialias", [True]),
+        ("interpolate", Kind.RESIZING, "align_corners", flags),
     ]
 
 
@@ -55,9 +47,10 @@ def _other_values(region: Region) -> Iterator[Variant]:
         for _, kind, name, values in (x for x in rows if re.fullmatch(x[0], operation.name)):
             in_torch = operation.options.get(name, "the default")
             for value in (each for each in values if each != in_torch):
-                text = f"{name} is {in_torch} in PyTorch, and {value} in JAX."
-                text = "JAX adds no bias." if name == "bias" else text
-                edits = changed(operation, **{name: value}, **_GOES_WITH.get((kind, name), {}))
+                text = f"with {name}={value!r} in place of {in_torch}"
+                text = "without this bias" if name == "bias" else text
+                also = {"padding": "same"} if name == "dilation" else {}
+                edits = changed(operation, **{name: value}, **also)
                 yield Variant(kind, text, edits, layers=int(kind is Kind.OPERATION))
 
 

@@ -12,7 +12,16 @@ from parity_tests._report import Kind
 
 from ..._record import RESHAPES, Operand, Operation
 from ._layers import ACTIVATIONS
-from ._variant import Region, Variant, arguments, first_shape, on_argument, on_input, on_result
+from ._variant import (
+    Region,
+    Variant,
+    argument_name,
+    arguments,
+    first_shape,
+    on_argument,
+    on_input,
+    on_result,
+)
 
 
 def other_constants(region: Region) -> Iterator[Variant]:
@@ -22,15 +31,26 @@ def other_constants(region: Region) -> Iterator[Variant]:
             if type(in_torch) not in (int, float):
                 continue
             if "mul" in operation.name or "div" in operation.name:
-                kind, verb = Kind.SCALE, "divides by" if "div" in operation.name else "scales by"
+                kind, verb = (
+                    Kind.SCALE,
+                    "dividing by " if "div" in operation.name else "scaling by ",
+                )
                 others = [1.0, *region.factors(in_torch, 1e-6, 1e6)]
             elif 0 < in_torch <= 1e-3:
-                kind, verb, others = Kind.EPS, "has eps", region.alternatives(in_torch, 1e-30, 0.02)
+                kind, verb, others = (
+                    Kind.EPS,
+                    "with eps=",
+                    region.alternatives(in_torch, 1e-30, 0.02),
+                )
             else:
-                kind, verb, others = Kind.CONSTANT, "has", region.alternatives(in_torch, -1e6, 1e6)
+                kind, verb, others = (
+                    Kind.CONSTANT,
+                    "with ",
+                    region.alternatives(in_torch, -1e6, 1e6),
+                )
             for other in dict.fromkeys(others):
                 edit = on_argument(place, lambda x, new: x * 0 + new, other)
-                text = f"PyTorch {verb} {in_torch:.4g}, and JAX {verb} {other:.4g}."
+                text = f"{verb}{other:.6g} in place of {in_torch:.6g}"
                 yield Variant(kind, text, {operation: edit}, layers=int(kind is not Kind.EPS))
 
 
@@ -48,7 +68,7 @@ def _axes(region: Region) -> Iterator[Variant]:
     for (before, after), operations in alike.items():
         place = f"at {operations[0].line}"
         if len(after) > len(before):
-            text = f"PyTorch splits an axis into {after[-2:]} {place}, and JAX the other way round."
+            text = f"with the split into {after[-2:]} {place} made the other way round"
             yield Variant(Kind.AXES, text, dict.fromkeys(operations, on_result(_split_backwards)))
         elif len(after) < len(before) <= 6:
             # A batch axis stays in front, and no more than five axes are permuted.
@@ -56,19 +76,16 @@ def _axes(region: Region) -> Iterator[Variant]:
             for rest in list(itertools.permutations(range(kept, len(before))))[1:]:
                 order = (*range(kept), *rest)
                 is_image = order == (0, 2, 3, 1) and len(after) == 2
-                hint = ", that is (H, W, C) for PyTorch's (C, H, W)" if is_image else ""
-                text = (
-                    f"PyTorch flattens a tensor of shape {before} {place}. JAX flattens the same "
-                    f"numbers with the axes in the order {order}{hint}. Transpose first, or state "
-                    "the next weight's order in layouts=."
-                )
+                hint = ", that is (H, W, C) for (C, H, W)," if is_image else ""
+                text = f"flattening the shape {before} {place} in the order {order}{hint}"
+                advice = "Transpose first, or state the next weight's order in layouts=."
                 edit = on_argument(0, lambda x, i: x.permute(i).contiguous().view(x.shape), order)
-                yield Variant(Kind.AXES, text, dict.fromkeys(operations, edit))
+                yield Variant(Kind.AXES, text, dict.fromkeys(operations, edit), advice=advice)
     for operation in region.find("linear"):
         shape: Any = getattr(operation.options.get("weight"), "shape", ())
         if len(shape) == 2 and shape[0] == shape[1]:
-            text = "JAX uses this square weight transposed. Check the product, or layouts."
-            yield Variant(Kind.LAYOUT, text, {operation: on_argument(1, Tensor.t)})
+            text, advice = "with this square weight transposed", "Check the product, or layouts."
+            yield Variant(Kind.LAYOUT, text, {operation: on_argument(1, Tensor.t)}, advice=advice)
 
 
 def _picked(parts: Any, order: tuple[int, ...]) -> tuple[Any, ...]:
@@ -82,7 +99,7 @@ def _order(region: Region) -> Iterator[Variant]:
         if count <= 4 and operation.outputs[0].uses_params:
             for order in list(itertools.permutations(range(count)))[1:]:
                 edit = on_argument(0, _picked, order) if joins else on_result(_picked, order)
-                text = f"JAX has the order {order} for the {operation.name} at {operation.line}."
+                text = f"with the order {order} for the {operation.name} at {operation.line}"
                 yield Variant(Kind.ORDER, text, {operation: edit}, layers=1)
 
 
@@ -96,13 +113,17 @@ def _missing_steps(region: Region) -> Iterator[Variant]:
         name, shape = operation.name, operation.outputs[0].shape
         if name.endswith("add") and all(isinstance(x, Operand) for x in operation.args[:2]):
             for kept in (0, 1):
-                text = f"JAX leaves out the {('second', 'first')[kept]} term of this sum."
+                text = f"without the {('second', 'first')[kept]} term of this sum"
+                yield guess(text, operation, lambda _, *x, i=kept, **k: x[i].clone())
+        elif name == "mul" and all(isinstance(x, Operand) for x in operation.args[:2]):
+            for kept in (i for i, x in enumerate(operation.args[:2]) if x.shape == shape):
+                text = f"without the {('second', 'first')[kept]} factor of this product"
                 yield guess(text, operation, lambda _, *x, i=kept, **k: x[i].clone())
         elif first_shape(operation) == shape:
-            yield guess(f"JAX leaves out this {name}.", operation, on_input(Tensor.clone))
+            yield guess(f"without this {name}", operation, on_input(Tensor.clone))
         if name in ("mean", "sum"):
-            for other in {"mean", "sum", "amax"} - {name}:
-                text = f"JAX takes the {other.lstrip('a')} where PyTorch takes the {name}."
+            for other in (x for x in ("mean", "sum", "amax") if x != name):
+                text = f"with the {other.lstrip('a')} in place of this {name}"
                 yield guess(text, operation, lambda _, *x, f=other, **k: getattr(torch, f)(*x, **k))
 
 
@@ -113,12 +134,12 @@ def _added_steps(region: Region) -> Iterator[Variant]:
         value = argument.value if isinstance(argument, Operand) else None
         if not value or not value.uses_params or value.is_weight:
             continue
-        which = f"argument {place + 1 if isinstance(place, int) else place}"
+        which = f"{argument_name(place)} of this {first.name}"
         for name, function in ACTIVATIONS.items():
-            text = f"JAX first applies {name} to {which}."
+            text = f"with {name} applied to {which}"
             yield Variant(Kind.OPERATION, text, {first: on_argument(place, function)}, layers=2)
         for factor in region.factors(1, 1e-3, 1e3, math.sqrt(max(value.shape[-1:], default=1))):
-            text = f"JAX first scales {which} by {factor:.4g}."
+            text = f"with {which} scaled by {factor:.6g}"
             edit = on_argument(place, torch.mul, factor)
             yield Variant(Kind.SCALE, text, {first: edit}, layers=1)
 

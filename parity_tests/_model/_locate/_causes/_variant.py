@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -18,15 +18,19 @@ class Region(NamedTuple):
     Attributes:
         suspects: The operations that give the first few suspects.
         upstream: What those are computed from, back to the last layers. A wrong reshape or table
-            lies here, since it is no suspect itself. For gradients, the nearest `detach`es.
+            lies here, since it is no suspect itself.
         jax_scalars: The scalars that JAX uses near that place.
         operations: The whole run.
+        block: The operations of the mixture of experts that it lies in, if any.
+        detaches: For a fault in the gradients, the nearest calls of `detach`.
     """
 
     suspects: list[Operation]
     upstream: list[Operation]
     jax_scalars: list[float]
-    operations: list[Operation]
+    operations: Sequence[Operation] = ()
+    block: Sequence[Operation] = ()
+    detaches: Sequence[Operation] = ()
 
     def find(self, pattern: str, *, upstream: bool = False) -> Iterator[Operation]:
         """Yield the suspects, and if asked what is upstream, whose names begin with a pattern."""
@@ -44,18 +48,29 @@ class Region(NamedTuple):
 
 
 class Variant(NamedTuple):
-    """A guess at what the port does, with the sentence to report if it is confirmed.
+    """A guess at what the port does, in the form of edits to PyTorch's run.
 
     Attributes:
-        layers: The number of later layers that must match to confirm it. With 0, its own result is
-            enough. A vaguer guess needs more, since it could match an intermediate result: "JAX
-            adds no bias" matches the product that a right port computes before it adds one.
+        tried: What the edits do, in words that follow "PyTorch", such as "without this bias".
+        layers: The number of later layers that must match to prove it. With 0, its own result is
+            enough. A vaguer guess needs more, since it could match an intermediate result: "without
+            this bias" matches the product that a right port computes before it adds one.
+        advice: More sentences for the report.
+        place: The operation to report, if that is not the first suspect that is edited.
+        jax_line: Its counterpart's line, if the guess knows that.
     """
 
     kind: Kind
-    text: str
-    edits: dict[Operation, Edit]
+    tried: str
+    edits: Mapping[Operation, Edit]
     layers: int = 0
+    advice: str = ""
+    place: Operation | None = None
+    jax_line: str | None = None
+
+    def sentence(self, what: str) -> str:
+        """Say what was tried. What the port itself does cannot be seen."""
+        return f"PyTorch {self.tried} gives JAX's {what}. {self.advice}".rstrip()
 
 
 def changed(operation: Operation, **changes: Any) -> dict[Operation, Edit]:
@@ -99,6 +114,10 @@ def on_result(function: Callable[..., Any], *more: Any) -> Edit:
 def arguments(operation: Operation) -> Iterable[tuple[int | str, Any]]:
     """Return each argument with its index or keyword."""
     return [*enumerate(operation.args), *operation.kwargs.items()]
+
+
+def argument_name(place: int | str) -> str:
+    return f"argument {place + 1 if isinstance(place, int) else place}"
 
 
 def constants(operation: Operation) -> Iterator[tuple[int | str, Tensor]]:

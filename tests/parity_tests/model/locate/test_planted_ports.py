@@ -55,7 +55,7 @@ def test_faults_in_every_stage_are_found_in_one_call():
     [
         (transformer.scanned_port, "eps scale gelu mean", ["Eps", "Scale", "Activation", "Loss"]),
         (transformer.nnx_port, "strange positions unshifted", ["Input", "Unknown", "Loss"]),
-        (llama.equinox_port, "eps base tile", ["Eps", "Positions", "Attention heads"]),
+        (llama.equinox_port, "eps base tile", ["Positions", "Eps", "Attention heads"]),
     ],
 )
 def test_several_faults_are_found_in_one_call(port, faults, found):

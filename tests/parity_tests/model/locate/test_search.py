@@ -12,6 +12,7 @@ from torch import nn
 
 from parity_tests import compare_models
 from parity_tests._model._locate import Matching
+from parity_tests._model._record import ModelTrial
 
 from ..ports.small import Does, block, mlp
 
@@ -28,7 +29,7 @@ def test_a_fault_that_only_a_later_batch_shows():
 def test_a_gradient_that_is_not_a_number_fails():
     report = compare_models(**mlp(lambda x: jnp.tanh(x) + jnp.sqrt(x - x)))
     (finding,) = report.findings
-    assert (finding.stage, finding.kind, finding.cause) == ("backward", "Not finite", None)
+    assert (finding.stage, finding.kind, finding.cause) == ("backward", "NaN", str(finding))
     assert report.to_dict()["gradient_errors"]["a.weight"] is None
 
 
@@ -49,14 +50,18 @@ def normalised(x, eps):
 @pytest.mark.parametrize(
     ("module", "port", "cause"),
     [
-        (Written(), partial(jax.nn.gelu, approximate=False), "JAX uses exact gelu"),
-        (Does(torch.sigmoid), lambda x: x, "JAX leaves out this sigmoid"),
-        (Does(lambda x: x + torch.tensor(waves(1e4))), lambda x: x + waves(1e3), "1000 in JAX"),
-        (nn.RMSNorm(4, elementwise_affine=False), partial(normalised, eps=1e-6), "is 1.19209e-07"),
-        (Does(lambda x: x / x.std(0)), lambda x: x / x.std(0), "and 0 in JAX"),
-        (Does(lambda x: x.softmax(0)), jax.nn.softmax, "dim is 0 in PyTorch, and 1 in JAX"),
-        (Does(lambda x: x * x.detach()), lambda x: x * x, "JAX has no stop_gradient"),
-        (Does(lambda x: nn.functional.relu6(6.5 * x)), lambda x: jax.nn.relu(6.5 * x), "uses relu"),
+        (Written(), partial(jax.nn.gelu, approximate=False), "with exact gelu"),
+        (Does(torch.sigmoid), lambda x: x, "without this sigmoid"),
+        (Does(lambda x: x + torch.tensor(waves(1e4))), lambda x: x + waves(1e3), "base 1000 in"),
+        (nn.RMSNorm(4, elementwise_affine=False), partial(normalised, eps=1e-6), "of 1.19209e-07"),
+        (Does(lambda x: x / x.std(0)), lambda x: x / x.std(0), "correction=0"),
+        (Does(lambda x: x.softmax(0)), jax.nn.softmax, "dim=1 in place of 0"),
+        (Does(lambda x: x * x.detach()), lambda x: x * x, "without this detach"),
+        (
+            Does(lambda x: nn.functional.relu6(6.5 * x)),
+            lambda x: jax.nn.relu(6.5 * x),
+            "with relu in",
+        ),
     ],
 )
 def test_the_cause_in_one_layer(module, port, cause):
@@ -78,7 +83,7 @@ def test_a_fault_is_found_behind_weights_that_start_at_zero():
 def test_a_forgotten_residual_is_not_taken_for_an_activation():
     arguments = block(lambda m, x: m.b(x + m.a(x).relu()), lambda m, x: m.b(nnx.relu(m.a(x))))
     (finding,) = compare_models(**arguments).findings
-    assert "leaves out the first term of this sum" in finding.cause
+    assert "without the first term of this sum" in finding.cause
 
 
 @slow
@@ -90,7 +95,7 @@ def test_a_cap_is_reached_with_huge_weights():
         return compare_models(**arguments | {"batches": arguments["batches"][:1]})
 
     assert port(nnx.relu6).ok
-    assert "relu where PyTorch uses relu6" in port(nnx.relu).findings[0].cause
+    assert "relu in place of this relu6" in port(nnx.relu).findings[0].cause
 
 
 @slow
@@ -134,7 +139,7 @@ def test_a_model_that_raises_with_a_cause_in_place_keeps_its_finding():
     batches = [np.random.default_rng(0).normal(size=(5, 3)) * scale for scale in (1, 1e4)]
     report = compare_models(**mlp(jax.nn.relu, ("c", Does(checks_its_range)), batches=batches))
     (finding,) = report.findings
-    assert "JAX uses relu" in finding.cause
+    assert "with relu in place of this tanh" in finding.cause
     assert not report.is_complete
     assert "ZeroDivisionError" in report.notes[-1]
 
@@ -171,3 +176,17 @@ def test_a_gradient_that_is_wrong_from_the_loss_on():
 
     (finding,) = compare_models(**mlp(jax_loss=jax_loss)).findings
     assert (finding.stage, finding.cause) == ("backward", None)
+
+
+def test_a_large_model_gets_few_runs_and_the_promising_variants_first(monkeypatch):
+    monkeypatch.setattr("parity_tests._model._locate._budget._LEAST_WORK", 0)
+    runs, run_torch = [], ModelTrial.run_torch
+    monkeypatch.setattr(
+        ModelTrial, "run_torch", lambda *x, **k: runs.append(1) or run_torch(*x, **k)
+    )
+    (finding,) = compare_models(**mlp(jax.nn.softplus)).findings
+    assert "softplus in place of this tanh" in finding.cause
+    runs.clear()
+    (finding,) = compare_models(**mlp(jnp.sin)).findings
+    assert finding.cause is None
+    assert len(runs) < 35  # With no limit, it takes over 50.

@@ -1,0 +1,168 @@
+"""A forward difference that no variant explains: what each side does there, and a patch past it.
+
+The suspect has no match, so its counterpart in JAX has to be guessed. Each JAX activation of the
+right size is written over it in turn, and the one that restores the later matches is kept.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+
+from parity_tests._report import Kind
+
+from .._record import Operation, Value, relative_error, tensors_in, without_last
+from ._budget import calls_of, runs_allowed
+from ._causes import Region
+from ._fault import Fault, fault_at
+from ._matching import Matching, first_arithmetic
+from ._patch import Patch
+from ._proof import witness
+from ._region import region_of, unmatched_ancestors, window_of
+from ._relations import arrangements, relation, unlikeness
+
+_MAX_FETCHED, _MAX_BYTES, _MAX_TRIED = 48, 2**27, 16
+_MAX_LISTED, _MAX_LINES = 16, 6
+
+
+def _targets(matching: Matching, region: Region, first: Value) -> list[Operation]:
+    """Return the operations to patch, in the order in which to try them."""
+    suspects = [each for each in region.suspects if each.position >= first.position]
+    place, last = first_arithmetic(suspects), suspects[-1]
+    # An input may be at fault though it is cleared, or has a match with the numbers out of order.
+    origins = (x.origin for x in place.inputs if x.uses_params and not x.is_weight)
+    before = [x.operation for x in origins if x.operation and x.position < first.position]
+    # JAX may have no counterpart of the first suspect, so the last and its inputs are tried too.
+    inputs = [x for x in suspects if any(x.outputs[0] is each.origin for each in last.inputs)]
+    found = dict.fromkeys((*before, place, *inputs, last))
+    return [x for x in found if x.outputs[0].shape and x.outputs[0].fingerprint is not None]
+
+
+def _positions(matching: Matching, target: Operation, size: int) -> list[int]:
+    """Return the positions of the JAX activations that may be a target's counterpart."""
+    result, values = target.outputs[0], matching.jax_run.activations
+    match = matching.matches.get(result)
+    start = match.jax_position if match else matching.last_match_before(target)
+    later = (i for i in range(start + 1, len(values)) if values[i].size == size)
+    return list(itertools.islice(later, min(_MAX_FETCHED, 1 + _MAX_BYTES // (8 * size))))
+
+
+def _candidates(
+    matching: Matching, targets: list[Operation]
+) -> Iterator[tuple[Operation, np.ndarray, list[Patch]]]:
+    """Yield each target with its result and its possible patches, the most alike first."""
+    trial, results = matching.comparison.trial, {}
+    for target, (call, args, kwargs) in calls_of(matching, targets).items():
+        with torch.no_grad():
+            result = tensors_in(call(*args, **kwargs))[0].numpy(force=True)
+        results[target] = result[without_last(result.shape, trial.torch_trim)]
+    positions = {x: _positions(matching, x, result.size) for x, result in results.items()}
+    wanted = {position for each in positions.values() for position in each}
+    arrays = trial.jax_arrays(wanted) if wanted else {}
+    for target in (each for each in targets if each in results):
+        result = results[target]
+        patches = [
+            Patch(trial, position, nth, array)
+            for position in positions[target]
+            for nth, array in enumerate(arrangements(arrays[position], result.shape))
+        ]
+        patches.sort(key=lambda patch: unlikeness(result, patch.array))
+        if target.outputs[0] in matching.matches:  # It is patched only to show a relation.
+            size = np.abs(result).sum()
+            reordered = (x for x in patches if np.isclose(np.abs(x.array).sum(), size, 1e-6))
+            likely = [*itertools.islice(reordered, 4), *patches[:4]]
+            patches = [patch for patch in likely if relation(result, patch.array)]
+        if patches:
+            yield target, result, patches[:_MAX_TRIED]
+
+
+def _best(
+    matching: Matching, first: Value, target: Operation, patches: list[Patch], stop: int
+) -> Patch | None:
+    """Return the patch after which the matches go on furthest, if any restores them."""
+    best, furthest = None, -1
+    start = min(first.position, target.position)
+    suspect = first if target.position < first.position else target.outputs[0]
+    for patch in patches:
+        new = matching.rerun([{target: patch}], range(start, stop))
+        if new and witness(matching, new, suspect, [target], layers=1):
+            if new.first_suspect is None:
+                return patch
+            if new.first_suspect.position > furthest:
+                best, furthest = patch, new.first_suspect.position
+    return best
+
+
+def _by_line(operations: Iterable[tuple[str, str | None]]) -> list[str]:
+    """Return "file:line: names" for each line's operations."""
+    lines = itertools.groupby(itertools.islice(operations, _MAX_LISTED), lambda each: each[1])
+    texts = (f"{line or 'no line'}: {', '.join(name for name, _ in each)}" for line, each in lines)
+    return list(itertools.islice(texts, _MAX_LINES))
+
+
+def _with_operations(
+    fault: Fault, matching: Matching, last: list[Operation], jax_positions: range
+) -> Fault:
+    """Add what each side runs from the last matching values to the first that differs."""
+    in_torch = unmatched_ancestors(matching, [x for each in last for x in each.outputs])
+    matched = {match.jax_position for match in matching.matches.values()}
+    sites = (matching.jax_run.activations[i].site for i in jax_positions if i not in matched)
+    finding = dataclasses.replace(
+        fault.finding,
+        torch_operations=_by_line((x.name, x.line) for x in in_torch),
+        jax_operations=_by_line((x.name, x.line) for x in sites if x.feeds_loss),
+    )
+    return fault._replace(finding=finding)
+
+
+def _not_finite(matching: Matching, place: Operation, start: int) -> Fault:
+    """Return the fault of a JAX loss that is NaN or infinite."""
+    for value in matching.jax_run.activations[start:]:
+        if np.isnan(value.fingerprint).any():
+            text = f"JAX's {value.site.name} gives NaN, and so does its loss. PyTorch's is finite."
+            return fault_at(place, "forward", Kind.NAN, text, np.inf, value.site.line)
+    text = f"JAX's loss is {matching.jax_run.loss}. This is the first result that it lacks."
+    return fault_at(place, "forward", Kind.NOT_FINITE, text, np.inf, matching.jax_line(start))
+
+
+def unexplained(matching: Matching, first: Value) -> Fault:
+    """Return the fault at the first suspect, with no cause. Its edit, if it has one, is a patch."""
+    region = region_of(matching, first)
+    suspects = [each for each in region.suspects if each.position >= first.position]
+    place, window = first_arithmetic(suspects), window_of(region)
+    start, end = matching.last_match_before(suspects[0]) + 1, len(matching.jax_run.activations)
+    size = matching.error(place.outputs[0] if place.outputs[0] in matching.nearest else first)
+    jax_position, seen, edits = start, "", {}
+    runs, targets = runs_allowed(matching, window), _targets(matching, region, first)
+    for target, result, patches in _candidates(matching, targets) if targets else ():
+        patch = _best(matching, first, target, patches[: 1 + runs // len(targets)], window.stop)
+        if patch and target.outputs[0] not in matching.matches and target.position < first.position:
+            place = target
+        if patch or target is place:
+            nearest = patch or patches[0]
+            if target is place:
+                size, jax_position = relative_error(result, nearest.array), nearest.jax_position
+            what = "value" if target.position >= place.position else "input to it"
+            if how := relation(result, nearest.array):
+                seen = f" JAX's {what}, from {matching.jax_line(nearest.jax_position)}, {how}."
+        if patch:
+            edits, suspects, end = {target: patch}, [place, target], patch.jax_position + 1
+            break
+
+    in_torch, in_jax = matching.run.loss, matching.jax_run.loss
+    if not edits and not np.isfinite(in_jax):
+        return _not_finite(matching, place, start)
+    text = "this is the first result that JAX lacks, and no known cause fits."
+    if not edits:
+        text += " If the port only takes another route here, the fault lies further on."
+    elif suspects[-1].position > place.position:
+        text += f" The fault lies no later than {suspects[-1].name} at {suspects[-1].line}."
+    if not any(each.applies_weights for each in matching.operations[first.position :]):
+        text += f" The loss is {in_torch:.9g} in PyTorch and {in_jax:.9g} in JAX."
+        size = relative_error(in_torch, in_jax)
+    line = matching.jax_line(jax_position)
+    fault = fault_at(place, "forward", Kind.UNKNOWN, text + seen, size, line, edits)
+    start = min(start, matching.last_match_before(place) + 1)
+    return _with_operations(fault, matching, suspects, range(start, end))
