@@ -76,7 +76,7 @@ class Lifting(Interpreter):
 
     def apply(self, equation: Any, inputs: list[Any], path: tuple[Any, ...]) -> list[Any]:
         for i, atom in enumerate(equation.invars):
-            aval = atom.aval
+            aval: Any = atom.aval
             if isinstance(atom, core.Literal) and _is_narrow(aval) and not aval.shape:
                 inputs[i] = np.asarray(self._restored(float(inputs[i]), aval.dtype))
         return super().apply(equation, inputs, path)

@@ -15,6 +15,7 @@ Terms, for `torch.optim.SGD(lr=0.1)` against `optax.sgd(0.2)`:
 - Their *factor* is the multiple of PyTorch's update that is nearest to Optax's: 2.
 - A *probe* is a few steps on made-up weights and gradients. One at zero weights has no weight
   decay, and still shows the factor 2, so the cause is the learning rate.
+- To *lift* a side is to run it in float64 even where it casts to less, as Muon does to bfloat16.
 - A *twin* is this project's Optax port of a PyTorch optimizer: `optax_ext.torch_optim.sgd`.
 """
 
