@@ -58,9 +58,11 @@ def _jax_line(old: Matching, new: Matching, place: Operation) -> str | None:
     return old.jax_line(old.last_match_before(place) + 1)
 
 
-def _is_router_loss(operations: list[Operation], place: Operation) -> bool:
-    """Whether an operation follows the last layer, and is computed from a router's logits."""
-    if any(each.applies_weights for each in operations[place.position :]):
+def _is_router_loss(matching: Matching, place: Operation) -> bool:
+    """Whether an operation bears only on the loss, and is computed from a router's logits."""
+    operations, result = matching.operations, place.outputs[0]
+    is_after_layers = not any(each.applies_weights for each in operations[place.position :])
+    if result in matching.feeds_layers or (result.shape and not is_after_layers):
         return False
     topks = (x for x in operations if x.name == "topk" and routed_block(operations, x.position))
     routers = ancestors((value for each in topks for value in each.inputs), is_layer_result)
@@ -86,7 +88,7 @@ def explain_forward(
     edited = (each for each in (*region.suspects, *region.block) if each in variant.edits)
     place = variant.place or next(edited, first_arithmetic(region.suspects))
     text = variant.sentence("result")
-    if _is_router_loss(matching.operations, place):
+    if _is_router_loss(matching, place):
         text += " This is in the router's auxiliary loss."
     line = variant.jax_line or _jax_line(matching, new, place)
     size = size_of_change(matching, new, place.position)

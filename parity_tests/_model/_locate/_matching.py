@@ -207,8 +207,16 @@ class Matching:
         return filter(self.is_suspect, self.activations.values())
 
     @functools.cached_property
+    def feeds_layers(self) -> set[Value]:
+        """The values from which some layer is computed. The others bear only on the loss."""
+        layers = (each for each in self.operations if each.applies_weights)
+        return set(ancestors(value for each in layers for value in each.outputs))
+
+    @functools.cached_property
     def first_suspect(self) -> Value | None:
-        return next(self.suspects(), None)
+        """The earliest suspect, but terms of the loss come last, as nothing else clears them."""
+        suspects = list(self.suspects())
+        return next((x for x in suspects if x in self.feeds_layers), next(iter(suspects), None))
 
     @functools.cached_property
     def gradient_matches(self) -> dict[Value, Nearest]:

@@ -72,6 +72,10 @@ def region_of(matching: Matching, first: Value) -> Region:
     """Return the operations at which to try variants."""
     operations = matching.operations
     block = routed_block(operations, first.position)
+    later = operations[first.position :]
+    if first not in matching.feeds_layers and any(each.applies_weights for each in later):
+        # Each block may add such a term to the loss, and only their sum can be seen.
+        block = operations[(block or later)[0].position :]
     suspects = _suspect_operations(matching, first, block)
     # A wrong value can be cleared by a result that does not depend on what is wrong with it, as a
     # norm's does not on a factor. It shows only where it is used again.

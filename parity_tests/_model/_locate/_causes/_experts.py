@@ -63,17 +63,19 @@ def _routers(region: Region) -> Iterator[Variant]:
             if "div" in each.name and len(each.inputs) == 2:
                 tried = "without renormalising the weights of the chosen experts"
                 yield variant(tried, {each: on_input(Tensor.clone)})
+                tried = "with a softmax of the chosen scores in place of renormalising them"
+                yield variant(tried, {each: on_input(lambda x: x.softmax(-1))})
+            if each.name == "mul" and len(each.inputs) == 1:
+                tried = "without this scaling of the chosen experts' weights"
+                yield variant(tried, {each: on_input(Tensor.clone)})
             if each.name == "softmax":
                 tried = "with the softmax over all experts, not over the chosen ones,"
                 edit = on_argument(0, Tensor.softmax, -1)
                 yield variant(tried, {each: on_input(Tensor.clone), topk: edit})
+        unscaled = [x for x in weights if x.name != "mul" or len(x.inputs) > 1][-1]
         for how, function in _OTHER_WEIGHTS.items():
             edit = on_result(_on_nth, 0, function)
-            yield variant(f"with the weights of the chosen experts {how}", {weights[-1]: edit})
-        edits = {topk: on_result(_on_nth, 0, _OTHER_WEIGHTS["put through a softmax"])}
-        if len(weights) > 1:
-            edits |= dict.fromkeys(weights[1:], on_input(Tensor.clone))
-            yield variant("with a softmax of the chosen scores as their weights", edits)
+            yield variant(f"with the weights of the chosen experts {how}", {unscaled: edit})
         yield from (variant(*each) for each in _choices(topk))
         for each in (x for x in region.block if x.position < topk.position):
             if each.name in ("softmax", "sigmoid"):

@@ -79,6 +79,23 @@ def _activations(region: Region) -> Iterator[Variant]:
             yield Variant(Kind.ACTIVATION, text, {operation: on_input(function)}, layers=1)
 
 
+def _exchanged(function: Callable[[Tensor], Tensor], nth: int, _: Any, *factors: Tensor) -> Tensor:
+    return factors[nth] * function(factors[1 - nth])
+
+
+def _gates(region: Region) -> Iterator[Variant]:
+    """A gated unit, `act(gate) * up`, whose port applies the activation to the other factor."""
+    for product in (each for each in region.find("mul") if len(each.inputs) == 2):
+        for nth, gate in enumerate(value.operation for value in product.inputs):
+            if gate and gate.name in ACTIVATIONS:
+                options = {key: x for key, x in gate.kwargs.items() if key != "inplace"}
+                function = functools.partial(gate.function, **options)
+                edit = functools.partial(_exchanged, function, nth)
+                text = f"with the {gate.name} on the other factor, exchanging gate and up,"
+                edits = {gate: on_input(Tensor.clone), product: edit}
+                yield Variant(Kind.ORDER, text, edits, layers=1, place=product)
+
+
 def activation_modules(region: Region) -> Iterator[Variant]:
     """Replace a whole module that spells out an activation function, as transformers' GELUs do."""
     first = region.suspects[0]
@@ -180,4 +197,4 @@ def _cells(region: Region) -> Iterator[Variant]:
             yield Variant(Kind.OPERATION, text, {operation: edit})
 
 
-CAUSES = (_activations, _convolutions, _pooling, _norms, _cells)
+CAUSES = (_activations, _gates, _convolutions, _pooling, _norms, _cells)

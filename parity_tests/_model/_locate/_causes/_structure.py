@@ -128,9 +128,9 @@ def _missing_steps(region: Region) -> Iterator[Variant]:
 
 
 def _added_steps(region: Region) -> Iterator[Variant]:
-    """JAX first applies an activation function or a factor to an input of the first suspect."""
-    first = region.suspects[0]
-    for place, argument in arguments(first):
+    """JAX applies an activation function or a factor to an input, where the difference begins."""
+    firsts = dict.fromkeys((region.suspects[0], min(region.suspects, key=lambda x: x.position)))
+    for first, (place, argument) in ((each, x) for each in firsts for x in arguments(each)):
         value = argument.value if isinstance(argument, Operand) else None
         if not value or not value.uses_params or value.is_weight:
             continue

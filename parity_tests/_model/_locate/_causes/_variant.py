@@ -21,7 +21,8 @@ class Region(NamedTuple):
             lies here, since it is no suspect itself.
         jax_scalars: The scalars that JAX uses near that place.
         operations: The whole run.
-        block: The operations of the mixture of experts that it lies in, if any.
+        block: Operations that are judged only as a whole, such as a mixture of experts. A variant
+            is repeated at each of them that has the same call site.
         detaches: For a fault in the gradients, the nearest calls of `detach`.
     """
 

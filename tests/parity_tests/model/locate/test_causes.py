@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from parity_tests import compare_models
 
-from ..ports.small import Does, mlp
+from ..ports.small import Does, block, mlp
 
 
 def one_finding(module, port, **changes):
@@ -73,6 +73,27 @@ def test_a_rounded_scale_is_placed_though_a_norm_hides_it():
 )
 def test_a_factor_or_an_offset_is_measured(port, cause):
     assert cause in one_finding(lambda x: x * 2, port).cause
+
+
+def test_a_gate_that_is_exchanged_with_the_other_factor():
+    arguments = block(
+        lambda m, x: functional.silu(m.a(x)) * m.b(x), lambda m, x: m.a(x) * nnx.silu(m.b(x))
+    )
+    (finding,) = compare_models(**arguments).findings
+    assert "exchanging gate and up" in finding.cause
+
+
+def test_a_term_that_each_layer_adds_to_the_loss():
+    def loss(weight, m, x):
+        total = 0.0 * x.sum()
+        for layer in (m.a, m.b):
+            x = layer(x)
+            total = total + weight * (x * x).mean()
+        return total + abs(x).mean()
+
+    arguments = block(None, None, torch_loss=partial(loss, 0.01), jax_loss=partial(loss, 0.03))
+    (finding,) = compare_models(**arguments).findings
+    assert "scaling by 0.03 in place of 0.01" in finding.cause
 
 
 class Waves(nn.Module):

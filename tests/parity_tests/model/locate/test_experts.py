@@ -23,7 +23,7 @@ def test_the_right_port_passes():
         ("sigmoid", f"{LAYER}.mlp.gate", "a sigmoid of the router's logits"),
         ("top 3", f"{LAYER}.mlp.gate", "top 3 experts in place of the top 2"),
         ("stop", f"{LAYER}.mlp.gate", "gradient to the chosen experts' weights stopped"),
-        ("swapped", f"{LAYER}.mlp.experts", "order (1, 0) for the chunk"),
+        ("swapped", f"{LAYER}.mlp.experts", "exchanging gate and up"),
         ("partial", f"{LAYER}.self_attn", "rotating 4 of each head's 8 features in place of 8"),
     ],
 )
