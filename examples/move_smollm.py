@@ -78,8 +78,8 @@ def in_pytorch(args: argparse.Namespace) -> None:
 
 
 def in_flax(args: argparse.Namespace) -> None:
-    with reading_input():
-        saved = np.load(args.out / "pytorch.npz")
+    with reading_input(), np.load(args.out / "pytorch.npz") as file:
+        saved = dict(file)
         half = len(saved["losses"]) // 2
         folder = args.out / f"checkpoint-{half}"
         graph, like = abstract_llama(folder)
