@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from _optax_ext_common import some
 from parity_tests._report import ModelReport, Point, versions
 
 from ._buffers import check_buffers
@@ -98,6 +99,10 @@ def run_stages(
     search.run()
     stages, findings = ["forward"], merged_findings(search.faults)
     notes = [*notes_on(given[0], is_match=not findings), *converter_notes(models)]
+    if paths := models.jax.filled:
+        notes.append(f"Abstract, so filled from PyTorch's buffers and not checked: {some(paths)}.")
+    if findings and (names := list(models.jax.other_buffers)):
+        notes.append(f"Buffers: JAX holds other values than PyTorch in {some(names)}.")
     if search.is_complete or findings[-1].stage == "backward":
         stages.append("backward")
     findings = [*converter_findings(given[0]), *findings]

@@ -30,6 +30,12 @@ def call_site(operation: Operation) -> str:
     return repr((module, operation.line, _call(operation)))
 
 
+def is_in_caller(operation: Operation, other: Operation) -> bool:
+    """Whether an operation's module holds the module of another."""
+    prefix = f"{operation.module}." if operation.module else ""
+    return other.module != operation.module and other.module.startswith(prefix)
+
+
 def repeated_at(
     operations: Iterable[Operation], edits: Mapping[Operation, Edit], *, anywhere: bool = False
 ) -> dict[Operation, Edit]:
@@ -67,9 +73,13 @@ def fault_at(
 def merged_findings(faults: Iterable[Fault]) -> list[Finding]:
     """Return the findings in order, with one for a fault that several modules share."""
     found: dict[Any, Finding] = {}
+    by_patch: dict[str, Any] = {}
     for fault in sorted(faults, key=lambda x: (x.finding.stage != "forward", x.position)):
         new = fault.finding
         key = new.stage, new.operation, new.cause or new.torch_source
+        if fault.edits and not new.cause:
+            # In a later layer it may first show at another operation, but the same patch mends it.
+            key = by_patch.setdefault(call_site(next(iter(fault.edits))), key)
         old = found.get(key, new)
         modules = list(dict.fromkeys(old.modules + new.modules))
         found[key] = dataclasses.replace(old, modules=modules)

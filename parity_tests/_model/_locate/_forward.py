@@ -9,9 +9,9 @@ from parity_tests._report import Kind
 from .._record import ModelTrial, Operation, Value
 from ._budget import affordable
 from ._causes import Region, Variant, forward_variants
-from ._fault import Fault, fault_at, repeated_at
+from ._fault import Fault, fault_at, is_in_caller, repeated_at
 from ._matching import Matching, ancestors, first_arithmetic, is_layer_result
-from ._measured import factors_and_offsets, other_constants
+from ._measured import factors_and_offsets, other_buffers, other_constants
 from ._proof import NO_ERROR, closes_gap, error_of, size_of_change, witness
 from ._region import region_of, routed_block, window_of
 
@@ -78,6 +78,7 @@ def explain_forward(
     """
     region = region_of(matching, first)
     variants = itertools.chain(
+        other_buffers(matching, region),
         forward_variants(region),
         factors_and_offsets(matching, region),
         other_constants(matching, region, draws[0]),
@@ -86,7 +87,10 @@ def explain_forward(
         return None
     variant, new = found
     edited = (each for each in (*region.suspects, *region.block) if each in variant.edits)
-    place = variant.place or next(edited, first_arithmetic(region.suspects))
+    shows_at = first_arithmetic(region.suspects)
+    # A wrong reshape is no suspect, and shows only in the submodule that gets its result.
+    in_caller = (each for each in variant.edits if is_in_caller(each, shows_at))
+    place = variant.place or next(itertools.chain(edited, in_caller), shows_at)
     text = variant.sentence("result")
     if _is_router_loss(matching, place):
         text += " This is in the router's auxiliary loss."

@@ -108,6 +108,26 @@ def _name(matching: Matching, operation: Operation, operand: Operand) -> tuple[s
     return f"the argument of shape {operand.shape}", operation
 
 
+def other_buffers(matching: Matching, region: Region) -> Iterator[Variant]:
+    """The JAX model has a leaf that is named like a buffer, and holds other values in it."""
+    models = matching.comparison.trial.models
+    buffers = dict(models.torch.model.named_buffers(remove_duplicate=False))
+    for name in (x for x in models.jax.other_buffers if x in buffers):
+        buffer, array = buffers[name], models.jax.other_buffers[name]
+        users = [
+            operation
+            for operation in sorted(region.upstream + region.suspects, key=lambda x: x.position)
+            for x in tensors_in((operation.args, operation.kwargs), Operand)
+            if x.constant is buffer
+        ]
+        if users:
+            edit = _swapped(buffer.clone(), torch.from_numpy(array.copy()).to(buffer))
+            how = relation(buffer.numpy(force=True), array) if array.any() else "is all zeros"
+            tried = f"with JAX's value for the buffer {name}"
+            advice = f"It depends on no weight, and JAX's {how or 'differs'}."
+            yield Variant(Kind.CONSTANT, tried, dict.fromkeys(users, edit), 1, advice, users[0])
+
+
 def other_constants(matching: Matching, region: Region, other: ModelTrial) -> Iterator[Variant]:
     """A value that depends on no weight differs. It is never a suspect, but what uses it is."""
     uses: dict[Tensor, list[tuple[Operation, Operand]]] = {}

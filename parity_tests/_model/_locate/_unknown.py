@@ -16,7 +16,7 @@ from parity_tests._report import Kind
 from .._record import Operation, Value, relative_error, tensors_in, without_last
 from ._budget import calls_of, runs_allowed
 from ._causes import Region
-from ._fault import Fault, fault_at
+from ._fault import Fault, fault_at, is_in_caller
 from ._matching import Matching, first_arithmetic
 from ._patch import Patch
 from ._proof import witness
@@ -24,7 +24,8 @@ from ._region import region_of, unmatched_ancestors, window_of
 from ._relations import arrangements, relation, unlikeness
 
 _MAX_FETCHED, _MAX_BYTES, _MAX_TRIED = 48, 2**27, 16
-_MAX_LISTED, _MAX_LINES = 16, 6
+_MAX_LISTED, _MAX_LINES, _NEAR = 16, 6, 100
+_SELECTING = ("gather", "slice", "dynamic_slice", "concatenate")
 
 
 def _targets(matching: Matching, region: Region, first: Value) -> list[Operation]:
@@ -127,14 +128,32 @@ def _not_finite(matching: Matching, place: Operation, start: int) -> Fault:
     return fault_at(place, "forward", Kind.NOT_FINITE, text, np.inf, matching.jax_line(start))
 
 
+def _is_shared(matching: Matching, target: Operation) -> bool:
+    """Whether a result is right as it is and has several users, some of which a patch may spoil."""
+    result = target.outputs[0]
+    later = (x for x in matching.operations[target.position :] if not x.rearranges)
+    users = sum(any(x.origin is result for x in each.inputs) for each in later)
+    return result in matching.matches and users > 1
+
+
+def _next_selection(matching: Matching, start: int) -> int:
+    """Return the position of JAX's next unmatched gather, slice or concatenation, or `start`."""
+    matched = {match.jax_position for match in matching.matches.values()}
+    near = enumerate(matching.jax_run.activations[start : start + _NEAR], start)
+    return next((i for i, x in near if x.site.name in _SELECTING and i not in matched), start)
+
+
 def unexplained(matching: Matching, first: Value) -> Fault:
     """Return the fault at the first suspect, with no cause. Its edit, if it has one, is a patch."""
     region = region_of(matching, first)
     suspects = [each for each in region.suspects if each.position >= first.position]
     place, window = first_arithmetic(suspects), window_of(region)
     start, end = matching.last_match_before(suspects[0]) + 1, len(matching.jax_run.activations)
-    size = matching.error(place.outputs[0] if place.outputs[0] in matching.nearest else first)
     jax_position, seen, edits = start, "", {}
+    if is_in_caller(suspects[0], place):  # The submodule is given an input that already differs.
+        place, jax_position = suspects[0], _next_selection(matching, start)
+    size = matching.error(place.outputs[0] if place.outputs[0] in matching.nearest else first)
+    is_input_seen = False
     runs, targets = runs_allowed(matching, window), _targets(matching, region, first)
     for target, result, patches in _candidates(matching, targets) if targets else ():
         patch = _best(matching, first, target, patches[: 1 + runs // len(targets)], window.stop)
@@ -145,9 +164,17 @@ def unexplained(matching: Matching, first: Value) -> Fault:
             if target is place:
                 size, jax_position = relative_error(result, nearest.array), nearest.jax_position
             what = "value" if target.position >= place.position else "input to it"
-            if how := relation(result, nearest.array):
+            if not is_input_seen and (how := relation(result, nearest.array)):
                 seen = f" JAX's {what}, from {matching.jax_line(nearest.jax_position)}, {how}."
         if patch:
+            # A dense layer or a convolution does nothing to its input first, so its caller did.
+            is_input = target.position < place.position and is_in_caller(target, place)
+            if is_input and place.name.startswith(("linear", "conv")):
+                place, jax_position = target, patch.jax_position
+                seen = seen.replace("input to it", "value")
+            elif _is_shared(matching, target):
+                is_input_seen = True  # It tells what JAX does, but a later result is patched.
+                continue
             edits, suspects, end = {target: patch}, [place, target], patch.jax_position + 1
             break
 

@@ -52,6 +52,22 @@ class TreeModel:
         weights = iter(jax.tree.leaves(params))
         return jax.tree.map(lambda x: next(weights) if is_weight(x) else x, self._whole)
 
+    def other_leaves(self) -> dict[str, Any]:
+        """Return the leaves that are neither weights nor statistics, by path."""
+        others = {path: x for path, x in by_path(self._whole).items() if not is_weight(x)}
+        return others | by_path(self._state)
+
+    def fill(self, arrays: Mapping[str, Any]) -> None:
+        """Replace some of the `other_leaves`."""
+
+        def filled(tree: Any) -> Any:
+            old = by_path(tree)
+            new = {path: jnp.asarray(x) for path, x in arrays.items() if path in old}
+            return from_paths(old | new, tree) if new else tree
+
+        with jax.enable_x64(True):
+            self._whole, self._state = filled(self._whole), filled(self._state)
+
     def _look_at(self, module: Any, path: tuple[Any, ...]) -> None:
         if getattr(module, "transpose_kernel", False):
             self.transposed_kernels.add(".".join(map(str, ("", *path, "kernel"))))

@@ -8,26 +8,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from torch import Tensor, nn
 
 from optax_ext._core import by_path, from_paths
 from optax_ext._runs import Quantity
 from optax_ext.interop import Layout, Link, Problems, is_converter, map_model, run_converter
 
 from ._batches import is_numeric, map_batch
+from ._constants import constant_tensors, differing, fillings
 from ._jax_models import Loss, taken_apart
 from ._jaxpr import JaxProgram, Watcher
 from ._torch_side import TorchSide
 from ._use_order import use_order
-
-
-def _constant_names(model: nn.Module) -> set[str]:
-    """Return the names of the model's tensors that are no parameters."""
-    names = {name for name, _ in model.named_buffers(remove_duplicate=False)}
-    for prefix, module in model.named_modules(remove_duplicate=False):
-        held = (name for name, x in vars(module).items() if isinstance(x, Tensor))
-        names |= {f"{prefix}.{name}".lstrip(".") for name in held}
-    return names - {name for name, _ in model.named_parameters(remove_duplicate=False)}
 
 
 def _trees(model: Any) -> tuple[Any, Any]:
@@ -41,6 +32,8 @@ class JaxSide:
     Attributes:
         constants: The leaves that are named like a PyTorch buffer, such as a table of positions.
             They keep their values, since copying PyTorch's would hide a fault.
+        filled: The paths of such leaves that were abstract, and so did get PyTorch's values.
+        other_buffers: The values of such leaves that are not PyTorch's, by the buffer's name.
         state: What the runs so far have changed, besides the statistics. The next starts from it.
         programs: One for each shape of batch.
     """
@@ -52,8 +45,13 @@ class JaxSide:
             model, naming["trace"] = run_converter(model, source.original, _trees)
         self.model, self._loss = taken_apart(model), loss
         naming["use_order"] = lambda: use_order(source, self.model, loss, batch)
-        leaves, names = by_path(self.model.params), _constant_names(source.model)
-        self.constants = {path: leaf for path, leaf in leaves.items() if path in names}
+        leaves, tensors = by_path(self.model.params), constant_tensors(source.model)
+        constants = {path: leaf for path, leaf in leaves.items() if path in tensors}
+        held = self.model.other_leaves() | constants
+        filled = fillings(held, tensors)
+        self.model.fill({path: x for path, x in filled.items() if path not in constants})
+        self.constants = {path: filled.get(path, leaf) for path, leaf in constants.items()}
+        self.filled, self.other_buffers = list(filled), differing(held | filled, tensors)
         weights = self.model.params
         if self.constants:
             weights = from_paths(leaves | dict.fromkeys(self.constants), weights)

@@ -93,7 +93,12 @@ class Site(NamedTuple):
 
     @property
     def name(self) -> str:
-        return str(self.equations[-1].primitive.name)
+        name = str(self.equations[-1].primitive.name)
+        if name == "scatter-add":  # JAX differentiates `.at[].set` by rewriting it with these.
+            frames = (getattr(x.source_info.traceback, "frames", []) for x in self.equations)
+            if any(x.function_name == "_IndexUpdateRef.set" for each in frames for x in each):
+                return "scatter"
+        return name
 
     @property
     def label(self) -> Any:

@@ -26,7 +26,8 @@ def forward_variants(region: Region) -> list[Variant]:
     """Return what may explain a forward difference, the most specific first."""
     topics = _options, _layers, _resampling, _attention, _positions, _experts, _losses, _structure
     variants = (each for topic in topics for cause in topic.CAUSES for each in cause(region))
-    return [*sorted(variants, key=lambda x: x.layers > 0), *_layers.activation_modules(region)]
+    in_order = sorted(variants, key=lambda x: (x.layers > 0, x.adds_a_step))
+    return [*in_order, *_layers.activation_modules(region)]
 
 
 def eps_variants(region: Region) -> list[Variant]:

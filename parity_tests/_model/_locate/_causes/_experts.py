@@ -75,7 +75,8 @@ def _routers(region: Region) -> Iterator[Variant]:
         unscaled = [x for x in weights if x.name != "mul" or len(x.inputs) > 1][-1]
         for how, function in _OTHER_WEIGHTS.items():
             edit = on_result(_on_nth, 0, function)
-            yield variant(f"with the weights of the chosen experts {how}", {unscaled: edit})
+            tried = f"with the weights of the chosen experts {how}"
+            yield variant(tried, {unscaled: edit})._replace(adds_a_step=True)
         yield from (variant(*each) for each in _choices(topk))
         for each in (x for x in region.block if x.position < topk.position):
             if each.name in ("softmax", "sigmoid"):

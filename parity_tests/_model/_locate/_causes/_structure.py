@@ -137,11 +137,12 @@ def _added_steps(region: Region) -> Iterator[Variant]:
         which = f"{argument_name(place)} of this {first.name}"
         for name, function in ACTIVATIONS.items():
             text = f"with {name} applied to {which}"
-            yield Variant(Kind.OPERATION, text, {first: on_argument(place, function)}, layers=2)
+            edit = on_argument(place, function)
+            yield Variant(Kind.OPERATION, text, {first: edit}, layers=2, adds_a_step=True)
         for factor in region.factors(1, 1e-3, 1e3, math.sqrt(max(value.shape[-1:], default=1))):
             text = f"with {which} scaled by {factor:.6g}"
             edit = on_argument(place, torch.mul, factor)
-            yield Variant(Kind.SCALE, text, {first: edit}, layers=1)
+            yield Variant(Kind.SCALE, text, {first: edit}, layers=1, adds_a_step=True)
 
 
 CAUSES = (other_constants, _axes, _order, _missing_steps, _added_steps)

@@ -59,6 +59,8 @@ class Variant(NamedTuple):
         advice: More sentences for the report.
         place: The operation to report, if that is not the first suspect that is edited.
         jax_line: Its counterpart's line, if the guess knows that.
+        adds_a_step: It brings in a step that PyTorch's code lacks. That may only undo one which
+            the code has, as a second renormalisation undoes a factor, so it is tried late.
     """
 
     kind: Kind
@@ -68,6 +70,7 @@ class Variant(NamedTuple):
     advice: str = ""
     place: Operation | None = None
     jax_line: str | None = None
+    adds_a_step: bool = False
 
     def sentence(self, what: str) -> str:
         """Say what was tried. What the port itself does cannot be seen."""
