@@ -1,0 +1,1 @@
+"""The model checker on 60 faults that were planted without sight of it."""
