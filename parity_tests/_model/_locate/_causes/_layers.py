@@ -92,7 +92,7 @@ def _gates(region: Region) -> Iterator[Variant]:
                 function = functools.partial(gate.function, **options)
                 edit = functools.partial(_exchanged, function, nth)
                 text = f"with the {gate.name} on the other factor, exchanging gate and up,"
-                edits = {gate: on_input(Tensor.clone), product: edit}
+                edits: dict[Operation, Edit] = {gate: on_input(Tensor.clone), product: edit}
                 yield Variant(Kind.ORDER, text, edits, layers=1, place=product)
 
 
