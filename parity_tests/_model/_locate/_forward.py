@@ -31,6 +31,8 @@ def _proven(
     for variant in affordable(old, region.suspects, variants, window):
         if best and (least <= NO_ERROR or variant.kind != best[0].kind):
             break
+        if best and variant.tried == best[0].tried:  # The same guess, made at a later operation.
+            continue
         # A loop over the experts does each of their operations many times.
         edits = repeated_at(region.block, variant.edits) | dict(variant.edits)
         start = min(window.start, variant.place.position) if variant.place else window.start
