@@ -90,8 +90,8 @@ def explain_forward(
     variant, new = found
     edited = (each for each in (*region.suspects, *region.block) if each in variant.edits)
     shows_at = first_arithmetic(region.suspects)
-    # A wrong reshape is no suspect, and shows only in the submodule that gets its result.
-    in_caller = (each for each in variant.edits if is_in_caller(each, shows_at))
+    # A wrong reshape is no suspect, and shows only in the layer that gets its result.
+    in_caller = (x for x in variant.edits if shows_at.applies_weights and is_in_caller(x, shows_at))
     place = variant.place or next(itertools.chain(edited, in_caller), shows_at)
     text = variant.sentence("result")
     if _is_router_loss(matching, place):
