@@ -46,6 +46,7 @@ def test_a_thousand_steps(pair):
 
 
 @pytest.mark.parametrize("name", [*PAIRS, *TWINS, "huggingface.adafactor"])
+@pytest.mark.slow
 def test_float32(name):
     """The gap between the sides is a few times PyTorch's own rounding error."""
     pair = ALL_PAIRS[name]

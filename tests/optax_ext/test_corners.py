@@ -29,6 +29,7 @@ def first_update(tx, grads):
 
 
 @every_rule
+@pytest.mark.slow
 def test_a_leaf_with_no_entries_changes_nothing_and_leaves_the_state_finite(name, x64):
     empty = {"no rows": jnp.zeros((0, 20)), "no columns": jnp.zeros((20, 0))}
     end, state = run(TRANSFORMS[name](), make_params() | empty)

@@ -42,6 +42,7 @@ def test_lion_moves_bfloat16_weights():
 
 # The wrapper is the same for all. These read the weights by their decay, θ₀, norm and size.
 @pytest.mark.parametrize("name", ["sophia_g", "prodigy", "adamw_scale", "torch_optim.adafactor"])
+@pytest.mark.slow
 def test_the_copies_follow_the_float32_run(name):
     def five_steps(tx, start):
         # The gradient is an argument. XLA would sum a constant's norm in another order.

@@ -29,6 +29,7 @@ def test_format_1_opens_whole_and_continues(name, x64):
 
 
 @every_optimizer
+@pytest.mark.slow
 def test_saved_with_a_float_rate_and_resumed_with_a_schedule_and_a_mask(name, tmp_path):
     params = make_params("bfloat16")
     saved = dict(zip(("params", "state"), run(OPTIMIZERS[name](RATE), params), strict=True))

@@ -240,6 +240,7 @@ def test_a_pack_has_the_blocks_of_its_leaves(name):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.slow
 def test_a_mesh_gives_the_same_codes_and_gathers_no_leaf(kind):
     layouts = {
         (16, 1024): P(None, "x"),

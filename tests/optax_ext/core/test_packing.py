@@ -221,6 +221,7 @@ WRAPPERS = {
 
 
 @pytest.mark.parametrize("name", WRAPPERS)
+@pytest.mark.slow
 def test_inside_a_wrapper(name):
     params = alike_params("bfloat16" if name == "master_weights" else None)
     plain, packed = assert_same_run(WRAPPERS[name], params)
@@ -272,6 +273,7 @@ class Weights(nnx.Module):
 
 
 @each_form
+@pytest.mark.slow
 def test_nnx_optimizer_leaves_a_sharded_variable_alone(name):
     @nnx.jit
     def advance(model, optimizer):

@@ -155,6 +155,7 @@ def test_prodigy_trains_bfloat16_weights_by_default():
 
 
 @both_axis_types
+@pytest.mark.slow
 def test_packing_and_sharding_change_no_bit(kind):
     def three_steps(params, **options):
         return descend(optax_ext.lion(2**-10, b1=0.5, b2=0.75, **options), params, 3, lambda p: p)[

@@ -204,6 +204,7 @@ def test_the_trial_talks_to_no_other_process(monkeypatch):
     assert calls
 
 
+@pytest.mark.slow
 def test_large_leaves_have_small_stand_ins_and_nothing_is_disturbed(monkeypatch):
     with torch.random.fork_rng():
         model = nn.ModuleList(nn.MultiheadAttention(192, 3, bias=False) for _ in range(2))

@@ -244,6 +244,7 @@ def test_bad_input_is_one_line_and_exit_2(run, line, cause):
     assert cause in err
 
 
+@pytest.mark.slow
 def test_example_finds_its_mistake_and_mends_it(tmp_path, monkeypatch, capsys):
     examples = Path(__file__).parents[3] / "examples"
     monkeypatch.syspath_prepend(examples)

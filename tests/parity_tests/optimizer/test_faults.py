@@ -133,6 +133,7 @@ OTHERS = {
 
 
 @pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.slow
 def test_look_alikes_are_told_apart(name):
     row = OTHERS[name]
     assert labels(row.compare(**{"steps": 8, "leaves": FEW, **row.options})) == row.labels

@@ -12,6 +12,7 @@ NO_SCHEDULER = SimpleNamespace(step=lambda: None)
 
 
 @pytest.mark.parametrize("warmup_init", [False, True])
+@pytest.mark.slow
 def test_a_run_with_no_rate_goes_on_and_comes_back(warmup_init, x64):
     def make(seed):
         model = net.TorchNet(seed)
