@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from _optax_ext_common import some
 from optax_ext._core import by_path, from_paths
 from optax_ext._runs import Quantity
 from optax_ext.interop import Layout, Link, Problems, is_converter, map_model, run_converter
@@ -59,6 +60,8 @@ class JaxSide:
         self.mapping = map_model(
             source.model, weights, self.model.statistics, problems=problems, is_check=True, **naming
         )
+        if problems and (names := [x for x, _ in source.model.named_parameters() if x in held]):
+            problems.append(f"JAX has {some(names)}, but not as a parameter, such as an nnx.Param")
         problems.refuse("PyTorch's weights cannot be copied into the JAX model")
         self.state: dict[str, Any] = {}
         self.programs: dict[str, JaxProgram] = {}

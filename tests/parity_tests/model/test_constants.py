@@ -45,6 +45,13 @@ def test_an_abstract_variable_without_a_buffer_is_refused():
         compare_models(**shifted(ABSTRACT, "offset"))
 
 
+def test_a_parameter_that_jax_holds_as_a_plain_variable_is_named():
+    arguments = shifted(jnp.zeros(3))
+    arguments["torch_model"].shift = torch.nn.Parameter(torch.zeros(3))
+    with pytest.raises(ValueError, match="JAX has shift, but not as a parameter"):
+        compare_models(**arguments)
+
+
 def test_a_buffer_left_at_zero_is_not_taken_for_a_missing_term():
     (finding,) = compare_models(**shifted(jnp.zeros(3))).findings
     assert "JAX's value for the buffer shift" in finding.cause
