@@ -62,7 +62,13 @@ def proposal(
             else:
                 del wanted[stem]
         matcher = rematch(rename)
-    if rename != given:
+    if matcher.missing and matcher.free_leaves():
+        # A fused layer's leaves have then been paired with other tensors of their shape.
+        yield (
+            "no rename was found that pairs them all. Split a fused layer, as in rename={'qkv': "
+            "('query', 'key', 'value')}, or give the port's converter in place of the JAX model"
+        )
+    elif rename != given:
         left = folded(x.name for x, *_ in matcher.missing) | folded(matcher.free_leaves())
         rest = f", and ignore={[*dict.fromkeys(left.values())]} for the rest" if left else ""
         yield f"this fits the shapes and the names. Check it, and pass rename={rename}{rest}"

@@ -223,3 +223,14 @@ def test_the_proposal_for_whisper_works_as_pasted(names):
     assert [key.split(".")[-2:] for key in options["ignore"]] == [["key", "bias"]] * 3
     report = check(**options)
     assert report.ok, report
+
+
+def test_nothing_is_proposed_that_would_leave_out_a_fused_layer_and_its_leaves():
+    model = nn.ModuleDict(dict(qkv=nn.Linear(8, 24), proj=nn.Linear(8, 8)))
+    names = ("query", "key", "value", "out")
+    like = nnx.state(nnx.Dict({x: nnx.Linear(8, 8, rngs=nnx.Rngs(0)) for x in names}))
+    text = small.refusal(lambda: interop.to_optax(model, like=like))
+    assert "Split a fused layer" in text
+    assert "Check it" not in text
+    run = interop.to_optax(model, like=like, rename={"qkv": names[:3], "proj": "out"})
+    np.testing.assert_array_equal(run.params["key"]["bias"][...], model.qkv.bias.detach()[8:16])

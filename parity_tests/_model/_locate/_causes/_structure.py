@@ -84,7 +84,8 @@ def _axes(region: Region) -> Iterator[Variant]:
     for operation in region.find("linear"):
         shape: Any = getattr(operation.options.get("weight"), "shape", ())
         if len(shape) == 2 and shape[0] == shape[1]:
-            text, advice = "with this square weight transposed", "Check the product, or layouts."
+            text = "with this square weight transposed"
+            advice = "Check the product, and the converter or layouts."
             yield Variant(Kind.LAYOUT, text, {operation: on_argument(1, Tensor.t)}, advice=advice)
 
 
