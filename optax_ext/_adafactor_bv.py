@@ -32,6 +32,7 @@ from optax_ext._core import (
     statistic,
     unshared,
     widen,
+    with_caution,
 )
 
 
@@ -72,11 +73,6 @@ def _momentum(m: jax.Array, u: jax.Array, gain: Scalar) -> jax.Array:
     old = widen(m)
     new = rounded(u, m.dtype).astype(old.dtype)
     return round_to(old + gain * (new - old), m.dtype)
-
-
-def _caution(u: jax.Array, g: jax.Array) -> jax.Array:
-    agreeing = jnp.mean((u * g > 0).astype(u.dtype))
-    return jnp.where(u * g <= 0, 0, u) / jnp.maximum(agreeing, 1e-3)  # `<=` lets NaN through.
 
 
 def _rule(
@@ -149,7 +145,7 @@ def _rule(
             mu = [_momentum(jnp.asarray(m), u, 1 - momentum) for m, u in pairs]
             directions = read(mu, step.grads)
         if caution and mu is not None:
-            directions = [_caution(u, g) for u, g in zip(directions, step.grads, strict=True)]
+            directions = list(map(with_caution, directions, step.grads))
         if unscaled_wd:
             updates = step.decayed(step.descend(directions), -1.0)
         else:

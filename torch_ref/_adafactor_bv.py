@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torch_ref import _checks as check
+from torch_ref._caution import caution_
 from torch_ref._distributed import refuse_flat_shards
 from torch_ref._fast import Leaf, Leaves, Scalar, average_, descend_, scale_, wide, without_autograd
 from torch_ref._optimizer import Closure, Group, Reference
@@ -50,8 +51,7 @@ def adafactor_step(leaf: Leaf, group: Group) -> None:
         m.lerp_(u.to(m.dtype), 1 - group["momentum"])  # m ← m + (1−μ)·(u − m), in m's dtype
         u.copy_(m)
         if group["caution"]:
-            agrees = (u * g).gt_(0)
-            u.mul_(agrees).div_(agrees.mean(every_axis, keepdim=True).clamp(min=1e-3))
+            caution_(u, g, every_axis)
 
     if group["unscaled_wd"]:
         descend_(theta, scale_(u, lr), 1.0, group["weight_decay"])  # θ ← θ − γu − λθ

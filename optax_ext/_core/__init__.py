@@ -7,6 +7,7 @@ transformation of it, with masks, packing, 8-bit state and rounding. The other f
 from ._adam import adam_step, normalized, rectification, running_max, second_moment
 from ._blocks import BLOCK, scales_shape
 from ._callers import callers, check_nothing_follows
+from ._caution import with_caution, with_cautious_decay
 from ._codes import decode
 from ._curves import LAST_STEP, between, powers, real, since, steps
 from ._derivatives import rsqrt, sqrt, times
