@@ -30,6 +30,11 @@ def require(feature: str, *modules: str) -> None:
             raise ModuleNotFoundError(message, name=module) from None
 
 
+def packages_of(obj: object) -> list[str]:
+    """The packages of an object's class and its bases. It recognizes them without an import."""
+    return [cls.__module__.partition(".")[0] for cls in type(obj).__mro__]
+
+
 def some(items: Sequence[str], most: int = 3, between: str = ", ") -> str:
     """The first few items of a list that may be long, as in "a, b, c and 2 more"."""
     rest = len(items) - most

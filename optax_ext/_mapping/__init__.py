@@ -6,17 +6,20 @@ the user's `rename`, `layouts`, `ignore` (`_names`) and `stack` (`_stacks`). It 
 each tensor, such as "`fc.weight`, transposed, is `fc.kernel`", which rearranges any values of that
 tensor's shape: the weights, their gradient or an optimizer's moments.
 
-Where a port has a converter, that is run to see where each weight goes (`_tracing`, `_traced`), and
-names play no part. Where it has none and the names differ, a `rename` is proposed (`_unmatched`).
+Where a port has a converter, that is run to see where each weight goes (`_converter`, `_tracing`,
+`_traced`), and names serve only to check its layouts (`_contradictions`). Where it has none and the
+names differ, a `rename` is proposed (`_unmatched`).
 """
 
 from optax_ext._runs import Arrangement, Layout, Shape
 
+from ._contradictions import block_of
+from ._converter import Split, filled_arrays, is_converter, trace_converter, trees_of
 from ._description import TensorSpec
 from ._matching import Match
 from ._model import match_model
-from ._names import Ignore, Layouts, Rename, bare
+from ._names import Ignore, Ignored, Layouts, Rename, bare
 from ._result import Matched
 from ._stacks import Stacks
-from ._tracing import Fill, Trace, Tracer
+from ._tracing import Fill, Trace
 from ._unmatched import Order

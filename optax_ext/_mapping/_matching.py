@@ -57,7 +57,7 @@ class Matcher:
         self.images = dict(flattened_images([tied[0] for tied in tensors]))
         self.transposes_kernel = dict(_kernel_flags(tree))
         self.shapes = {path: np.shape(leaf) for path, leaf in by_path(tree).items()}
-        self.equinox = set(_equinox_leaves(tree, ()))
+        self.equinox = set(equinox_leaves(tree))
         self.paths = defaultdict(list)
         for path in self.shapes:
             self.paths[canonical(path)].append(path)
@@ -287,7 +287,7 @@ def _kernel_flags(tree: PyTree) -> Iterator[tuple[str, bool]]:
             yield f"{dotted(path)}.kernel".lstrip("."), bool(node.transpose_kernel)
 
 
-def _equinox_leaves(tree: PyTree, root: tuple) -> Iterator[str]:
+def equinox_leaves(tree: PyTree, root: tuple = ()) -> Iterator[str]:
     """The paths of the leaves that a layer of `equinox.nn` holds directly."""
 
     def is_layer(node: Any) -> bool:
@@ -295,6 +295,6 @@ def _equinox_leaves(tree: PyTree, root: tuple) -> Iterator[str]:
 
     for path, node in jax.tree.leaves_with_path(tree, lambda x: x is not tree and is_layer(x)):
         if is_layer(node):
-            yield from _equinox_leaves(node, root + path)
+            yield from equinox_leaves(node, root + path)
         elif is_layer(tree) and len(path) == 1:
             yield dotted(root + path)

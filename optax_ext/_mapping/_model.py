@@ -9,6 +9,7 @@ from _optax_ext_common import some
 from optax_ext._core import PyTree, Stack, by_path, checked_stack
 from optax_ext._runs import only_weights, unchanged
 
+from ._contradictions import contradictions
 from ._description import TensorSpec, Tied
 from ._matching import Match, Matcher
 from ._names import Ignore, Ignored, Layouts, Rename, checked_layouts, layout_keys
@@ -44,8 +45,8 @@ def match_model(
     for key in stated:
         if isinstance(key, str) and key not in used:
             problems.append(f"layouts has {key!r}, which names no tensor or module of the model")
-    if trace and (rename or layouts or stack):
-        problems.append("a converter places each weight, so give no rename, layouts or stack")
+    if trace and (rename or stack):
+        problems.append("a converter places each weight, so give no rename or stack")
     if params is None and (rename or layouts or stack):
         given = "stack leads" if stack else "rename and layouts lead"
         problems.append(f"{given} to the leaves of like, but like is None")
@@ -80,12 +81,16 @@ def match_model(
 
     if trace:
         follow(trace, [*weights, *others], params, buffers, is_ignored, result, problems)
+        if not is_check:
+            problems.extend(contradictions(trace, weights, params, stated))
     else:
+        earlier = len(problems)
         result.params = by_name(weights, params, lambda _: True)
         if buffers is None and params is None:
             result.buffers = by_name(others, None, lambda x: x.is_statistic)
         elif by_path(buffers):
             result.buffers = by_name(others, buffers, _is_batch_statistic)
+        result.names_fail = len(problems) > earlier
 
     leaves = by_path(params)
     for path in result.kept:

@@ -50,6 +50,7 @@ def follow(
     of_weights = (x for x in pieces if not specs[x.name].is_buffer)
     outside = {x.name: x.path for x in of_weights if x.path not in in_params}
     pieces = [x for x in pieces if x.name not in outside]
+    result.placed = [x for x in pieces if x.path in in_params]
     result.params, result.pieces = _match_pieces(tensors, pieces, in_params, result.stacks)
     result.buffers, odd = _match_pieces(tensors, pieces, in_buffers, result.stacks)
     filled = {x.path for x in pieces}

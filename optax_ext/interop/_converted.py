@@ -10,10 +10,11 @@ import numpy as np
 
 from _optax_ext_common import some
 from optax_ext._core import PyTree, by_path, from_paths
+from optax_ext._mapping import is_converter, trees_of
 from optax_ext._runs import Call, converted, only_weights, sharding_of
 
 from ._arrays import new_array
-from ._converter import is_converter, run_converter, trees_of
+from ._converter import run_converter
 from ._links import ModelMapping
 from ._plan import OptimizerPlan
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
-from _optax_ext_common import some
+from _optax_ext_common import packages_of, some
 from optax_ext._core import LAST_STEP
 from optax_ext._mapping import Stacks
 
@@ -93,8 +93,8 @@ def make_plans(
                 sam, base = _sam_options(base, members, problems), base.base_optimizer
                 name = recognize(base, ADAPTERS)
         except NoTwinError as error:
-            packages = (cls.__module__.partition(".")[0] for cls in type(base).__mro__)
-            problems.append(f"{error}; {next(filter(None, map(REMEDIES.get, packages)), _REMEDY)}")
+            remedies = (REMEDIES[x] for x in packages_of(base) if x in REMEDIES)
+            problems.append(f"{error}; {next(remedies, _REMEDY)}")
             continue
         adapter = replace(ADAPTERS[name], optimizer=base)
         if missing := adapter.missing_options():

@@ -9,12 +9,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from optax_ext._core import PyTree, Stack, flag, transformation
-from optax_ext._mapping import Ignore, Layouts, Rename
+from optax_ext._mapping import Ignore, Layouts, Rename, is_converter
 from optax_ext._runs import only_weights
 
 from . import _converted as converted
 from ._arguments import unwrapped
-from ._converter import is_converter
 from ._links import map_model
 from ._loop import hook_problems, read_loop
 from ._optax_side import FoundState, find_states
@@ -104,6 +103,8 @@ def to_torch(
         )
     *_, trace = converted.targets(model := unwrapped(model), like, buffers)
     mapping = map_model(model, params, buffers, problems, trace=trace, **naming)
+    if mapping.names_fail:
+        problems.append("if the port has a converter from PyTorch, pass it as like=converter")
     problems.extend(
         converted.unwritable(mapping, params := converted.with_tensors(mapping, params))
     )

@@ -1,6 +1,8 @@
 """A port's own converter in place of names."""
 
+import ast
 import math
+from functools import partial
 
 import equinox as eqx
 import jax
@@ -16,7 +18,9 @@ import optax_ext
 import torch_ref
 from optax_ext import interop
 from optax_ext._core import by_path
+from optax_ext._mapping import filled_arrays, trace_converter, trees_of
 from optax_ext.interop import run_converter
+from optax_ext.interop._describe import describe
 from tests.optax_ext.interop import small
 from tests.optax_ext.interop.network import error, snapshot, weights
 
@@ -296,6 +300,8 @@ def test_the_way_back_needs_the_converter_and_its_shapes():
     params = jax.tree.map(np.transpose, convert(model))
     text = small.refusal(lambda: interop.to_torch(params, None, model, like=convert), model, None)
     assert "y is (4, 8), but the converter makes it (8, 4)" in text
+    text = small.refusal(lambda: interop.to_torch(convert(model), None, model), model, None)
+    assert "pass it as like=converter" in text
     with pytest.raises(TypeError, match="like must be the converter"):
         interop.to_torch(params, None, model, like=params)
 
@@ -309,3 +315,88 @@ def test_a_scalar_is_a_constant_in_an_equinox_module_and_unfilled_in_a_dict():
     assert interop.to_optax(make(), like=lambda m: Scaled(convert(m), scale)).params.scale == 0.5
     text = small.refusal(lambda: interop.to_optax(make(), like=lambda m: convert(m) | {"s": scale}))
     assert "does not fill s" in text
+
+
+def test_a_converter_may_take_a_dict_of_arrays():
+    model = make(dtype=torch.float32)
+    model["d"], model.table = model["a"], nn.Buffer(torch.arange(3.0))
+
+    def arrays_of(model):
+        return {name: x.numpy() for name, x in model.state_dict().items()}
+
+    def convert(arrays):
+        return [arrays["d"].T, 1 + arrays["b"], np.cos(arrays["table"])]
+
+    specs, values = list(describe(model)), arrays_of(model)
+    found, trace = trace_converter(convert, specs, partial(filled_arrays, specs, values), trees_of)
+    jax.tree.map(np.testing.assert_array_equal, found, convert(values))
+    assert trace == run_converter(lambda m: convert(arrays_of(m)), model)[1]
+
+
+def into(make_layer, leaf, function):
+    """A converter that fills one leaf of a new layer from the one weight of a model."""
+
+    def convert(model):
+        values = jnp.asarray(function(next(model.parameters()).detach().numpy()))
+        if isinstance(layer := make_layer(), eqx.Module):
+            return eqx.tree_at(lambda x: x.weight, layer, values)
+        getattr(layer, leaf)[...] = values
+        return layer
+
+    return convert
+
+
+def dense(inputs, outputs):
+    return partial(
+        into, lambda: nnx.LinearGeneral(inputs, outputs, use_bias=False, rngs=nnx.Rngs(0)), "kernel"
+    )
+
+
+def kernels(function):
+    return lambda m: [{"kernel": x} for x in function(m.weight.detach().numpy())]
+
+
+EQUINOX = partial(into, lambda: eqx.nn.Linear(4, 4, False, key=jax.random.key(0)), "weight")
+CONV = partial(into, lambda: nnx.Conv(2, 3, (2, 2), use_bias=False, rngs=nnx.Rngs(0)), "kernel")
+SQUARE, FUSED = partial(nn.Linear, 4, 4), partial(nn.Linear, 4, 8)
+# A layer, how to make its converter, and a right and a wrong function for that.
+LAYERS = {
+    "square": (SQUARE, dense(4, 4), lambda w: w.T, lambda w: w),
+    "rotary": (SQUARE, dense(4, 4), lambda w: w[[0, 2, 1, 3]].T, lambda w: w[[0, 2, 1, 3]]),
+    "reshaped": (FUSED, dense(4, 8), lambda w: w.T, lambda w: w.reshape(4, 8)),
+    "heads": (
+        SQUARE,
+        dense(4, (2, 2)),
+        lambda w: w.T.reshape(4, 2, 2),
+        lambda w: w.reshape(4, 2, 2),
+    ),
+    "slice": (FUSED, kernels, lambda w: (w[:4].T, w[4:].T), lambda w: (w[:4].T, w[4:])),
+    "slice in place": (FUSED, dense(4, 8), lambda w: w.T, lambda w: np.hstack([w[:4].T, w[4:]])),
+    "equinox": (SQUARE, EQUINOX, lambda w: w, lambda w: w.T),
+    "conv": (partial(nn.Conv2d, 2, 3, 2), CONV, lambda w: w.transpose(2, 3, 1, 0), lambda w: w.T),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_converter_that_contradicts_a_known_layer_is_refused_unless_that_is_stated(name):
+    layer, converter_of, right, wrong = LAYERS[name]
+    model, like = layer(bias=False), converter_of(wrong)
+    params = interop.to_optax(model, like=converter_of(right)).params
+    text = small.refusal(lambda: interop.to_optax(model, like=like))
+    assert "from weight with the axes in another order" in text
+    assert text == small.refusal(lambda: interop.to_torch(params, None, model, like=like))
+    layouts = ast.literal_eval(text.rpartition("layouts=")[2])
+    moved = interop.to_optax(model, like=like, layouts=layouts).params
+    jax.tree.map(np.testing.assert_array_equal, by_path(moved), by_path(like(model)))
+
+
+def test_stating_the_usual_layout_does_not_excuse_a_converter():
+    options = dict(like=kernels(lambda w: [w]), layouts={"weight": (1, 0)})
+    text = small.refusal(lambda: interop.to_optax(SQUARE(bias=False), **options))
+    assert text.endswith("layouts={'weight': (0, 1)}")
+
+
+def test_a_leaf_whose_shape_shows_another_layout_is_followed():
+    model = FUSED(bias=False)
+    moved = interop.to_optax(model, like=kernels(lambda w: [w])).params
+    assert moved[0]["kernel"].tolist() == model.weight.tolist()
