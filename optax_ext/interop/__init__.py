@@ -40,7 +40,7 @@ from optax_ext.interop._links import Link, map_model
 from optax_ext.interop._problems import Problems
 from optax_ext.interop._to_optax import to_optax
 from optax_ext.interop._to_torch import to_torch
-from optax_ext.interop._trainer import from_trainer
+from optax_ext.interop._trainer import from_trainer, to_trainer
 
 # The other names above are for the model checker.
-__all__ = ["Layout", "Run", "from_trainer", "to_optax", "to_torch"]
+__all__ = ["Layout", "Run", "from_trainer", "to_optax", "to_torch", "to_trainer"]

@@ -6,8 +6,10 @@ weights are put into a copy of the model (`_weights`), and its optimizer and sch
 again from the saved arguments (`_rebuilding`). The folder does not record what the run really used,
 so all that it does record is compared with what was made, and its files with each other (`_steps`).
 A PEFT adapter's folder lacks the frozen weights, so those of the model are checked (`_base`).
+The way back (`_to_trainer`) writes such a folder, since a Trainer resumes from nothing else.
 
-Only `_from_trainer` may be imported without transformers.
+The two exports can be imported without transformers.
 """
 
 from ._from_trainer import from_trainer
+from ._to_trainer import to_trainer

@@ -2,12 +2,10 @@
 
 import dataclasses
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
 from torch import nn
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from _optax_ext_common import require
 from optax_ext._core import PyTree, Stack, flag
@@ -20,7 +18,8 @@ from .._links import map_model
 from .._problems import Problems
 from .._table import accumulation_remark
 from .._to_optax import to_optax
-from ._live import read_trainer
+from ._live import is_trainer, read_trainer
+from ._training import counts_steps
 
 
 def from_trainer(
@@ -78,7 +77,7 @@ def from_trainer(
         from ._folder import read_folder
 
         training = read_folder(Path(source), model, check_version, problems)
-    elif isinstance(source, getattr(sys.modules.get("transformers.trainer"), "Trainer", ())):
+    elif is_trainer(source):
         training = read_trainer(source, model, problems)
     else:
         found = type(source).__name__
@@ -92,8 +91,6 @@ def from_trainer(
     problems.refuse()
 
     args, scheduler = training.args, unwrapped(training.scheduler)
-    # The scheduler follows each step, so its position holds however many of them float16 skipped.
-    is_stepped = not isinstance(scheduler, ReduceLROnPlateau) and hasattr(scheduler, "last_epoch")
     run = to_optax(
         training.model,
         unwrapped(training.optimizer),
@@ -101,7 +98,7 @@ def from_trainer(
         like=like,
         buffers=buffers,
         **naming,
-        step=scheduler.last_epoch if is_stepped else None,
+        step=scheduler.last_epoch if counts_steps(scheduler) else None,
         steps_per_epoch=1,
         total_steps=int(training.total_steps),
         check_hooks=check_hooks,

@@ -1,6 +1,7 @@
 """The objects of a Trainer that is in memory."""
 
 import copy
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,13 +15,17 @@ from .._problems import Problems, refuse
 from ._training import SHARDED, TrainerRun
 
 
+def is_trainer(obj: Any) -> bool:
+    return isinstance(obj, getattr(sys.modules.get("transformers.trainer"), "Trainer", ()))
+
+
 def read_trainer(trainer: Any, model: nn.Module | None, problems: Problems) -> TrainerRun:
     if model is not None and model is not unwrapped(trainer.model):
         raise ValueError("model is for a checkpoint folder; a Trainer is moved with its own")
     refuse(*_problems(trainer))
-    total_steps = trainer.state.max_steps or _planned_steps(trainer)
+    total_steps = trainer.state.max_steps or planned_steps(trainer)
     if trainer.lr_scheduler is None:
-        trainer = _prepared_copy(trainer, total_steps)
+        trainer = prepared_copy(trainer, total_steps)
     args = trainer.args
     if (args.max_grad_norm or 0) > 0:
         problems.extend(_clipped_but_not_trained(trainer.model, trainer.optimizer))
@@ -51,14 +56,14 @@ def _problems(trainer: Any) -> Iterable[str]:
         )
 
 
-def _planned_steps(trainer: Any) -> int:
+def planned_steps(trainer: Any) -> int:
     if trainer.args.max_steps > 0:
         return trainer.args.max_steps
     *_, steps = trainer.set_initial_training_values(trainer.args, trainer.get_train_dataloader())
     return steps
 
 
-def _prepared_copy(trainer: Any, total_steps: int) -> Any:
+def prepared_copy(trainer: Any, total_steps: int) -> Any:
     """The Trainer with the optimizer and the scheduler that `train` would begin by making."""
     trainer = copy.copy(trainer)
     if (given := unwrapped(trainer.optimizer)) is not None:  # A new scheduler sets its rates.

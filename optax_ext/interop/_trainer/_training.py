@@ -3,11 +3,17 @@
 from typing import Any, NamedTuple
 
 from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 SHARDED = (
     "the run is under {}, which divides the optimizer's state among processes. Gather it into a "
     "plain model and optimizer with that library's tools, and pass those to to_optax"
 )
+
+
+def counts_steps(scheduler: Any) -> bool:
+    """Whether it follows each step, so that its position holds however many float16 skipped."""
+    return not isinstance(scheduler, ReduceLROnPlateau) and hasattr(scheduler, "last_epoch")
 
 
 class TrainerRun(NamedTuple):

@@ -12,7 +12,7 @@ from flax import nnx
 from examples._llama import Llama
 from optax_ext import interop
 
-from .trainers import Recorder, arguments, llama, save_for_resuming, trained, transformers
+from .trainers import Recorder, arguments, llama, trained
 
 pytestmark = pytest.mark.slow
 STACK = {"layers": 0}
@@ -62,16 +62,8 @@ def test_it_follows_the_trainer_for_20_steps_and_goes_on_in_a_new_one(stayed, tm
     assert gap < 1e-5
 
     trainer = Recorder(llama(tie_word_embeddings=True), arguments(tmp_path, **RECIPE))
-    trainer.create_optimizer_and_scheduler(RECIPE["max_steps"])
-    objects = trainer.model, trainer.optimizer
-    interop.to_torch(
-        params, state, *objects, scheduler=trainer.lr_scheduler, stack=STACK, tx=run.tx
-    )
     back = tmp_path / "back"
-    path = f"{stayed.args.output_dir}/checkpoint-{LEAVES}/trainer_state.json"
-    progress = transformers.TrainerState.load_from_json(path)
-    progress.global_step = RETURNS
-    save_for_resuming(trainer, progress, back)
+    interop.to_trainer(params, state, trainer, back, stack=STACK, tx=run.tx)
 
     trainer = Recorder(llama(tie_word_embeddings=True), trainer.args)  # As in another process.
     trainer.train(resume_from_checkpoint=str(back))

@@ -13,7 +13,6 @@ from .trainers import (
     arguments,
     assert_same,
     error,
-    save_for_resuming,
     trained,
     transformers,
 )
@@ -92,13 +91,7 @@ def test_experts_survive_the_way_back_into_a_new_trainer(tmp_path):
     stayed = trained(mixtral(), arguments(tmp_path))
     run = interop.from_trainer(tmp_path / "checkpoint-4")
     trainer = Recorder(mixtral(seed=1), stayed.args)
-    trainer.create_optimizer_and_scheduler(8)
-    objects = trainer.model, trainer.optimizer
-    interop.to_torch(run.params, run.opt_state, *objects, scheduler=trainer.lr_scheduler, tx=run.tx)
-    progress = transformers.TrainerState.load_from_json(
-        tmp_path / "checkpoint-4/trainer_state.json"
-    )
-    save_for_resuming(trainer, progress, tmp_path / "back")
+    interop.to_trainer(run.params, run.opt_state, trainer, tmp_path / "back", tx=run.tx)
     assert_same(interop.from_trainer(tmp_path / "back"), run)
 
     trainer = Recorder(mixtral(seed=2), stayed.args)

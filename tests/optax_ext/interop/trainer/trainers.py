@@ -79,15 +79,6 @@ def error(run, trainer, start):
     )
 
 
-def save_for_resuming(trainer, progress, folder):
-    """As docs/move/trainer.md does."""
-    trainer.model.save_pretrained(folder, save_original_format=False)
-    torch.save(trainer.args, folder / "training_args.bin")
-    torch.save(trainer.optimizer.state_dict(), folder / "optimizer.pt")
-    torch.save(trainer.lr_scheduler.state_dict(), folder / "scheduler.pt")
-    progress.save_to_json(folder / "trainer_state.json")
-
-
 def digest(run):
     """Of each weight together with its next update, whatever the leaves are called."""
     updates, _ = jax.jit(run.tx.update)(run.params, run.opt_state, run.params)
