@@ -14,6 +14,15 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 
+def check_config(config: Any, **required: Any) -> None:
+    """Refuse the settings that these modules do not follow."""
+    settings = config.to_dict() | getattr(config, "rope_parameters", {})
+    required |= dict(hidden_act="silu", rope_type="default", attention_dropout=0)
+    for name, known in required.items():
+        if (found := settings.get(name)) != known:
+            raise ValueError(f"the model's {name} must be {known!r}, got {found!r}")
+
+
 def linear(inputs: int, outputs: int, bias: bool, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.Linear:
     return nnx.Linear(inputs, outputs, use_bias=bias, param_dtype=dtype, rngs=rngs)
 
@@ -35,10 +44,12 @@ def rotate(x: jax.Array, theta: float) -> jax.Array:
 
 class Attention(nnx.Module):
     def __init__(self, config: Any, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
-        self.head_dim, self.theta = config.head_dim, config.rope_parameters["rope_theta"]
+        self.head_dim = config.head_dim or config.hidden_size // config.num_attention_heads
+        self.theta = config.rope_parameters["rope_theta"]
         self.repeats = config.num_attention_heads // config.num_key_value_heads
-        shared = config.num_key_value_heads * config.head_dim
-        project = functools.partial(linear, bias=config.attention_bias, dtype=dtype, rngs=rngs)
+        shared = config.num_key_value_heads * self.head_dim
+        bias = getattr(config, "attention_bias", False)
+        project = functools.partial(linear, bias=bias, dtype=dtype, rngs=rngs)
         self.q_proj = project(config.hidden_size, self.repeats * shared)
         self.k_proj = project(config.hidden_size, shared)
         self.v_proj = project(config.hidden_size, shared)
@@ -114,14 +125,7 @@ class Llama(nnx.Module):
     def __init__(
         self, config: Any, rngs: nnx.Rngs, *, dtype: DTypeLike = jnp.float32, scan: bool = True
     ) -> None:
-        for name, found, known in (
-            ("model_type", config.model_type, "llama"),
-            ("hidden_act", getattr(config, "hidden_act", None), "silu"),
-            ("rope_type", getattr(config, "rope_parameters", {}).get("rope_type"), "default"),
-            ("attention_dropout", getattr(config, "attention_dropout", None), 0),
-        ):
-            if found != known:
-                raise ValueError(f"the model's {name} must be {known!r}, got {found!r}")
+        check_config(config, model_type="llama")
         self.model = Decoder(config, dtype, scan, rngs)
         self.tied = config.tie_word_embeddings
         if not self.tied:

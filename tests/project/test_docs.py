@@ -21,6 +21,8 @@ SLOW = {
     "docs/move/mapping.md",
     "docs/move/run.md",
     "docs/move/trainer.md",
+    "docs/recipes/experts.md",
+    "docs/recipes/lora.md",
     "docs/train/jax.md",
     "docs/train/memory.md",
     "docs/train/trainers.md",
