@@ -15,13 +15,11 @@ from optax_ext._sophia import SophiaState
 def diagnostics(opt_state: PyTree, *, axis_name: AxisName = None) -> dict[str, jax.Array]:
     """Scalars to log, from every optimizer in a state, however nested. Works under jit.
 
-    | Key | Meaning |
-    |---|---|
-    | `prodigy_d` | The estimate d |
-    | `prodigy_effective_rate` | The last step's d·γ, with the bias correction if that is on |
-    | `sophia_unclipped` | The share of coordinates inside the clip, at the present m and h |
-    | `sophia_skipped_estimates` | How many Hessian estimates were not finite |
-    | `adamw_scale_factor` | What multiplied the last step's learning rate |
+    - `prodigy_d`: The estimate d.
+    - `prodigy_effective_rate`: The last step's d·γ, with the bias correction if that is on.
+    - `sophia_unclipped`: The share of coordinates inside the clip, at the present m and h.
+    - `sophia_skipped_estimates`: How many Hessian estimates were not finite.
+    - `adamw_scale_factor`: What multiplied the last step's learning rate.
 
     Where several optimizers give the same key, each adds its `optax.partition` label or its
     place in a chain, as in `adamw_scale_factor/decay`.
