@@ -81,7 +81,8 @@ def affordable(
         calls, untested, unpromising = calls_of(matching, suspects), [], []
         for variant in variants:
             (operation, edit), *more = variant.edits.items()
-            if not more and operation in calls and len(operation.outputs) == 1:
+            is_one_result = not more and len(operation.outputs) == 1 and not variant.is_split
+            if is_one_result and operation in calls:
                 if (result := _alone(edit, *calls[operation])) is not None and has_match(result):
                     yield variant
                 elif result is not None:

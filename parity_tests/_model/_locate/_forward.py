@@ -9,6 +9,7 @@ from parity_tests._report import Kind
 from .._record import ModelTrial, Operation, Value
 from ._budget import affordable
 from ._causes import Region, Variant, forward_variants
+from ._converter import other_orders
 from ._fault import Fault, fault_at, is_in_caller, repeated_at
 from ._matching import Matching, ancestors, first_arithmetic, is_layer_result
 from ._measured import factors_and_offsets, other_buffers, other_constants
@@ -81,6 +82,7 @@ def explain_forward(
     region = region_of(matching, first)
     variants = itertools.chain(
         other_buffers(matching, region),
+        other_orders(matching, region),
         forward_variants(region),
         factors_and_offsets(matching, region),
         other_constants(matching, region, draws[0]),

@@ -21,7 +21,7 @@ from .._record import (
     relative_error,
     tensors_in,
 )
-from ._causes import Region, Variant, on_result
+from ._causes import Region, Variant, arguments, on_result, rounding_advice
 from ._matching import Matching
 from ._relations import arrangements, relation, unlikeness
 
@@ -55,6 +55,13 @@ def _fits(ours: np.ndarray, theirs: np.ndarray) -> Iterator[tuple[Kind, float]]:
                 yield kind, float(number)
 
 
+def _rounded_factor(operation: Operation, factor: float) -> str:
+    """Say so if a factor comes from rounding the number that an operation multiplies by."""
+    given = (x.unwrapped() if isinstance(x, Operand) else x for _, x in arguments(operation))
+    number = next((x for x in given if isinstance(x, float)), 0.0)
+    return rounding_advice(number, number / factor if "div" in operation.name else number * factor)
+
+
 def factors_and_offsets(matching: Matching, region: Region) -> Iterator[Variant]:
     """JAX has a suspect's numbers, but for a constant factor or offset."""
     for operation in region.suspects:
@@ -67,7 +74,8 @@ def factors_and_offsets(matching: Matching, region: Region) -> Iterator[Variant]
         for kind, number in itertools.islice(fits, _MAX_FITS):
             word, function = ("times", torch.mul) if kind is Kind.SCALE else ("plus", torch.add)
             tried = f"with the result of this {operation.name} {word} {number:.6g}"
-            yield Variant(kind, tried, {operation: on_result(function, number)}, layers=2)
+            advice = _rounded_factor(operation, number) if kind is Kind.SCALE else ""
+            yield Variant(kind, tried, {operation: on_result(function, number)}, 2, advice)
 
 
 def _swapped(old: Tensor, new: Tensor) -> Any:

@@ -57,7 +57,8 @@ def _is_right(whole: Matching, guess: _Guess) -> bool | None:
         return True
     if result.position > suspect.position:
         return None
-    return any(x.applies_weights for x in whole.operations[result.position : suspect.position])
+    start = result.position if result in whole.matches else result.position + 1
+    return any(x.applies_weights for x in whole.operations[start : suspect.position])
 
 
 def with_repeats(

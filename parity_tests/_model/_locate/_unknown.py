@@ -16,6 +16,7 @@ from parity_tests._report import Kind
 from .._record import Operation, Value, relative_error, tensors_in, without_last
 from ._budget import calls_of, runs_allowed
 from ._causes import Region
+from ._converter import destinations
 from ._fault import Fault, fault_at, is_in_caller
 from ._matching import Matching, first_arithmetic
 from ._patch import Patch
@@ -189,6 +190,7 @@ def unexplained(matching: Matching, first: Value) -> Fault:
     if not any(each.applies_weights for each in matching.operations[first.position :]):
         text += f" The loss is {in_torch:.9g} in PyTorch and {in_jax:.9g} in JAX."
         size = relative_error(in_torch, in_jax)
+    seen += destinations(matching.comparison.trial.models.jax.mapping.placed, place)
     line = matching.jax_line(jax_position)
     fault = fault_at(place, "forward", Kind.UNKNOWN, text + seen, size, line, edits)
     start = min(start, matching.last_match_before(place) + 1)

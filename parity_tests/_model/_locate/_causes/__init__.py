@@ -19,7 +19,7 @@ from . import (
     _resampling,
     _structure,
 )
-from ._variant import Region, Variant, on_result
+from ._variant import Region, Variant, arguments, on_result, rounding_advice
 
 
 def forward_variants(region: Region) -> list[Variant]:

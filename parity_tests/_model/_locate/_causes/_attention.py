@@ -10,7 +10,16 @@ from torch import Tensor
 from parity_tests._report import Kind
 
 from ..._record import Edit, Operation
-from ._variant import Region, Variant, changed, constants, first_shape, on_argument, on_result
+from ._variant import (
+    Region,
+    Variant,
+    changed,
+    constants,
+    first_shape,
+    on_argument,
+    on_result,
+    rounding_advice,
+)
 
 _FUSED, _MODULE = "scaled_dot_product_attention", "multi_head_attention_forward"
 
@@ -31,12 +40,22 @@ def _scales(region: Region, operation: Operation) -> Iterator[Variant]:
             names = "in_proj_weight", "in_proj_bias"
             changes = {x: functools.partial(_scaled_queries, scale / in_torch, x) for x in names}
         text = f"with the attention scores scaled by {scale:.4g} in place of {in_torch:.4g}"
-        yield Variant(Kind.SCALE, text, changed(operation, **changes))
+        advice = rounding_advice(in_torch, scale)
+        yield Variant(Kind.SCALE, text, changed(operation, **changes), advice=advice)
 
 
 def _visible(mask: Tensor) -> Tensor:
     """Return the entry that means "attend", which is the usual one on the diagonal."""
     return mask.diagonal(0, -2, -1).flatten().mode().values
+
+
+def _window(mask: Tensor) -> int | None:
+    """Return how many positions a square mask's sliding window holds, if it has one."""
+    if mask.ndim < 2 or mask.shape[-1] != mask.shape[-2]:
+        return None
+    seen = (mask == _visible(mask)).reshape(-1, *mask.shape[-2:]).any(0)
+    size = next((i for i in range(len(seen)) if not seen.diagonal(-i).all()), None)
+    return size if size and not seen.tril(-size).any() else None
 
 
 def _wider_window(mask: Tensor) -> Tensor:
@@ -50,8 +69,10 @@ def _other_masks(mask: Tensor) -> Iterator[tuple[str, Callable[[Tensor], Tensor]
         return
     if mask.is_floating_point() and levels[0] > -1e3 and levels.tolist() != [0, 1]:
         return  # It is neither additive nor a factor of 0 or 1.
+    window = _window(mask)
+    whole = f"this mask and its sliding window of {window}" if window else "this mask"
     for level in {levels[0].item(), levels[-1].item()}:
-        yield "without this mask", functools.partial(torch.full_like, fill_value=level)
+        yield f"without {whole}", functools.partial(torch.full_like, fill_value=level)
     yield "with this mask inverted", lambda x: torch.where(x == levels[-1], levels[0], levels[-1])
     if mask.ndim > 1 and mask.shape[-1] == mask.shape[-2]:
 
@@ -60,9 +81,12 @@ def _other_masks(mask: Tensor) -> Iterator[tuple[str, Callable[[Tensor], Tensor]
             hidden = levels[0] if seen == levels[-1] else levels[-1]
             return torch.where(torch.ones_like(x, dtype=torch.bool).tril(diagonal), seen, hidden)
 
-        yield "with a mask that is causal, but hides no padding or anything else,", causal
+        lacks = "hides no padding or anything else"
+        if window:
+            lacks = f"has no sliding window of {window} positions and hides nothing else"
+        yield f"with a mask that is causal, but {lacks},", causal
         yield "with each position seeing the next one too", functools.partial(causal, diagonal=1)
-        yield "with a window that reaches one position further back", _wider_window
+        yield "with a sliding window that reaches one position further back", _wider_window
         yield "with this mask transposed", lambda x: x.mT
         yield "with a mask that is not causal", lambda x: x[..., -1:, :].expand_as(x)
 

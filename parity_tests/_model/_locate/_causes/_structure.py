@@ -21,6 +21,7 @@ from ._variant import (
     on_argument,
     on_input,
     on_result,
+    rounding_advice,
 )
 
 
@@ -51,7 +52,8 @@ def other_constants(region: Region) -> Iterator[Variant]:
             for other in dict.fromkeys(others):
                 edit = on_argument(place, lambda x, new: x * 0 + new, other)
                 text = f"{verb}{other:.6g} in place of {in_torch:.6g}"
-                yield Variant(kind, text, {operation: edit}, layers=int(kind is not Kind.EPS))
+                advice = rounding_advice(in_torch, other)
+                yield Variant(kind, text, {operation: edit}, int(kind is not Kind.EPS), advice)
 
 
 def _split_backwards(x: Tensor) -> Tensor:

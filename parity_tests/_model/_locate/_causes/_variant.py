@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from parity_tests._report import Kind
@@ -61,6 +62,7 @@ class Variant(NamedTuple):
         jax_line: Its counterpart's line, if the guess knows that.
         adds_a_step: It brings in a step that PyTorch's code lacks. That may only undo one which
             the code has, as a second renormalisation undoes a factor, so it is tried late.
+        is_split: JAX may compute its operation's result in parts, and so never hold the whole.
     """
 
     kind: Kind
@@ -71,10 +73,21 @@ class Variant(NamedTuple):
     place: Operation | None = None
     jax_line: str | None = None
     adds_a_step: bool = False
+    is_split: bool = False
 
     def sentence(self, what: str) -> str:
         """Say what was tried. What the port itself does cannot be seen."""
         return f"PyTorch {self.tried} gives JAX's {what}. {self.advice}".rstrip()
+
+
+def rounding_advice(in_torch: float, in_jax: float) -> str:
+    """Return a sentence if JAX's factor, or what it divides by, is PyTorch's in bfloat16."""
+    if in_torch and in_jax:
+        for exact, other in ((in_torch, in_jax), (1 / in_torch, 1 / in_jax)):
+            rounded = torch.tensor(exact, dtype=torch.bfloat16).item()
+            if rounded != exact and math.isclose(rounded, other, rel_tol=1e-6):
+                return f"That is what rounding {exact:.6g} to bfloat16 gives."
+    return ""
 
 
 def changed(operation: Operation, **changes: Any) -> dict[Operation, Edit]:

@@ -62,6 +62,34 @@ def test_a_rounded_scale_is_placed_though_a_norm_hides_it():
     finding = one_finding(partial(then, scale=32**0.5), partial(then, scale=5.65625))
     assert (finding.operation, finding.kind) == ("mul", "Scale")
     assert "5.65625 in place of 5.65685" in finding.cause
+    assert finding.cause.endswith("That is what rounding 5.65685 to bfloat16 gives.")
+
+
+@pytest.mark.parametrize(("scale", "is_rounded"), [(5.65625, True), (5.65, False)])
+def test_a_measured_factor_is_called_a_rounding_only_if_it_is_one(scale, is_rounded):
+    cause = one_finding(lambda x: x * 32**0.5, lambda x: x * np.full(4, scale)).cause
+    assert cause.startswith("Scale")
+    assert ("rounding 5.65685 to bfloat16" in cause) == is_rounded
+
+
+CAUSAL = np.tri(5, dtype=bool)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mask", "words"),
+    [
+        (np.triu(CAUSAL, -2), "has no sliding window of 3 positions"),
+        (CAUSAL & (np.arange(5) < 4), "hides no padding"),
+    ],
+)
+def test_a_mask_is_said_to_have_a_sliding_window_only_if_it_has(mask, words):
+    finding = one_finding(
+        lambda x: functional.scaled_dot_product_attention(x, x, x, torch.tensor(mask)),
+        lambda x: jax.nn.softmax(x @ x.T / 2, where=CAUSAL) @ x,
+    )
+    assert finding.kind == "Mask"
+    assert words in finding.cause
 
 
 @pytest.mark.parametrize(
