@@ -33,11 +33,11 @@ from _optax_ext_common import require as _require
 
 _require("optax_ext.interop", "torch")
 
-from optax_ext._mapping import Layout, is_converter
+from optax_ext._mapping import Layout
 from optax_ext._runs import Run
+from optax_ext.interop._arrays import as_numpy
 from optax_ext.interop._converter import run_converter
-from optax_ext.interop._links import Link, map_model
-from optax_ext.interop._problems import Problems
+from optax_ext.interop._describe import describe
 from optax_ext.interop._to_optax import to_optax
 from optax_ext.interop._to_torch import to_torch
 from optax_ext.interop._trainer import from_trainer, to_trainer

@@ -1,5 +1,4 @@
-"""Running code in float64, whatever dtypes it asks for. Both checkers use it."""
+"""Running PyTorch code, or a pair of optimizers, in float64, whatever dtypes it asks for."""
 
-from ._jax import Interpreter, inner_jaxprs, is_float, wide, widened
 from ._optimizers import Lifting
-from ._torch import InFloat64, cast_target, function_name, is_dense, map_tensors
+from ._torch import InFloat64, cast_target, is_dense, map_tensors

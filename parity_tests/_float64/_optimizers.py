@@ -11,7 +11,8 @@ import optax
 import torch
 from jax.extend import core
 
-from ._jax import Interpreter, wide
+from parity_tests._interpreter import Interpreter, wide
+
 from ._torch import InFloat64
 
 

@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from parity_tests._calls import function_name, map_instances
+
 _WIDER = {
     torch.float16: torch.float64,
     torch.bfloat16: torch.float64,
@@ -18,22 +20,9 @@ _CASTS = {"half": torch.float16, "bfloat16": torch.bfloat16, "float": torch.floa
 _PROPERTIES = ("dtype", "device", "shape", "size", "dim", "ndim")
 
 
-def function_name(function: Any) -> str:
-    """Return "add" for `Tensor.__add__` or `Tensor.add_`, and "T" for the getter of `Tensor.T`."""
-    name = getattr(function, "__name__", str(function))
-    name = getattr(function.__self__, "__name__", name) if name == "__get__" else name
-    return name.strip("_")
-
-
-def map_tensors(function: Callable[[Any], Any], tree: Any, kind: Any = Tensor) -> Any:
-    """Apply a function to each tensor, or each instance of `kind`, in arguments or results."""
-    if type(tree) is dict:
-        return {key: map_tensors(function, value, kind) for key, value in tree.items()}
-    if isinstance(tree, kind):
-        return function(tree)
-    if type(tree) in (tuple, list):
-        return type(tree)(map_tensors(function, each, kind) for each in tree)
-    return tree
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    """Apply a function to each tensor in arguments or results."""
+    return map_instances(function, tree, Tensor)
 
 
 def is_dense(x: Tensor) -> bool:
@@ -96,7 +85,7 @@ class InFloat64(TorchFunctionMode):
         if name in _PROPERTIES:
             return function, args, kwargs
         target = cast_target(name, args, kwargs)
-        args, kwargs = map_tensors(self._widened, (args, kwargs), Tensor | torch.dtype)
+        args, kwargs = map_instances(self._widened, (args, kwargs), Tensor | torch.dtype)
         if name == "grouped_mm" and args[1].ndim == 3:
             return _grouped_mm, args, kwargs
         if target not in _WIDER:

@@ -2,8 +2,8 @@
 
 As an example, take `linear1 -> gelu -> linear2`, whose port uses the tanh approximation of GELU.
 
-1. **Run both** (`_record`), in float64, with PyTorch's weights copied into the JAX model. A *trial*
-   is one batch with one set of weights, such as "perturbed weights, batch 1".
+1. **Run both** (`_runs`, `_torch`), in float64, with PyTorch's weights copied into the JAX model. A
+   *trial* is one batch with one set of weights, such as "perturbed weights, batch 1".
 2. **Give the verdict.** The port is right if the loss and every parameter's gradient agree in every
    trial. PyTorch is run again with each result rounded as in float32, and what that changes is the
    *rounding error*. The tolerance is that error times a *margin*, which is 16 for the verdict.
@@ -16,9 +16,9 @@ As an example, take `linear1 -> gelu -> linear2`, whose port uses the tanh appro
    because the softmax that is computed from it has one. Such a match *clears* it, if it is
    non-trivial and no earlier activation has claimed it. A value that uses no parameter, such as a
    mask, is never a suspect, but may be found to be the cause of one.
-5. **Find the cause.** An *edit* changes one of PyTorch's operations during a run, and a *variant*
-   is a guess at what the port does, in the form of edits: here, `gelu(approximate="tanh")`. PyTorch
-   is run with each variant. One is named only if it closes the gap on two sets of weights.
+5. **Find the cause** (`_explain`). An *edit* changes one of PyTorch's operations during a run, and
+   a *variant* is a guess at what the port does, in the form of edits: here, the tanh approximation.
+   PyTorch is run with each variant. One is named only if it closes the gap on two sets of weights.
 6. **Repeat** with those edits in place, to find the next fault. If no variant fits, the suspect is
    reported with no cause, and is *patched*: overwritten with JAX's activation, so that the rest of
    the forward pass can still be searched. The JAX model is never edited.
@@ -28,7 +28,7 @@ from the loss backwards. Gradients are never patched. A wrong eps can hide withi
 it has a search of its own, which comes before step 5 and runs even after a match.
 
 Those are the stages `forward` and `backward`. `_stages` runs them, then `_buffers` for BatchNorm's
-running statistics, `_dropout` for its rates and places, and `_update` for the optimizers. It adds
+running statistics, `_dropout` for its rates and places, and `_training` for the optimizers. It adds
 `_notes` on what is no fault.
 """
 

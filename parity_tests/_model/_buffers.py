@@ -1,29 +1,12 @@
 """The buffers stage: BatchNorm's running statistics after one step."""
 
-import functools
-from typing import Any
-
 import numpy as np
-from torch.nn.functional import batch_norm
 
 from _optax_ext_common import some
 from parity_tests._report import Kind
 
 from ._locate import Fault, Matching, Search, fault_at
-from ._record import LOOSE, Comparison, by_name, norm, relative_error, replaced, with_edits
-
-
-def _edited_batch_norm(
-    momentum: float | None, is_biased: bool, call: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    """Do a BatchNorm with another momentum, or have it average the biased variance."""
-    if momentum is not None:
-        args, kwargs = replaced(batch_norm, args, kwargs, momentum=momentum)
-    options, result = by_name(batch_norm, args, kwargs), call(*args, **kwargs)
-    if is_biased and options["training"] and options["running_var"] is not None:
-        x = options["input"].detach().transpose(0, 1).flatten(1)
-        options["running_var"].data -= options["momentum"] * x.var(1) / x.shape[1]
-    return result
+from ._runs import LOOSE, Comparison, norm, relative_error
 
 
 def _momentum_text(in_torch: float, in_jax: float) -> str:
@@ -40,21 +23,25 @@ def check_buffers(search: Search) -> tuple[list[Fault], list[str]]:
     """Return the faults and the notes, for the modules whose inputs agree with JAX's."""
     trial = search.trials[0]
     trial.load()
-    start = {link.name: link.values().copy() for link in trial.models.buffers}
+    start = {link.name: trial.torch.values(link.name).copy() for link in trial.models.buffers}
     comparison = Comparison(trial, search.edits, backward=False)
     matching, operations = Matching(comparison, LOOSE), comparison.run.operations
     in_torch, in_jax = comparison.run.statistics, trial.jax_run.statistics or {}
-    norms = [each for each in operations if each.name == "batch_norm"]
+    averages = comparison.run.averages
 
-    @functools.cache
-    def rerun(momentum: float | None, is_biased: bool) -> dict[str, np.ndarray]:
-        edit = functools.partial(_edited_batch_norm, momentum, is_biased)
-        edits = with_edits(comparison.edits, dict.fromkeys(norms, edit))
-        return trial.run_torch(edits, None, backward=False).statistics
+    def redone(names: list[str], momentum: float | None, is_biased: bool) -> dict[str, np.ndarray]:
+        """Return PyTorch's statistics with another momentum, or with the biased variance."""
+        found = {name: (start if averages[name] else in_torch)[name] for name in names}
+        for name in names:
+            for step in averages[name]:
+                share = step.momentum if momentum is None else momentum
+                batch = step.biased if is_biased else step.batch
+                found[name] = (1 - share) * found[name] + share * batch
+        return found
 
     def agree(statistics: dict[str, np.ndarray], names: list[str]) -> bool:
         for name in names:
-            rounding_error = norm(comparison.rounded_run().statistics[name] - in_torch[name])
+            rounding_error = comparison.rounding_errors().statistics[name]
             size = max(norm(statistics[name]), norm(start[name]))
             if not norm(statistics[name] - in_jax[name]) <= LOOSE * rounding_error + 1e-6 * size:
                 return False
@@ -64,21 +51,21 @@ def check_buffers(search: Search) -> tuple[list[Fault], list[str]]:
     for module in dict.fromkeys(name.rpartition(".")[0] for name in start):
         names = [name for name in start if name.rpartition(".")[0] == module]
         calls = [each for each in operations if each.module == module]
-        calls = [each for each in calls if each in norms] or calls or operations[-1:]
+        calls = [each for each in calls if each.name == "batch_norm"] or calls or operations[-1:]
         if calls[-1].position >= search.reached or agree(in_torch, names):
             continue
-        if agree(rerun(None, True), names):
+        if agree(redone(names, None, True), names):
             biased.append(module)
             continue
         moves = [(in_torch[name] - start[name], in_jax[name] - start[name]) for name in names]
         kind = Kind.UNKNOWN
         text = "the running statistics differ after a step, and no momentum fits."
-        if calls[0] in norms:
-            momentum = calls[0].options["momentum"]
+        if steps := averages[names[0]]:
+            momentum = steps[0].momentum
             ours, theirs = moves[0]  # The usual mistakes come first, and then the best fit.
             fit = float(f"{momentum * (ours @ theirs) / (ours @ ours or 1):.5g}")
             for other in (1 - momentum, 0.01, 0.0, fit):
-                if agree(rerun(other, True), names) or agree(rerun(other, False), names):
+                if any(agree(redone(names, other, flag), names) for flag in (True, False)):
                     kind, text = Kind.MOMENTUM, _momentum_text(momentum, other)
                     break
         size = max(relative_error(*move) for move in moves)

@@ -88,10 +88,11 @@ def compare_models(
     require("parity_tests", "torch")
     import torch
 
-    from ._loop import Loop
-    from ._record import ModelPair, first_batches
+    from ._explain import LiveSearch
+    from ._runs import ModelPair, first_batches
     from ._stages import run_stages
-    from ._update import UpdateStage
+    from ._torch import Loop, TorchSide
+    from ._update import LiveUpdate
 
     for name, loss in (("torch_loss", torch_loss), ("jax_loss", jax_loss)):
         if not callable(loss):
@@ -121,13 +122,14 @@ def compare_models(
     with torch.inference_mode(False), torch.random.fork_rng([]):  # A DataLoader draws a seed.
         chosen, update = first_batches(batches, steps), None
         naming = {"rename": rename, "layouts": layouts, "stack": stack, "ignore": ignore}
-        models = ModelPair(torch_model, torch_loss, jax_model, jax_loss, chosen[0], **naming)
+        side = TorchSide(torch_model, torch_loss)
+        models = ModelPair(side, jax_model, jax_loss, chosen[0], **naming)
         if make_torch is not None:
             loop = Loop(make_torch, named, accumulate, max_grad_norm, torch_hook)
             each_step = list(itertools.islice(itertools.cycle(chosen), steps))
-            update = UpdateStage(models, loop, tx, each_step, horizon)
-        with models.torch.settings(), terminal_progress(progress) as show:
-            report = run_stages(models, chosen, update, show)
+            update = LiveUpdate(models, tx, each_step, side=side, loop=loop, horizon=horizon)
+        with side.settings(), terminal_progress(progress) as show:
+            report = run_stages(models, chosen, LiveSearch, update, show)
     if len(chosen) == steps and not (isinstance(batches, Sized) and len(batches) <= steps):
         report.notes.append(f"No batch after number {steps} was read. To check more, raise steps.")
     return report

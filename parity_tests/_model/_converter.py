@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from _optax_ext_common import some
 from parity_tests._report import Finding, Kind
 
-from ._record import PERTURBED, ModelPair, ModelTrial
+from ._runs import ModelPair, ModelTrial
 
 
 def converter_findings(trial: ModelTrial) -> Iterator[Finding]:
@@ -15,7 +15,7 @@ def converter_findings(trial: ModelTrial) -> Iterator[Finding]:
     if paths := mapping.unfilled:
         text = f"it leaves {some(paths)} unfilled. If that is meant, name the leaf in ignore."
         yield Finding(Kind.CONVERTER, text, leaves=paths, stage="forward", module="", modules=[""])
-    used = _with_gradients(trial, list(mapping.not_held))
+    used = trial.torch_run.bear_on_loss(list(mapping.not_held))
     if names := [name for name in used if not mapping.not_held[name]]:
         text = f"it puts {some(names)} in no leaf, though PyTorch's loss depends on that."
         yield _finding(Kind.CONVERTER, "forward", text, names)
@@ -28,17 +28,6 @@ def converter_findings(trial: ModelTrial) -> Iterator[Finding]:
 def _finding(kind: Kind, stage: str, text: str, leaves: list[str]) -> Finding:
     modules = list(dict.fromkeys(name.rpartition(".")[0] for name in leaves))
     return Finding(kind, text, leaves=leaves, stage=stage, module=modules[0], modules=modules)
-
-
-def _with_gradients(trial: ModelTrial, names: list[str]) -> list[str]:
-    """Return the parameters that change the loss, which an unused head or a key's bias do not."""
-    if not names:
-        return []
-    side = trial.models.torch
-    trial.models.load(PERTURBED)
-    sizes = {x: g.norm().item() for x, g in side.plain_gradients(side.model, trial.batch).items()}
-    least = 1e-10 * max(sizes.values())
-    return [name for name in names if not sizes.get(side.model.get_parameter(name), 0) <= least]
 
 
 def converter_notes(models: ModelPair) -> Iterator[str]:

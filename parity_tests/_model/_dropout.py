@@ -6,7 +6,7 @@ from collections.abc import Callable
 from parity_tests._report import Finding, Kind
 
 from ._locate import Search
-from ._record import Dropout
+from ._runs import Dropout
 
 
 def _close(a: float | None, b: float | None) -> bool:
@@ -68,7 +68,7 @@ def check_dropout(search: Search) -> list[Finding]:
     in_torch: list[Dropout] = []
     in_jax: list[Dropout] = []
     run = next((x.run for x in search.passed if x.trial is trial), trial.torch_run)
-    both = run.recorder.dropouts, trial.jax_run.dropouts
+    both = run.dropouts, trial.jax_run.dropouts
     for rate in {f"{x.rate:.6g}": x.rate for each in both for x in each}.values():
         left, right = ([x for x in each if _close(x.rate, rate)] for each in both)
         if search.is_complete or not (left and right):  # Places need activations that match.

@@ -1,15 +1,13 @@
 """What is worth knowing about a port, but is no fault."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import numpy as np
-import torch
 
 from _optax_ext_common import some
 
-from ._record import ModelPair, ModelTrial, joined, norm
+from ._runs import ModelPair, ModelTrial, joined, norm
 
 
 def _initialisation(models: ModelPair) -> Iterator[str]:
@@ -19,7 +17,7 @@ def _initialisation(models: ModelPair) -> Iterator[str]:
         return  # An abstract model has no weights of its own.
     leaves, found = models.jax.leaves(jax.tree.map(np.asarray, given)), []
     for link in models.trained:
-        both, root = (link.values(), joined(link, leaves)), np.sqrt(link.size or 1)
+        both, root = (models.jax.values(link), joined(link, leaves)), np.sqrt(link.size or 1)
         in_torch, in_jax = (norm(x.astype(float, copy=False)) / root for x in both)
         ratio = max(in_torch, in_jax) / max(min(in_torch, in_jax), 1e-30)
         if ratio > 1.25 + 4 / root:
@@ -35,9 +33,9 @@ def _initialisation(models: ModelPair) -> Iterator[str]:
 
 def _half_precision(trial: ModelTrial, *, is_match: bool) -> Iterator[str]:
     program = next(iter(trial.models.jax.programs.values()))
-    weights = trial.models.torch.original.parameters()
-    stored = next((f"weights in {p.dtype}" for p in weights if p.dtype.itemsize < 4), None)
-    in_torch, in_jax = stored or trial.torch_run.recorder.half_precision, program.half_precision()
+    dtypes = (x.dtype for x in trial.torch.tensors if not x.is_buffer)
+    stored = next((f"weights in {x}" for x in dtypes if "float16" in x or "float8" in x), None)
+    in_torch, in_jax = stored or trial.torch_run.half_precision, program.half_precision()
     if in_torch or in_jax:
         yield (
             "Half precision was replaced by float64, so the error that it adds is not checked. "
@@ -52,34 +50,29 @@ def _half_precision(trial: ModelTrial, *, is_match: bool) -> Iterator[str]:
 
 def _not_compared(trial: ModelTrial) -> Iterator[str]:
     models = trial.models
-    links = models.params + (models.buffers if trial.jax_run.statistics is not None else [])
-    models.load(trial.weights, trial.torch_run.state)
-    changed = {x for x, start in models.torch.state.start.items() if not x.equal(start)}
-    missed = {x for x in changed if x.is_floating_point()} - {link.tensor for link in links}
-    if names := [name for name, x in models.torch.model.named_buffers() if x in missed]:
+    links = [*models.params, *(models.buffers if trial.jax_run.statistics is not None else ())]
+    linked = {name for link in links for name in link.names}
+    if names := [name for name in trial.torch_run.changed if name not in linked]:
         yield (
             f"Not checked: PyTorch updates {some(names)}, which can show only on a later batch. "
             "For the state of Linen or Equinox, have jax_loss return (loss, new state)."
         )
     if models.torch.drop_path:
         yield "Stochastic depth was switched off, and is not checked."
-    if names := models.jax.mapping.left_out():
+    if names := models.jax.left_out():
         yield f"Not copied or checked: {some(names)}."
     if names := list(models.jax.constants):
         yield f"{some(names)}: a constant in PyTorch is a leaf in JAX. Keep the optimizer off it."
 
 
-def matmul_precision(torch_device: torch.device, jax_platform: str) -> Iterator[str]:
+def matmul_precision(tf32: list[str] | None, jax_platform: str) -> Iterator[str]:
     """Say which side multiplies float32 with fewer digits on its accelerator."""
     setting, sides = jax.config.values["jax_default_matmul_precision"], []
     if jax_platform != "cpu" and setting not in ("highest", "float32", "F32_F32_F32"):
         dtype = "bfloat16" if jax_platform == "tpu" else "TF32"
         sides.append(f"JAX uses {dtype} unless jax_default_matmul_precision is 'highest'")
-    if torch_device.type == "cuda":
-        backends: Any = torch.backends
-        kinds = {"matrix products": backends.cuda.matmul, "convolutions": backends.cudnn.conv}
-        uses = " and ".join(name for name, x in kinds.items() if x.fp32_precision == "tf32")
-        sides.append(f"PyTorch uses TF32 for {uses or 'nothing'}")
+    if tf32 is not None:
+        sides.append(f"PyTorch uses TF32 for {' and '.join(tf32) or 'nothing'}")
     if sides and sides != ["PyTorch uses TF32 for nothing"]:
         yield (
             "Matmul precision: this check ran in float64, but training in float32 on an "
@@ -95,5 +88,5 @@ def notes_on(trial: ModelTrial, *, is_match: bool) -> list[str]:
         *_half_precision(trial, is_match=is_match),
         *_not_compared(trial),
         *trial.models.jax.model.notes,
-        *matmul_precision(trial.models.torch.device, jax.default_backend()),
+        *matmul_precision(trial.torch.tf32, jax.default_backend()),
     ]

@@ -1,8 +1,6 @@
 """Running the stages in order, and gathering their results into a report."""
 
-import itertools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from _optax_ext_common import some
@@ -13,13 +11,9 @@ from ._converter import converter_findings, converter_notes
 from ._dropout import check_dropout
 from ._locate import Matching, Search, merged_findings
 from ._notes import notes_on
-from ._record import (
+from ._runs import (
     GIVEN,
-    HUGE,
-    LARGE,
     LOOSE,
-    PERTURBED,
-    SMALL,
     Comparison,
     ModelPair,
     ModelTrial,
@@ -28,39 +22,17 @@ from ._record import (
     norm,
     relative_error,
 )
-from ._update import UpdateStage
-
-_CAPS = ("relu6", "hardtanh", "clamp", "clamp_max", "clamp_min", "clip")
-
-
-def _refuse_random_loss(trial: ModelTrial) -> None:
-    loss, place = trial.torch_run.loss, trial.torch_run.recorder.first_random
-    again = trial.run_torch({}, None, backward=False, seed=1).loss
-    if trial.torch_run.is_finite and relative_error(loss, again) > 1e-12:
-        raise ValueError(
-            f"torch_loss depends on random numbers, from {place or 'TorchScript or Python'}, which "
-            "JAX cannot draw alike. Switch that off, as with eval() on its module, or put the "
-            "noise in the batch"
-        )
+from ._training import UpdateStage
 
 
 def _all_trials(given: list[ModelTrial]) -> list[ModelTrial]:
-    """Add the trials on other weights, in front, since those show faults more clearly."""
-    first, *others = itertools.accumulate(
-        given[1:],
-        lambda before, trial: replace(trial, weights=PERTURBED, before=before),
-        initial=replace(given[0], weights=PERTURBED),
-    )
-    small, large, huge = (replace(given[0], weights=x) for x in (SMALL, LARGE, HUGE))
+    first, small, *_ = trials = given[0].on_all_weights(given[1:])
     jax_run = given[0].jax_run
     if jax_run.is_finite and jax_run.loss == first.jax_run.loss == small.jax_run.loss:
         raise ValueError(
             "jax_loss does not depend on the model that it is given: use its first argument"
         )
-    trials = [first, small, *others, large]
-    if any(operation.name in _CAPS for operation in given[0].torch_run.operations):
-        trials.append(huge)
-    return trials + given
+    return trials
 
 
 def _forward_errors(comparison: Comparison) -> list[Point]:
@@ -84,6 +56,7 @@ def _gradient_errors(comparison: Comparison) -> dict[str, float]:
 def run_stages(
     models: ModelPair,
     batches: list[Any],
+    make_search: Callable[[list[ModelTrial], Callable[[str], None]], Search],
     update: UpdateStage | None,
     progress: Callable[[str], None],
 ) -> ModelReport:
@@ -91,11 +64,13 @@ def run_stages(
     progress("tracing the models")
     given: list[ModelTrial] = []
     for index, batch in enumerate(batches):
-        trial = ModelTrial(models, GIVEN, batch, index, before=given[-1] if given else None)
+        before = given[-1] if given else None
+        trial = ModelTrial(models.torch, GIVEN, batch, index, before=before, models=models)
         given.append(aligned(trial))
-    _refuse_random_loss(given[0])
+    models.torch.refuse_random_loss(given[0])
 
-    search = Search(_all_trials(given), progress)
+    trials = _all_trials(given)
+    search = make_search(trials, progress)
     search.run()
     stages, findings = ["forward"], merged_findings(search.faults)
     notes = [*notes_on(given[0], is_match=not findings), *converter_notes(models)]
@@ -105,7 +80,7 @@ def run_stages(
         notes.append(f"Buffers: JAX holds other values than PyTorch in {some(names)}.")
     if search.is_complete or findings[-1].stage == "backward":
         stages.append("backward")
-    findings = [*converter_findings(given[0]), *findings]
+    findings = [*converter_findings(trials[0]), *findings]
     if search.stopped_by:
         notes.append(f"The search for faults ended early, on {search.stopped_by}")
     elif models.buffers and search.trials[0].jax_run.statistics is not None:
@@ -140,6 +115,6 @@ def run_stages(
         update_errors=update.errors if update else [],
         trial=shown[0].trial.name,
         batches=len(batches),
-        device={"torch": str(models.torch.device), "jax": host_platform()},
-        versions=versions(),
+        device={"torch": models.torch.device, "jax": host_platform()},
+        versions=versions(torch=models.torch.version),
     )

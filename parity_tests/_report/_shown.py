@@ -15,9 +15,10 @@ from _optax_ext_common import require
 from ._results import printable
 
 
-def versions() -> dict[str, str]:
-    """Return the versions of Python and of the libraries, which a check has loaded."""
-    libraries = {x: str(sys.modules[x].__version__) for x in ("torch", "jax", "optax", "numpy")}
+def versions(torch: str | None = None) -> dict[str, str]:
+    """Return the versions of Python and of the libraries. A recording gives PyTorch's."""
+    libraries = {"torch": torch or str(sys.modules["torch"].__version__)}
+    libraries |= {x: str(sys.modules[x].__version__) for x in ("jax", "optax", "numpy")}
     return {"python": platform.python_version(), **libraries}
 
 

@@ -1,13 +1,15 @@
 """A fault that has been placed, and the edits that let the search go on past it."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from parity_tests._calls import map_instances
 from parity_tests._report import Finding, Kind
 
-from .._record import Edit, Operand, Operation, map_tensors
+from .._runs import Edit, Edits, Operand, Operation, with_edits
 
 
 class Fault(NamedTuple):
@@ -20,7 +22,7 @@ class Fault(NamedTuple):
 
 def _call(operation: Operation) -> str:
     """Return an operation's name and arguments, with only the rank of each tensor."""
-    arguments = map_tensors(lambda x: len(x.shape), (operation.args, operation.kwargs), Operand)
+    arguments = map_instances(lambda x: len(x.shape), (operation.args, operation.kwargs), Operand)
     return repr((operation.name, arguments))
 
 
@@ -84,3 +86,8 @@ def merged_findings(faults: Iterable[Fault]) -> list[Finding]:
         modules = list(dict.fromkeys(old.modules + new.modules))
         found[key] = dataclasses.replace(old, modules=modules)
     return list(found.values())
+
+
+def edits_of(faults: Iterable[Fault]) -> Edits:
+    """Return the edits of all the faults together."""
+    return functools.reduce(with_edits, (fault.edits for fault in faults), {})

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import NamedTuple
 
-from .._record import (
+from .._runs import (
     LOOSE,
     UNIT_ROUNDOFF,
     WHOLE_RUN,
@@ -21,7 +21,6 @@ from .._record import (
     Value,
     is_nontrivial,
     norm,
-    relative_error,
     with_edits,
 )
 
@@ -97,7 +96,7 @@ class Matching:
         self.comparison, self.margin, self._claimed = comparison, margin, claimed
         self.run, self.jax_run = run or comparison.run, comparison.trial.jax_run
         self.operations, self.activations = self.run.operations, self.run.activations
-        self.edits, self._doubts_loss = self.run.recorder.edits, doubts_loss
+        self.edits, self._doubts_loss = self.run.edits, doubts_loss
 
     def stricter(self, margin: float, *, doubts_loss: bool = False) -> "Matching":
         """Match the same run at another margin."""
@@ -131,10 +130,8 @@ class Matching:
             tolerance = self.margin * UNIT_ROUNDOFF
             position, error = index.nearest(fingerprint, tolerance)
             if tolerance < error <= self.margin * _MAX_ROUNDING_ERROR:  # Only now measure it.
-                runs = self.comparison.run, self.comparison.rounded_run()
-                exact, rounded = (getattr(x.activations.get(value.key), field, None) for x in runs)
-                if exact is not None and rounded is not None:
-                    tolerance = max(tolerance, self.margin * relative_error(exact, rounded))
+                rounding_errors = getattr(self.comparison.rounding_errors(), field)
+                tolerance = max(tolerance, self.margin * rounding_errors.get(value.key, 0))
             found[value] = Nearest(position, error, error <= tolerance)
         return found
 

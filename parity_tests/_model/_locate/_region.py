@@ -2,15 +2,53 @@
 
 import functools
 import itertools
-from collections.abc import Iterable
+import math
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from .._record import WHOLE_RUN, Operation, Value
-from ._causes import Region
-from ._fault import call_site
-from ._matching import Matching, ancestors, is_layer_result
+from .._runs import WHOLE_RUN, Operation, Value
+from ._fault import call_site, is_in_caller
+from ._matching import Matching, ancestors, first_arithmetic, is_layer_result
 
 MAX_SUSPECTS, _MAX_EARLIER, _MAX_UPSTREAM = 24, 6, 120
 _LAYERS_RUN = 3  # To save time, a variant's run stops this many layers after the suspects.
+
+
+class Region(NamedTuple):
+    """The part of PyTorch's run in which a difference begins.
+
+    Attributes:
+        suspects: The operations that give the first few suspects.
+        upstream: What those are computed from, back to the last layers. A wrong reshape or table
+            lies here, since it is no suspect itself.
+        jax_scalars: The scalars that JAX uses near that place.
+        operations: The whole run.
+        block: Operations that are judged only as a whole, such as a mixture of experts. A variant
+            is repeated at each of them that has the same call site.
+        detaches: For a fault in the gradients, the nearest calls of `detach`.
+    """
+
+    suspects: list[Operation]
+    upstream: list[Operation]
+    jax_scalars: list[float]
+    operations: Sequence[Operation] = ()
+    block: Sequence[Operation] = ()
+    detaches: Sequence[Operation] = ()
+
+    def find(self, pattern: str, *, upstream: bool = False) -> Iterator[Operation]:
+        """Yield the suspects, and if asked what is upstream, whose names begin with a pattern."""
+        operations = self.suspects + self.upstream if upstream else self.suspects
+        return (operation for operation in operations if re.match(pattern, operation.name))
+
+    def alternatives(self, value: float, low: float, high: float, *usual: float) -> list[float]:
+        """Return JAX's scalars and the `usual` ones that lie in a range, but not `value`."""
+        numbers = {f"{x:.7g}": x for x in (*self.jax_scalars, *usual) if low <= x <= high}
+        return [x for x in numbers.values() if not math.isclose(x, value, rel_tol=1e-5)]
+
+    def factors(self, value: float, low: float, high: float, *usual: float) -> list[float]:
+        """Likewise with the scalars' reciprocals, since JAX may divide where PyTorch multiplies."""
+        return self.alternatives(value, low, high, *(1 / x for x in self.jax_scalars if x), *usual)
 
 
 def _one_per_site(operations: Iterable[Operation]) -> list[Operation]:
@@ -96,3 +134,12 @@ def window_of(region: Region) -> range:
     last = max(positions + [each.position for each in region.block])
     ends = [x.position + 1 for x in region.operations[last + 1 :] if x.applies_weights]
     return WHOLE_RUN[min(positions) : ends[_LAYERS_RUN - 1] if len(ends) >= _LAYERS_RUN else None]
+
+
+def place_of(region: Region, edited: Collection[Operation]) -> Operation:
+    """Return the operation to report, given those that a proven cause has changed."""
+    inside = (each for each in (*region.suspects, *region.block) if each in edited)
+    shows_at = first_arithmetic(region.suspects)
+    # A wrong reshape is no suspect, and shows only in the layer that gets its result.
+    in_caller = (x for x in edited if shows_at.applies_weights and is_in_caller(x, shows_at))
+    return next(itertools.chain(inside, in_caller), shows_at)

@@ -1,56 +1,45 @@
 """The forward and backward stages: compare, find a fault, edit PyTorch past it, and repeat."""
 
-import functools
+import abc
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from parity_tests._report import Finding, Kind
 
-from .._record import (
+from .._runs import (
     GIVEN,
     HUGE,
     LARGE,
     LOOSE,
     TIGHT,
-    WHOLE_RUN,
     Comparison,
     EditedRunError,
     Edits,
     ModelTrial,
+    Operation,
     Value,
     relative_error,
-    with_edits,
 )
-from ._backward import explain_backward
-from ._budget import runs_allowed
-from ._eps import wrong_eps
-from ._fault import Fault, call_site
-from ._forward import explain_forward
+from ._difference import first_difference
+from ._errors import NO_ERROR, eps_suspects
+from ._fault import Fault, edits_of
+from ._gradients import gradient_region, unexplained_gradient
 from ._matching import Matching
-from ._proof import NO_ERROR
-from ._repeating import with_repeats
-from ._unknown import unexplained
+from ._region import Region
 
-_MAX_FAULTS, _MAX_PATCHES, _TRIALS_PER_FAULT = 24, 6, 3
-_RUNS_PER_PATCH = 16  # A large model has time for fewer patches, and for fewer trials.
+_TRIALS_PER_FAULT = 3
 _FAINT = 1e-4  # An activation this near to JAX's is the same quantity, slightly wrong.
-
-
-def _edits_of(faults: Iterable[Fault]) -> Edits:
-    return functools.reduce(with_edits, (fault.edits for fault in faults), {})
 
 
 def _start(matching: Matching) -> float:
     return matching.first_suspect.position if matching.first_suspect else math.inf
 
 
-def _patches_allowed(matching: Matching) -> int:
-    return min(_MAX_PATCHES, 1 + runs_allowed(matching, WHOLE_RUN) // _RUNS_PER_PATCH)
-
-
-class Search:
+class Search(abc.ABC):
     """The search for faults. `run` fills in these attributes.
+
+    A subclass proves causes. If it can edit PyTorch's run, it also takes the search past a fault.
 
     Attributes:
         faults: The faults, in the order in which they were found.
@@ -69,22 +58,17 @@ class Search:
         self.is_complete = False
         self.reached = math.inf
         self.stopped_by: str | None = None
-        self._refuted: set[str] = set()  # For `with_repeats`.
         self._without_cause: set[object] = set()  # The suspects at which every variant has failed.
 
     @property
     def edits(self) -> Edits:
         """What makes PyTorch do as JAX does, as far as that is known."""
-        return _edits_of(self.faults)
-
-    @property
-    def _is_full(self) -> bool:
-        return sum(not fault.is_repeat for fault in self.faults) >= _MAX_FAULTS
+        return edits_of(self.faults)
 
     def run(self) -> None:
         """Search until the two sides agree, or until no edit gets past a fault."""
         try:
-            while not self._is_full and self._find_next():
+            while self._find_next():
                 pass
         except EditedRunError as error:  # An edit that fits one batch may not fit the next.
             self.stopped_by = str(error)
@@ -108,12 +92,6 @@ class Search:
                 self.first_failure = self.first_failure or comparison
                 yield comparison
 
-    def _draws(self, matching: Matching) -> list[ModelTrial]:
-        """Return the trials of the same batch with other weights, the user's own first."""
-        trial = matching.comparison.trial
-        others = [x for x in self.trials if x.batch_index == trial.batch_index and x is not trial]
-        return sorted(others, key=lambda each: each.weights != GIVEN)[:_TRIALS_PER_FAULT]
-
     def _find_next(self) -> bool:
         """Add the next faults, and return whether to look for more.
 
@@ -126,88 +104,87 @@ class Search:
             # Another trial is worth the variants only if it shows a fault earlier.
             is_earlier = all(_start(matching) < _start(x) for x in failed if x.first_suspect)
             if fault := self._cause(matching, eps_only=not is_earlier):
-                self._follow(matching, fault)
-                return True
+                return self._follow(matching, fault)
             failed.append(matching)
-            if matching.first_suspect and _patches_allowed(matching) < _MAX_PATCHES:
+            if matching.first_suspect and self._is_costly(matching):
                 break
         if not failed:
             return self._find_eps_within_tolerance()
         if (earliest := min(failed, key=_start)).first_suspect:
-            return self._patch_past(earliest)
-        fault = next(filter(None, (explain_backward(x, self._draws(x)) for x in failed)), None)
+            return self._follow_unknown(earliest, earliest.first_suspect)
+        fault = next(filter(None, map(self._backward_fault, failed)), None)
         if not (fault and fault.finding.cause):
-            fault = _faint_forward_fault(failed) or fault or _unplaced(failed[0].comparison)
+            fault = self._faint_forward_fault(failed) or fault or _unplaced(failed[0].comparison)
         self.faults.append(fault)
         return bool(fault.edits)
 
     def _cause(self, loose: Matching, *, eps_only: bool = False) -> Fault | None:
         """Return the next forward fault, if its cause can be proven."""
         self._progress("trying causes")
-        trial, draws = loose.comparison.trial, self._draws(loose)
-        if (fault := wrong_eps(loose, draws, exactly=False)) or eps_only:
+        trial = loose.comparison.trial
+        if (fault := self._wrong_eps(loose, exactly=False)) or eps_only:
             return fault
-        others = (x for x in self.trials if x.batch_index != trial.batch_index)
-        batches = list(itertools.islice(others, _TRIALS_PER_FAULT))
         for matching, first in _where_to_look(loose):
             if first and (key := (trial, first.key, len(self.faults))) not in self._without_cause:
-                if fault := explain_forward(matching, first, draws, batches):
+                if fault := self._explain_forward(matching, first):
                     return fault
                 self._without_cause.add(key)
         return None
-
-    def _add(self, matching: Matching, fault: Fault) -> Matching | None:
-        """Add a forward fault and its repeats, and return the matching of a run with them."""
-        self.faults.append(fault)
-        repeats, after = with_repeats(matching, self.faults, self._refuted)
-        self.faults += repeats
-        return None if self._is_full else after
-
-    def _follow(self, matching: Matching, fault: Fault | None) -> None:
-        """Add a fault, and the later ones whose causes show in the forward pass of this trial."""
-        while fault and (after := self._add(matching, fault)):
-            matching, fault = after, self._cause(after)
 
     def _find_eps_within_tolerance(self) -> bool:
         """Every trial agrees. Look for a wrong eps in those that do so only at the loose margin."""
         for comparison in itertools.islice((x for x in self.passed if not x.agrees(TIGHT)), 2):
             matching = Matching(comparison, LOOSE)
-            if fault := wrong_eps(matching, self._draws(matching), exactly=True):
+            if fault := self._wrong_eps(matching, exactly=True):
                 self.first_failure = self.first_failure or comparison
-                self._add(matching, fault)
-                return True
+                return self._follow(matching, fault)
         self.is_complete = True
         return False
 
-    def _patch_past(self, matching: Matching) -> bool:
-        """Add a fault with no known cause, and patch it to find the later forward faults.
+    def _wrong_eps(self, matching: Matching, *, exactly: bool) -> Fault | None:
+        faults = (self._explain_eps(matching, *x) for x in eps_suspects(matching, exactly=exactly))
+        return next(filter(None, faults), None)
 
-        A patch says nothing of gradients or of other batches, so the search ends with this trial's
-        forward pass. But if the causes found after it explain everything with no patch, the port
-        only took another route to the same result. That is no fault, and the search goes on.
-        """
-        trial, earlier = matching.comparison.trial, list(self.faults)
-        reached, allowed, sites, cause = math.inf, _patches_allowed(matching), [], None
-        while first := matching.first_suspect:
-            self._progress("following a difference that has no known cause")
-            if not (fault := cause):
-                fault = unexplained(matching, first)
-                sites.append(call_site(matching.operations[first.position]))
-            if not fault.edits or (len(sites) == allowed and not cause):
-                self.faults.append(fault)
-            elif after := self._add(matching, fault):
-                matching, first = after, after.first_suspect
-                is_new = first and call_site(after.operations[first.position]) not in sites
-                cause = self._cause(matching, eps_only=not is_new)
-                continue
-            reached = fault.position
-            break
-        explained = [x for x in self.faults[len(earlier) :] if x.finding.cause and x.edits]
-        if explained and Comparison(trial, _edits_of(earlier + explained)).agrees(LOOSE):
-            self.faults = earlier + explained
-            return True
-        self.trials, self.reached = [trial], reached
+    def _backward_fault(self, matching: Matching) -> Fault | None:
+        if not (region := gradient_region(matching)):
+            return None
+        return self._explain_backward(matching, region) or unexplained_gradient(matching, region)
+
+    def _faint_forward_fault(self, failed: list[Matching]) -> Fault | None:
+        for loose in failed:
+            if value := _faint_value(loose):
+                return self._unexplained(loose, value)._replace(edits={})
+        return None
+
+    @abc.abstractmethod
+    def _explain_eps(self, matching: Matching, operation: Operation, goal: float) -> Fault | None:
+        """Return the fault, if another eps brings an operation's error down to the `goal`."""
+
+    @abc.abstractmethod
+    def _explain_forward(self, matching: Matching, first: Value) -> Fault | None:
+        """Return the fault at a suspect, if its cause can be proven."""
+
+    @abc.abstractmethod
+    def _explain_backward(self, matching: Matching, region: Region) -> Fault | None:
+        """Likewise for a fault in the gradients."""
+
+    def _unexplained(self, matching: Matching, first: Value) -> Fault:
+        """Return the fault at a suspect, with no cause."""
+        return first_difference(matching, first).fault()
+
+    def _is_costly(self, matching: Matching) -> bool:
+        """Whether one trial with a suspect has to do, for lack of time."""
         return False
+
+    def _follow(self, matching: Matching, fault: Fault) -> bool:
+        """Add a forward fault, and return whether to look for more."""
+        self.faults.append(fault)
+        self.trials, self.reached = [matching.comparison.trial], fault.position
+        return False
+
+    def _follow_unknown(self, matching: Matching, first: Value) -> bool:
+        """Likewise for a suspect that has no known cause."""
+        return self._follow(matching, self._unexplained(matching, first))
 
 
 def _where_to_look(loose: Matching) -> Iterator[tuple[Matching, Value | None]]:
@@ -230,13 +207,6 @@ def _faint_value(loose: Matching) -> Value | None:
     """Return an activation that is slightly wrong, but whose error fades on its way to the loss."""
     unmatched = (x for x in loose.stricter(TIGHT).suspects() if x not in loose.matches)
     return next((value for value in unmatched if loose.error(value) < _FAINT), None)
-
-
-def _faint_forward_fault(failed: list[Matching]) -> Fault | None:
-    for loose in failed:
-        if value := _faint_value(loose):
-            return unexplained(loose, value)._replace(edits={})
-    return None
 
 
 def _unplaced(comparison: Comparison) -> Fault:

@@ -17,6 +17,7 @@ from torch import nn
 from parity_tests import assert_models_match, compare_models
 from parity_tests.__main__ import main
 from parity_tests._model._notes import matmul_precision
+from parity_tests._model._torch._torch_side import tf32_uses
 
 from .ports import cnn
 from .ports.small import ODD_NAME, Does, mlp
@@ -68,7 +69,7 @@ def test_another_initialisation_is_a_note():
 
 
 def test_reduced_precision_on_an_accelerator_is_a_note():
-    cpu, gpu = torch.device("cpu"), torch.device("cuda")
+    cpu, gpu = (tf32_uses(torch.device(name)) for name in ("cpu", "cuda"))
     assert list(matmul_precision(cpu, "cpu")) == []
     assert "JAX uses TF32" in next(matmul_precision(cpu, "gpu"))
     assert "PyTorch uses TF32 for convolutions" in next(matmul_precision(gpu, "cpu"))

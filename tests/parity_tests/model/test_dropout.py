@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.functional import dropout, dropout1d
 
 from parity_tests import compare_models
-from parity_tests._model._record._recorder import Recorder
+from parity_tests._model._torch import Recorder
 
 from .ports import transformer
 from .ports.small import block, mlp

@@ -12,7 +12,7 @@ from torch import nn
 
 from parity_tests import compare_models
 from parity_tests._model._locate import Matching
-from parity_tests._model._record import ModelTrial
+from parity_tests._model._runs import ModelTrial
 
 from ..ports.small import Does, block, mlp
 
@@ -145,7 +145,7 @@ def test_a_model_that_raises_with_a_cause_in_place_keeps_its_finding():
 
 
 def test_a_bug_in_a_cause_is_not_hidden(monkeypatch):
-    monkeypatch.setattr("parity_tests._model._locate._causes._layers.CAUSES", [lambda _: 1 / 0])
+    monkeypatch.setattr("parity_tests._model._explain._causes._layers.CAUSES", [lambda _: 1 / 0])
     with pytest.raises(ZeroDivisionError):
         compare_models(**mlp(jax.nn.relu))
 
@@ -179,7 +179,7 @@ def test_a_gradient_that_is_wrong_from_the_loss_on():
 
 
 def test_a_large_model_gets_few_runs_and_the_promising_variants_first(monkeypatch):
-    monkeypatch.setattr("parity_tests._model._locate._budget._LEAST_WORK", 0)
+    monkeypatch.setattr("parity_tests._model._explain._budget._LEAST_WORK", 0)
     runs, run_torch = [], ModelTrial.run_torch
     monkeypatch.setattr(
         ModelTrial, "run_torch", lambda *x, **k: runs.append(1) or run_torch(*x, **k)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from parity_tests._model._record._fingerprints import (
+from parity_tests._model._runs._fingerprints import (
     FingerprintIndex,
     fingerprint,
     relative_error,

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from flax import linen, nnx
 
-from parity_tests._model._record import relative_error
-from parity_tests._model._record._jax_models import taken_apart
-from parity_tests._model._record._jaxpr import JaxProgram
+from parity_tests._model._runs import relative_error
+from parity_tests._model._runs._jax_models import taken_apart
+from parity_tests._model._runs._jaxpr import JaxProgram
 
 RNG = np.random.default_rng(0)
 W, X = RNG.normal(size=(4, 4)), RNG.normal(size=(3, 4))

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from jax import P, lax
 
-from parity_tests._model._record import relative_error
-from parity_tests._model._record._jaxpr import JaxProgram
+from parity_tests._model._runs import relative_error
+from parity_tests._model._runs._jaxpr import JaxProgram
 
 X = np.random.default_rng(0).normal(size=(8, 4))
 BOTH = ("b", "a")

@@ -1,0 +1,10 @@
+"""Running the PyTorch model: a copy in float64, one operation at a time under a `Recorder`."""
+
+from parity_tests._float64 import map_tensors
+
+from ._dropout import without_dropout
+from ._loop import Loop
+from ._recorder import Recorder, tensors_in
+from ._source import TorchSource
+from ._torch_side import TorchSide
+from ._train import train, unused_params

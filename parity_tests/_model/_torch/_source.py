@@ -1,0 +1,78 @@
+"""A PyTorch model as the source of a JAX model's weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from optax_ext._mapping import Trace
+from optax_ext.interop import as_numpy, describe, run_converter
+from parity_tests._float64 import is_dense
+from parity_tests._torch_objects import forked_rng
+
+from .._runs import Source, is_numeric, map_batch
+
+
+def _constant_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Return the model's buffers and its plain tensor attributes, by name."""
+    found = dict(model.named_buffers(remove_duplicate=False))
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        held = ((name, x) for name, x in vars(module).items() if isinstance(x, Tensor))
+        found |= {f"{prefix}.{name}".lstrip("."): x for name, x in held}
+    params = dict(model.named_parameters(remove_duplicate=False))
+    return {name: x for name, x in found.items() if name not in params}
+
+
+class TorchSource(Source):
+    """The user's model, or else `model`, which is a copy of it. Nothing is copied here."""
+
+    def __init__(
+        self, original: nn.Module, loss: Callable[[Any, Any], Any], model: nn.Module | None = None
+    ) -> None:
+        self.original, self.user_loss = original, loss
+        self.model = original if model is None else model
+        self.torch_device = next(self.model.parameters(), torch.zeros(())).device
+        self.tensors = list(describe(original, run_norms=False))
+        constants = _constant_tensors(self.model)
+        self.constants = {k: tuple(x.shape) if is_dense(x) else None for k, x in constants.items()}
+        self.named = constants | dict(self.model.named_parameters(remove_duplicate=False))
+
+    def values(self, name: str) -> np.ndarray:
+        return as_numpy(self.named[name].to_dense())
+
+    def run_converter(self, convert: Any, split: Callable[[Any], Any]) -> tuple[Any, Trace]:
+        return run_converter(convert, self.original, split)
+
+    def _forward(self, batch: Any) -> None:
+        def tensor(leaf: Any) -> Any:
+            if not is_numeric(leaf):
+                return leaf
+            x = torch.tensor(leaf.copy(), device=self.torch_device)
+            return x.to(next(self.model.parameters()).dtype) if x.is_floating_point() else x
+
+        # A copy of the buffers keeps the run from changing the user's running statistics.
+        saved = {x: x.clone() for x in self.model.buffers()}
+        with torch.no_grad(), forked_rng(self.torch_device):
+            try:
+                self.user_loss(self.model, map_batch(tensor, batch))
+            finally:
+                for x, values in saved.items():
+                    x.copy_(values)
+
+    def use_order(self, batch: Any) -> list[str]:
+        names, used = {id(x): name for name, x in self.model.named_parameters()}, list[str]()
+
+        class Watch(TorchFunctionMode):
+            def __torch_function__(self, call: Any, _: Any, args: Any = (), kw: Any = None) -> Any:
+                result = call(*args, **kw or {})
+                if any(isinstance(x, Tensor) for x in jax.tree.leaves(result)):  # Not `.shape`.
+                    used.extend(names[id(x)] for x in jax.tree.leaves((args, kw)) if id(x) in names)
+                return result
+
+        with Watch():
+            self._forward(batch)
+        return list(dict.fromkeys(used))
