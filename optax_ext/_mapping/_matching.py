@@ -151,9 +151,10 @@ class Matcher:
         options = " or ".join(list(dict.fromkeys(" + ".join(paths) for paths in tried))[:3])
         return f" (tried {options}); rename it, or name it in ignore"
 
-    def ends_for(self, x: TensorSpec, path: str) -> tuple[str, str] | None:
-        """If the tensor fits this leaf: the end of its name, and what that is in the path."""
-        leaf_size, size = math.prod(self.shapes[path]), x.size * (x.layer.depth if x.layer else 1)
+    def ends_for(self, x: TensorSpec, leaves: list[str]) -> tuple[str, str] | None:
+        """If the tensor fits these leaves: the end of its name, and what that is in their paths."""
+        path, leaf_size = leaves[0], sum(math.prod(self.shapes[path]) for path in leaves)
+        size = x.size * (x.layer.depth if x.layer else 1)
         if not leaf_size or size % leaf_size:
             return None
 
@@ -166,12 +167,12 @@ class Matcher:
         conventions = self._conventions(x, path in self.equinox)
         for convention in conventions:
             for old, ends in convention.spellings:
-                paths = tuple(path.removesuffix(ends[0]) + end for end in ends)
+                paths = tuple(y.removesuffix(ends[0]) + end for y in leaves for end in ends)
                 if ends_with(x.stem, old) and ends_with(path, ends[0]) and fits(paths, convention):
                     return old, ends[0]
         usual = ("weight", "bias", "kernel", "scale", "embedding")
         has_other_role = x.attribute in usual and path.rpartition(".")[2] in usual
-        return ("", "") if not has_other_role and fits((path,), conventions[0]) else None
+        return ("", "") if not has_other_role and fits(tuple(leaves), conventions[0]) else None
 
     def _take(self, tied: Tied, found: _Found) -> Iterator[Match]:
         """Mark the leaves that were found as taken, and yield their match if it is clear."""

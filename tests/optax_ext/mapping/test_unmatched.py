@@ -2,6 +2,7 @@
 
 import ast
 import re
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -225,12 +226,87 @@ def test_the_proposal_for_whisper_works_as_pasted(names):
     assert report.ok, report
 
 
-def test_nothing_is_proposed_that_would_leave_out_a_fused_layer_and_its_leaves():
-    model = nn.ModuleDict(dict(qkv=nn.Linear(8, 24), proj=nn.Linear(8, 8)))
-    names = ("query", "key", "value", "out")
-    like = nnx.state(nnx.Dict({x: nnx.Linear(8, 8, rngs=nnx.Rngs(0)) for x in names}))
+def linears(**outputs):
+    return nn.ModuleDict({name: nn.Linear(4, n) for name, n in outputs.items()})
+
+
+def denses(**outputs):
+    return {name: small.like(4, n) for name, n in outputs.items()}
+
+
+@pytest.mark.parametrize(
+    ("fused", "parts"),
+    [
+        ("qkv", dict(query=4, key=4, value=4)),
+        ("qkv_proj", dict(wq=4, wk=2, wv=2)),
+        ("c_attn", dict(q_proj=4, k_proj=4, v_proj=4)),
+        ("to_kv", dict(to_k=4, to_v=4)),
+        ("gate_up_proj", dict(gate=4, up=4)),
+    ],
+)
+@pytest.mark.parametrize("depth", [1, 3])
+def test_a_fused_layer_is_split_in_the_order_of_its_name(fused, parts, depth):
+    model = nn.ModuleDict(
+        {"h": blocks(depth, attn=lambda: linears(**{fused: sum(parts.values())}, proj=4))}
+    )
+    like = {"blocks": [{"mixer": denses(**parts, out=4)}] * depth}
+    _, options = proposed(lambda: interop.to_optax(model, like=like))
+    moved = interop.to_optax(model, like=like, **options).params["blocks"][-1]["mixer"]
+    for leaf, tensor in zip(("kernel", "bias"), model.h[-1].attn[fused].parameters(), strict=True):
+        assert np.concatenate([moved[x][leaf].T for x in parts]).tolist() == tensor.tolist()
+    assert moved["out"]["bias"].tolist() == model.h[-1].attn.proj.bias.tolist()
+
+
+def test_the_checker_confirms_the_split_that_it_proposes():
+    """Only the order of use tells which fused layer is which."""
+    model = nn.ModuleDict({name: nn.MultiheadAttention(4, 1) for name in "mn"})
+
+    def jax_loss(params, x):
+        for p in params["a"], params["b"]:
+            q, k, v = (x @ p[name]["kernel"] + p[name]["bias"] for name in "qkv")
+            x = nnx.softmax(q @ k.T / 2) @ v @ p["o"]["kernel"] + p["o"]["bias"]
+        return jnp.sin(x).mean()
+
+    def torch_loss(model, x):
+        x = model.n(x, x, x)[0]
+        return model.m(x, x, x)[0].sin().mean()
+
+    like, batches = dict.fromkeys("ab", denses(q=4, k=4, v=4, o=4)), [np.eye(4)]
+    check = partial(compare_models, model, like, batches, torch_loss=torch_loss, jax_loss=jax_loss)
+    assert check(**proposed(check)[1]).ok
+
+
+@pytest.mark.slow
+def test_the_proposal_for_gpt2_works_as_pasted():
+    import transformers
+
+    sizes = dict(n_embd=8, n_head=2, n_layer=2, vocab_size=11, bos_token_id=0, eos_token_id=0)
+    model, rngs = transformers.GPT2Model(transformers.GPT2Config(**sizes)).h, nnx.Rngs(0)
+    block = {name: nnx.LayerNorm(8, rngs=rngs) for name in ("ln1", "ln2")}
+    block |= dict(up=nnx.Linear(8, 32, rngs=rngs), down=nnx.Linear(32, 8, rngs=rngs))
+    block["attn"] = nnx.MultiHeadAttention(2, 8, decode=False, keep_rngs=False, rngs=rngs)
+    like = [nnx.state(nnx.Dict(block))] * 2
+    _, options = proposed(lambda: interop.to_optax(model, like=like))
+    moved = interop.to_optax(model, like=like, **options).params[1]
+    key = moved["attn"]["key"]["kernel"][...].reshape(8, 8)
+    assert key.tolist() == model[1].attn.c_attn.weight[:, 8:16].tolist()
+    assert moved["up"]["kernel"][...].tolist() == model[1].mlp.c_fc.weight.tolist()
+
+
+QKV = denses(query=4, key=4, value=4)
+
+
+@pytest.mark.parametrize(
+    ("model", "like"),
+    [
+        (linears(qkv=12, proj=4), denses(Dense_0=4, Dense_1=4, Dense_2=4, Dense_3=4)),
+        (linears(fused=12, proj=4), QKV | denses(out=4)),
+        (linears(query_key_value=12, proj=4), QKV | denses(out=4)),
+        (nn.ModuleDict({name: linears(qkv=12) for name in "ab"}), dict(x=QKV, y=QKV)),
+    ],
+    ids=["nameless parts", "nameless layer", "interleaved heads", "two alike"],
+)
+def test_no_split_is_proposed_that_the_names_leave_open(model, like):
     text = small.refusal(lambda: interop.to_optax(model, like=like))
     assert "Split a fused layer" in text
     assert "Check it" not in text
-    run = interop.to_optax(model, like=like, rename={"qkv": names[:3], "proj": "out"})
-    np.testing.assert_array_equal(run.params["key"]["bias"][...], model.qkv.bias.detach()[8:16])
