@@ -57,7 +57,8 @@ def to_optax(
         rename: Maps any run of dotted parts of PyTorch's names to Flax's, or is a function of the
             whole name. A tuple of names splits a tensor.
         layouts: For modules of unknown layout: maps a module's class, or the end of a module's or
-            a parameter's name, to a `Layout` or to the axes for `numpy.transpose`.
+            a parameter's name, to a `Layout` or to the axes for `numpy.transpose`. With a
+            converter, it confirms an order that a known layer does not usually have.
         stack: For layers that are stacked for `scan`: maps the end of a `ModuleList`'s name to
             the axis that its modules lie along in the leaves.
         ignore: What to leave out: some runs of dotted parts of names, or a function of a name.
