@@ -75,6 +75,25 @@ class Row:
         return not self.torch_name.startswith("torch_ref.")
 
 
+def in_train_mode(optimizer: Any) -> Any:
+    """A PyTorch optimizer, ready to step. A schedule-free one starts in eval mode."""
+    if hasattr(optimizer, "train"):
+        optimizer.train()
+    return optimizer
+
+
+def _schedule_free(name: str, torch_name: str, traffic: int, **fields: Any) -> Row:
+    stock = getattr(optax.contrib, name)(BENCHMARK_RATE, **_DECAY)
+    return Row(
+        getattr(optax_ext, name),
+        torch_name,
+        Peer(stock, f"contrib.{name}", 0.8, traffic, _DECAY),
+        torch_options=dict(lr=0.1, weight_decay=0.1, warmup_steps=2, foreach=False),
+        move=Move(dict(warmup_steps=40, r=0.5)),
+        **fields,
+    )
+
+
 def _twin(name: str, traffic: int, options: Options | None = None, **fields: Any) -> Row:
     """A twin of `torch.optim`, whose peer is its namesake in Optax."""
     key, options = name.lower(), options or {}
@@ -154,6 +173,8 @@ TABLE: dict[str, Row] = {
         torch_options=dict(lr=0.1, amsgrad=True),
         move=Move(dict(amsgrad=True), _NO_DECAY),
     ),
+    "schedule_free_adamw": _schedule_free("schedule_free_adamw", "torch_ref.AdamWScheduleFree", 28),
+    "schedule_free_sgd": _schedule_free("schedule_free_sgd", "torch_ref.SGDScheduleFree", 20),
     "torch_optim.sgd": _twin(
         "SGD",
         20,

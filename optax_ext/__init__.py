@@ -4,6 +4,7 @@ from _optax_ext_common import __version__ as __version__
 from optax_ext import huggingface, torch_optim
 from optax_ext._adafactor_bv import AdafactorState, adafactor_bv, scale_by_adafactor_bv
 from optax_ext._adamw_scale import AdamWScaleState, adamw_scale
+from optax_ext._cautious import CautiousDecayState, add_cautious_weight_decay, cautious
 from optax_ext._config import get_optimizer, get_schedule
 from optax_ext._core import Quantized, UnsignedQuantized, decay_mask
 from optax_ext._diagnostics import diagnostics
@@ -16,6 +17,12 @@ from optax_ext._per_layer import PerLayerState, per_layer
 from optax_ext._prodigy import ProdigyState, prodigy
 from optax_ext._runs import load_run
 from optax_ext._sam import sam, sam_value_and_grad
+from optax_ext._schedule_free import (
+    ScheduleFreeState,
+    schedule_free_adamw,
+    schedule_free_eval_params,
+    schedule_free_sgd,
+)
 from optax_ext._schedules import xadam_schedule
 from optax_ext._sophia import (
     SophiaGState,
@@ -31,12 +38,14 @@ from optax_ext._xadam import XAdamState, scale_by_xadam, xadam
 __all__ = [
     "AdafactorState",
     "AdamWScaleState",
+    "CautiousDecayState",
     "InLayoutState",
     "LionState",
     "MasterWeightsState",
     "PerLayerState",
     "ProdigyState",
     "Quantized",
+    "ScheduleFreeState",
     "SophiaGState",
     "SophiaState",
     "StochasticRoundingState",
@@ -44,6 +53,8 @@ __all__ = [
     "XAdamState",
     "adafactor_bv",
     "adamw_scale",
+    "add_cautious_weight_decay",
+    "cautious",
     "decay_mask",
     "diagnostics",
     "gauss_newton_bartlett",
@@ -65,6 +76,9 @@ __all__ = [
     "scale_by_sophia",
     "scale_by_sophia_g",
     "scale_by_xadam",
+    "schedule_free_adamw",
+    "schedule_free_eval_params",
+    "schedule_free_sgd",
     "sophia",
     "sophia_g",
     "stochastic_rounding",

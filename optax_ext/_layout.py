@@ -9,7 +9,14 @@ import jax.numpy as jnp
 import optax
 
 from optax_ext._core import PyTree, check_state, float_leaves, restore, transformation, unbox
+from optax_ext._schedule_free import ScheduleFreeState
 from optax_ext._sophia import SophiaState
+
+# The optimizers whose state a function pairs with a tree like the parameters.
+_READ_FROM_OUTSIDE: dict[type, tuple[str, str]] = {
+    SophiaState: ("sophia or sophia_g", "update_hessian"),
+    ScheduleFreeState: ("schedule_free_adamw or schedule_free_sgd", "schedule_free_eval_params"),
+}
 
 
 class InLayoutState(NamedTuple):
@@ -34,7 +41,7 @@ def in_layout(
     Its updates are put back in the parameters' layout and dtypes.
 
     Args:
-        tx: Any transformation but Sophia, which treats every entry alike.
+        tx: Any transformation but Sophia or a schedule-free one. Those treat every entry alike.
         view: Maps a tree like the parameters, without Flax's boxes, to any tree that holds each
             entry once. It may transpose, reshape, flip, split and concatenate.
 
@@ -60,12 +67,13 @@ def through_view(
         float_leaves("params", params)
         _check_view(view, unbox(params))
         state = inner.init(view(unbox(params)))
-        nodes = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, SophiaState))
-        if any(isinstance(x, SophiaState) for x in nodes):
-            raise ValueError(
-                "tx must not hold sophia or sophia_g: update_hessian would store its estimate in "
-                "the wrong layout. They take the same steps in any layout, so use them directly."
-            )
+        nodes = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, (*_READ_FROM_OUTSIDE,)))
+        for kind, (names, reader) in _READ_FROM_OUTSIDE.items():
+            if any(isinstance(x, kind) for x in nodes):
+                raise ValueError(
+                    f"tx must not hold {names}: {reader} would find its state in another layout. "
+                    "They take the same steps in any layout, so use them directly."
+                )
         return mark(state)
 
     def update(grads: PyTree, state: Any, params: PyTree = None, **extra: Any) -> Any:

@@ -35,7 +35,7 @@ class LionState(NamedTuple):
     mu: PyTree
 
 
-def _rule(b1: Scalar, b2: Scalar, state_dtype: DTypeLike | None) -> Rule:
+def lion_rule(b1: Scalar, b2: Scalar, state_dtype: DTypeLike | None) -> Rule:
     b1, b2 = number("b1", b1, "[0, 1)"), number("b2", b2, "[0, 1)")
     storage = Storage.of(state_dtype)
 
@@ -87,7 +87,7 @@ def lion(
     >>> tx.update(jnp.array([3.0, -0.1]), tx.init(params), params)[0].tolist()
     [-0.5, 0.5]
     """
-    rule = _rule(b1, b2, state_dtype)
+    rule = lion_rule(b1, b2, state_dtype)
     return optimizer(
         rule, learning_rate, weight_decay, weight_decay_mask, mask, maximize,
         pack=pack, rounding=rounding,
@@ -102,4 +102,4 @@ def scale_by_lion(
     pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """The direction of `lion`, with no learning rate, sign or decay."""
-    return direction(_rule(b1, b2, state_dtype), pack)
+    return direction(lion_rule(b1, b2, state_dtype), pack)

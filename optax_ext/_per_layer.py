@@ -34,7 +34,7 @@ def per_layer(
     of that form. It takes as long to compile as it would for a model that is not stacked.
 
     Args:
-        tx: Any transformation but Sophia, which treats every entry alike.
+        tx: Any transformation but Sophia or a schedule-free one. Those treat every entry alike.
         stack: Maps a part of the stacked leaves' paths to the axis that the layers lie along.
 
     >>> from optax_ext import torch_optim

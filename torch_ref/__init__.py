@@ -13,10 +13,12 @@ _require("torch_ref", "torch")
 
 from torch_ref._adafactor_bv import AdafactorBigVision
 from torch_ref._adamw_scale import AdamWScale
+from torch_ref._caution import caution_, cautious_decay_
 from torch_ref._config import get_optimizer, get_scheduler
 from torch_ref._lion import Lion, lion
 from torch_ref._prodigy import Prodigy
 from torch_ref._sam import SAM
+from torch_ref._schedule_free import AdamWScheduleFree, SGDScheduleFree
 from torch_ref._sophia import Sophia, SophiaG, sophia
 from torch_ref._xadam import XAdam, adamw
 
@@ -24,12 +26,16 @@ __all__ = [
     "SAM",
     "AdafactorBigVision",
     "AdamWScale",
+    "AdamWScheduleFree",
     "Lion",
     "Prodigy",
+    "SGDScheduleFree",
     "Sophia",
     "SophiaG",
     "XAdam",
     "adamw",
+    "caution_",
+    "cautious_decay_",
     "get_optimizer",
     "get_scheduler",
     "lion",

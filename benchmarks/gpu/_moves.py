@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks.gpu._jobs import Job, Record
-from benchmarks.optimizer_table import TABLE
+from benchmarks.optimizer_table import TABLE, in_train_mode
 from benchmarks.timing import installed, kernels
 from optax_ext import interop
 
@@ -36,7 +36,7 @@ class _TorchRun:
             }
         self.model = nn.ModuleDict(layers).to(device, getattr(torch, dtype))
         options = {"lr": 0.01, **row.move.options, **({kernel: True} if kernel else {})}
-        self.optimizer = row.torch_class(self.model.parameters(), **options)
+        self.optimizer = in_train_mode(row.torch_class(self.model.parameters(), **options))
         self.scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, 5 * STEPS)
         self.like = {
             key: {"kernel": jax.ShapeDtypeStruct(layer.weight.shape[::-1], "float32")}

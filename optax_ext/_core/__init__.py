@@ -20,6 +20,7 @@ from ._leaves import (
     counter,
     ema,
     float_leaves,
+    is_box,
     is_half,
     paired_leaves,
     placeholder,

@@ -14,8 +14,10 @@ from optax_ext._epochs import remembering_epochs
 from optax_ext._lion import lion
 from optax_ext._prodigy import prodigy
 from optax_ext._sam import sam
+from optax_ext._schedule_free import schedule_free_adamw, schedule_free_sgd
 from optax_ext._schedules import xadam_schedule
 from optax_ext._sophia import sophia, sophia_g
+from optax_ext._timm import timm_adamw, timm_lion
 from optax_ext._torchao import rounding_weights_at_random
 from optax_ext._xadam import xadam
 
@@ -34,6 +36,7 @@ _TORCH_OPTIM = """adadelta adafactor adagrad adam adamax adamw muon nadam radam 
     sequential_lr step_lr"""
 _OTHERS: tuple[Callable[..., Any], ...] = (
     *(adafactor_bv, adamw_scale, lion, prodigy, sam, sophia, sophia_g, xadam, Arrangement, Layout),
+    *(schedule_free_adamw, schedule_free_sgd, timm_adamw, timm_lion),
     *(get_schedule, xadam_schedule, remembering_epochs, rounding_weights_at_random, converted),
 )
 FUNCTIONS: dict[str, Callable[..., Any]] = {

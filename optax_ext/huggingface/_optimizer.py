@@ -45,7 +45,7 @@ TWINS: Mapping[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
 # For an optimizer with no twin: a word of its name, and what comes nearest. The first word wins.
 NEAREST = {
     "galore": "optax.contrib.galore",
-    "schedule_free": "optax.contrib.schedule_free",
+    "schedule_free": "optax_ext.schedule_free_adamw or schedule_free_sgd",
     "ademamix": "optax.contrib.ademamix",
     "lion_8bit": "optax_ext.lion with state_dtype='8bit'",
     "lion_": "optax_ext.lion",

@@ -39,8 +39,9 @@ def conversion_problems(mapping: ModelMapping, plans: Sequence[OptimizerPlan]) -
     shifted = {x.name for x in mapping.pieces if (x.scale, x.offset) != (1, 0)}
     if names := [name for name in trained if name in shifted and trained[name].tensor.itemsize < 4]:
         yield f"the converter scales or offsets {some(names)}, which needs float32 to train"
-    if mapping.kept and any(plan.adapter.needs_whole_leaves for plan in plans):
-        yield f"Sophia needs one tensor for each leaf, and {some([*mapping.kept])} has none"
+    for plan in (plan for plan in plans if mapping.kept and plan.adapter.needs_whole_leaves):
+        name = type(plan.adapter.optimizer).__name__
+        yield f"{name} needs one tensor for each leaf, and {some([*mapping.kept])} has none"
 
 
 def with_tensors(mapping: ModelMapping, tree: PyTree) -> PyTree:

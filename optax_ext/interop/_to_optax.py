@@ -46,8 +46,9 @@ def to_optax(
     Args:
         model: Holds the parameters. Those that are not in the optimizer, or that do not require
             gradients, stay frozen.
-        optimizer: From `torch.optim`, `torch_ref`, prodigyopt, lion-pytorch or torchao, at any
-            step. A list of several gives one transformation. With None, only the weights are moved.
+        optimizer: From `torch.optim`, `torch_ref`, prodigyopt, lion-pytorch, schedulefree, timm or
+            torchao, at any step. A list of several gives one transformation. With None, only the
+            weights are moved.
         scheduler: The optimizer's scheduler. In its place, an Optax schedule of the rate, or a
             list of one for each group. For several optimizers, a list of these.
         like: NNX state, Linen parameters or an Equinox module, which may be abstract. The result
@@ -126,7 +127,8 @@ def to_optax(
             try_to_optax(each.plan, each.timing, problems)
     problems.refuse()
 
-    params = optax_side.copy_leaves(mapping.params, converted.with_tensors(mapping, like), stacks)
+    weights = optax_side.in_train_mode(mapping.params, plans)
+    params = optax_side.copy_leaves(weights, converted.with_tensors(mapping, like), stacks)
     params = converted.with_leaves(mapping, params, like)
     tx = build_transformation(call and converted.for_leaves(mapping, call))
     # Compiled, `init` makes nothing but the state, and shards it like the parameters.

@@ -163,6 +163,8 @@ def write_states(
         first = [state.found for state in states if state.group is group][:1]
         if first or not adapter.norm_per_group:
             adapter.write_group(group, [each.state for each in (*first, *found)])
+    for state in states:
+        adapter.restore_mode(state.param)
 
 
 def _placed(param: Tensor, slot: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ require("parity_tests", "torch")
 
 from parity_tests._optimizer import Pair
 
-from . import config, huggingface, optimizers, torch_optim, torchao
+from . import cautious, config, huggingface, optimizers, torch_optim, torchao
 from ._from_config import pair_from_config
 
 __all__ = ["load_pairs"]
@@ -21,4 +21,5 @@ def left_out() -> dict[str, str]:
 def load_pairs() -> dict[str, Pair]:
     """Return every pair, by name. Those that need a missing library are left out."""
     pairs = optimizers.PAIRS | config.PAIRS | torch_optim.PAIRS | huggingface.PAIRS | torchao.PAIRS
+    pairs |= cautious.PAIRS
     return {name: pairs[name] for name in sorted(pairs) if name.split(".")[0] not in left_out()}

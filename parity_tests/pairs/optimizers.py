@@ -20,6 +20,7 @@ _NEGATIVE = [-0.1, math.nan, math.inf, "0.1"]
 # Every optimizer that has an option of one of these names must refuse these values.
 _BAD_VALUES: dict[str, list[Any]] = {
     **dict.fromkeys(("learning_rate", "weight_decay", "eps", "rho"), _NEGATIVE),
+    **dict.fromkeys(("warmup_steps", "r", "weight_lr_power"), _NEGATIVE),
     **{name: [0.0, *_NEGATIVE] for name in ("d0", "d_coef", "decay_rate")},
     **{name: [-0.1, 1.0, math.nan] for name in ("b1", "b2", "b3", "momentum")},
     **{name: [0, -1, 1.5] for name in ("slice_p", "min_dim_size_to_factor")},
@@ -66,6 +67,8 @@ _CLASSES = {
     "adamw_scale": "AdamWScale",
     "lion": "Lion",
     "prodigy": "Prodigy",
+    "schedule_free_adamw": "AdamWScheduleFree",
+    "schedule_free_sgd": "SGDScheduleFree",
     "sophia": "Sophia",
     "sophia_g": "SophiaG",
     "xadam": "XAdam",
@@ -123,6 +126,7 @@ _CAUTIOUS: _Options = dict(_ADAFACTOR, clipping_threshold=0.8, caution=True)
 _FACTORED = {"leaves": {"tall": (6, 4), "conv": (3, 5, 1, 3), "zero": (2, 5), "tiny": (3, 3)}}
 _XADAM: _Options = dict(learning_rate=1e-3)
 _SCHEDULED: _Options = dict(_XADAM, schedule="warmup_linear", total_steps=90, warmup=0.1, ends=0.2)
+_WEIGHTED: _Options = dict(warmup_steps=15, r=0.5, weight_lr_power=1.0, foreach=False)
 _SCALES = dict(grad_scale=8.0, lr_scale=0.5)
 
 PAIRS = {
@@ -209,6 +213,24 @@ PAIRS = {
         ],
         settings={"named": True, "closure": True},
         bad_inputs=_bad_inputs(optax_ext.sam),
+    ),
+    **_pair(
+        "schedule_free_adamw",
+        case("defaults"),
+        _warmed_up("another average", **_RATE, **_BETAS, **_WEIGHTED, eps=1e-4),
+        float32_state(),
+        packed(foreach=False),
+        _foreach(weight_decay=0.1, warmup_steps=7.5),
+        bad=refused({}, b1=[0.0]),
+    ),
+    **_pair(
+        "schedule_free_sgd",
+        case("defaults"),
+        _warmed_up("another average", **_RATE, **_WEIGHTED, momentum=0.8),
+        float32_state(learning_rate=0.1),
+        packed(learning_rate=0.1, foreach=False),
+        _foreach(learning_rate=0.1),
+        bad=refused({}, momentum=[0.0]),
     ),
     **_pair(
         "sophia",

@@ -3,7 +3,7 @@
 import pytest
 
 from parity_tests.suite.mutation import mutate
-from parity_tests.suite.ours import PAIRS, case_of
+from parity_tests.suite.ours import ALL_PAIRS, PAIRS, case_of
 
 DECAY_AFTER_THE_STEP = (
     "_fast.descend_",
@@ -81,6 +81,21 @@ ERRORS = {
         "norm(params).clamp(min=1)",
         "norm(params).clamp(min=0.5)",
     ),
+    ("schedule_free_adamw", "foreach kernels", "the warm-up starts a step late"): (
+        "_schedule_free.advance",
+        "(k + 1) / warmup",
+        "k / warmup",
+    ),
+    ("schedule_free_adamw", "average", "decay of z, not y"): (
+        "_schedule_free.schedule_free_step",
+        "add(u, y, group['weight_decay'])",
+        "add(u, z, group['weight_decay'])",
+    ),
+    ("schedule_free_sgd", "average", "weights off by one"): (
+        "_schedule_free.advance",
+        "(k + 1) ** group['r']",
+        "(k + 2) ** group['r']",
+    ),
     ("sam", "adaptive", "w for w squared"): (
         "_sam.sam_ascent",
         "wide(theta) ** 2",
@@ -132,6 +147,19 @@ def test_a_planted_error_is_caught(error, monkeypatch):
     report = run(*error[:2])
     assert not report.ok
     assert report.max_error > 1e-8  # A NaN would fail here: it is the drift that must show.
+
+
+@pytest.mark.parametrize(
+    ("name", "function", "right", "wrong"),
+    [
+        ("cautious.adamw", "cautious_decay_", "u * theta >= 0", "u * theta > 0"),
+        ("cautious.lion", "caution_", "agrees.mean(axes, keepdim=True)", "agrees.max()"),
+    ],
+)
+def test_an_error_in_a_cautious_mask_is_caught(name, function, right, wrong, monkeypatch):
+    mutate(monkeypatch, f"torch_ref.{function}", right, wrong)
+    pair = ALL_PAIRS[name]
+    assert pair.compare(pair.cases[0], steps=30, diagnose=False).max_error > 1e-8
 
 
 def test_a_harmless_edit_is_not_caught(monkeypatch):

@@ -25,7 +25,13 @@ BETAS = dict(b1=BETA, b2=BETA)
 SOPHIA = dict(
     MASKED, **BETAS, rho=powers_of_ten(-2, 1), batch_size=st.integers(1, 999), maximize=FLAG
 )
+SHARE = st.floats(0.1, 0.99)
+SCHEDULE_FREE = dict(
+    MASKED, warmup_steps=st.integers(0, 30), r=st.floats(0, 2), weight_lr_power=st.floats(0, 3)
+)
 OPTIONS = {
+    "schedule_free_adamw": dict(SCHEDULE_FREE, b1=SHARE, b2=BETA, eps=EPS),
+    "schedule_free_sgd": dict(SCHEDULE_FREE, momentum=SHARE),
     "lion": dict(MASKED, **BETAS, maximize=FLAG),
     "sophia": SOPHIA,
     "sophia_g": SOPHIA,

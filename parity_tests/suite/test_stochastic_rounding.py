@@ -67,3 +67,8 @@ def test_rounding_on_one_side_only_would_be_seen():
 def test_the_checker_passes_a_run_in_bfloat16(name, rounding):
     case = Case("", OPTIONS[name] | {"rounding": rounding})
     assert_ok(PAIRS[name].compare(case, dtype="bfloat16", steps=40, horizon=0))
+
+
+def test_the_checker_passes_a_run_with_compensated_rounding():
+    case = Case("", dict(learning_rate=3e-4, weight_decay=0.1))
+    assert_ok(PAIRS["schedule_free_adamw"].compare(case, dtype="bfloat16", steps=40, horizon=0))

@@ -39,6 +39,8 @@ TRANSFORMS = {
         for name in optax_ext.__all__
         if name.startswith("scale_by_")
     },
+    "cautious": partial(optax_ext.cautious, optax_ext.scale_by_lion()),
+    "add_cautious_weight_decay": partial(optax_ext.add_cautious_weight_decay, 0.1),
     "sam": partial(optax_ext.sam, optax_ext.xadam(RATE)),
     "master_weights": partial(optax_ext.master_weights, optax_ext.xadam(RATE)),
     "stochastic_rounding": partial(
@@ -64,7 +66,7 @@ TRANSFORMS = {
 
 
 # Each is built like an optimizer that the quick tests cover, so the slow tests take them.
-_ALIKE = {"sophia", "huggingface.adafactor"} | {
+_ALIKE = {"sophia", "schedule_free_sgd", "huggingface.adafactor"} | {
     f"torch_optim.{name}"
     for name in ("adam", "adamax", "nadam", "radam", "rmsprop", "adagrad", "adadelta")
 }
@@ -163,7 +165,7 @@ def assert_sharded_like(state, params, name):
     assert all(x.sharding.is_equivalent_to(p.sharding, p.ndim) for x, p in pairs)
     # These keep nothing, or only arrays of other shapes.
     others = ("torch_optim.clip_grad_norm", "torch_optim.clip_grad_value", "torch_optim.adafactor")
-    assert bool(pairs) == (name not in (*others, "in_layout"))
+    assert bool(pairs) == (name not in (*others, "in_layout", "add_cautious_weight_decay"))
 
 
 def assert_identical(found, wanted):

@@ -36,6 +36,7 @@ def arguments(name):
 NUMBERS = [(n, key) for n in TRANSFORMS for key, x in arguments(n).items() if isinstance(x, float)]
 WRAPPERS = {
     "sam": "base",
+    "cautious": "direction",
     **dict.fromkeys(["master_weights", "stochastic_rounding", "in_layout", "per_layer"], "tx"),
 }
 

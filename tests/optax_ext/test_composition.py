@@ -35,7 +35,7 @@ FORMS = [
     "prodigy-sliced",
     "adafactor_bv",
     "scale_by_lion",
-    *(name for name in TRANSFORMS if name not in TABLE and not re.match("scale_by|prodigy", name)),
+    *(x for x in TRANSFORMS if x not in TABLE and not re.match("scale_by|prodigy|add_", x)),
 ]
 each_form = pytest.mark.parametrize("name", FORMS)
 # SAM refuses these wrappers, as test_sam.py shows.
@@ -56,6 +56,7 @@ def test_the_table_holds_every_exported_transformation():
     }
     assert exported - set(TRANSFORMS) == {"get_optimizer", "huggingface.get_optimizer"}
     is_optimizer = {k for k, f in TRANSFORMS.items() if "weight_decay" in f.func.__annotations__}
+    is_optimizer.remove("add_cautious_weight_decay")
     assert is_optimizer - {"prodigy-sliced", "xadam-8bit"} == TABLE.keys()
 
 

@@ -96,7 +96,7 @@ def run_in_shards(tx, specs, **options):
 
 
 NEED_WHOLE_LEAVES = {name for name, row in TABLE.items() if row.whole_leaves}
-NEED_WHOLE_LEAVES |= {"prodigy-sliced", "scale_by_adafactor_bv"}
+NEED_WHOLE_LEAVES |= {"prodigy-sliced", "scale_by_adafactor_bv", "cautious"}
 WITH_SUMS = {
     **{
         name: partial(factory, axis_name="x")

@@ -6,29 +6,40 @@ from functools import cache, partial
 import torch
 
 import torch_ref
-from benchmarks.optimizer_table import TABLE
+from benchmarks.optimizer_table import TABLE, in_train_mode
+
+
+class Builder(partial):
+    """Builds an optimizer that is ready to step."""
+
+    def __call__(self, *args, **options):
+        return in_train_mode(super().__call__(*args, **options))
+
+    def with_options(self, **options):
+        return Builder(self.func, **self.keywords | options)
+
 
 # Each builds an optimizer from parameters.
 OPTIMIZERS = {
     **{
-        name: partial(row.torch_class, **row.torch_options)
+        name: Builder(row.torch_class, **row.torch_options)
         for name, row in TABLE.items()
         if not row.is_twin
     },
-    "adamw_scale_compound": partial(torch_ref.AdamWScale, lr=0.5, compound=True),
-    "sam": partial(torch_ref.SAM, base_optimizer=torch_ref.AdamWScale, lr=0.1, rho=0.5),
-    "sam_sophia_g": partial(
+    "adamw_scale_compound": Builder(torch_ref.AdamWScale, lr=0.5, compound=True),
+    "sam": Builder(torch_ref.SAM, base_optimizer=torch_ref.AdamWScale, lr=0.1, rho=0.5),
+    "sam_sophia_g": Builder(
         torch_ref.SAM, base_optimizer=torch_ref.SophiaG, lr=0.02, adaptive=True, bs=500
     ),
 }
 ON_BOTH_PATHS = OPTIMIZERS | {
-    f"{name}_foreach": partial(make, foreach=True) for name, make in OPTIMIZERS.items()
+    f"{name}_foreach": make.with_options(foreach=True) for name, make in OPTIMIZERS.items()
 }
 SHAPES = ((5, 4), (3, 6), (7,), ())
 
 
 def variant(name, **options):
-    return partial(OPTIMIZERS[name], **options)
+    return OPTIMIZERS[name].with_options(**options)
 
 
 VARIANTS = OPTIMIZERS | {

@@ -60,6 +60,8 @@ def test_an_empty_group_changes_nothing(make):
     assert_equal(train(optimizer, range(3)), train(make(make_params()), range(3)))
 
 
+# A schedule-free group counts its own steps, as test_schedule_free.py shows.
+@pytest.mark.parametrize("make", [x for x in ON_BOTH_PATHS if "schedule" not in x], indirect=True)
 def test_a_group_added_later_equals_one_that_had_no_gradients(make):
     early, late = make_params(), make_params()
     whole = make([{"params": early[:2]}, {"params": early[2:]}])

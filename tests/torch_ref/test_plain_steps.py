@@ -21,6 +21,7 @@ from torch_ref._fast import _leaves
 from torch_ref._lion import lion_step
 from torch_ref._prodigy import prodigy_step
 from torch_ref._sam import sam_ascent
+from torch_ref._schedule_free import advance, schedule_free_step
 from torch_ref._sophia import sophia_g_step, sophia_step
 from torch_ref._xadam import xadam_step
 
@@ -68,7 +69,15 @@ def prodigy(optimizer, group):
     group.update(prodigy_step([part], group, total))
 
 
+def schedule_free(optimizer, group):
+    c = advance(group)
+    for leaf in leaves(optimizer, "z", "exp_avg_sq"):
+        schedule_free_step(*leaf, group | {"c": c})
+
+
 PLAIN = {
+    "AdamWScheduleFree": schedule_free,
+    "SGDScheduleFree": schedule_free,
     "Lion": lion,
     "Sophia": sophia,
     "SophiaG": lambda optimizer, group: sophia(optimizer, group, sophia_g_step),

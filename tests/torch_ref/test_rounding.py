@@ -13,7 +13,8 @@ from torch_ref._fast import _leaves
 from torch_ref._rounding import round_
 
 HALVES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-PLAIN = [name for name in OPTIMIZERS if not name.startswith("sam")]
+STOCHASTIC = [name for name in OPTIMIZERS if not name.startswith("schedule_free")]
+PLAIN = [name for name in STOCHASTIC if not name.startswith("sam")]
 
 
 def fmix(x):
@@ -142,7 +143,7 @@ def test_lion_counts_steps_only_where_it_rounds_stochastically():
     assert [optimizer.state[p].get("step") for p in params] == [None, 3, 1]
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", STOCHASTIC)
 def test_what_was_stored_without_the_option_continues_to_the_nearest(name):
     original = OPTIMIZERS[name](make_params(torch.bfloat16), rounding="nearest")
     middle = train(original, range(3))
@@ -161,7 +162,7 @@ def test_what_was_stored_without_the_option_continues_to_the_nearest(name):
     assert default.param_groups[0]["rounding"] == "stochastic"
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", STOCHASTIC)
 def test_another_rounding_is_refused(name):
     with pytest.raises(ValueError, match="rounding must be one of stochastic, nearest, got 'up'"):
         OPTIMIZERS[name](make_params(), rounding="up")

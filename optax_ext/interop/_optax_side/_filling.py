@@ -1,6 +1,7 @@
 """Copying PyTorch's values into Optax's trees, and the checks that this loses nothing."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,7 @@ from .._arrays import as_numpy, fetch, loses_bits, new_array, tensor_problem
 from .._links import Link
 from .._optax_fields import read_fields, with_fields
 from .._optimizers import Adapter
+from .._plan import OptimizerPlan
 from .._problems import Problems
 from ._merging import MergedGroup, MergedOptimizer
 from ._transformation import optimizer_label, sole_optimizer
@@ -60,6 +62,16 @@ def check_state(adapter: Adapter, groups: Sequence[MergedGroup], problems: Probl
                 problems.append(f"{name} must have shape {slot.shape}, got {tuple(found)}")
             elif loses_bits(entries[key], dtype):
                 problems.append(f"{name} must be {dtype}, got {entries[key].dtype}")
+
+
+def in_train_mode(links: Sequence[Link], plans: Sequence[OptimizerPlan]) -> list[Link]:
+    """The links, each to the weights that the next step would find."""
+    weights = {
+        link.tensor: plan.adapter.in_train_mode(link.tensor)[0]
+        for plan in plans
+        for link in plan.trained_links()
+    }
+    return [replace(link, tensor=weights.get(link.tensor, link.tensor)) for link in links]
 
 
 def copy_leaves(links: Sequence[Link], like: PyTree, stacks: Stacks | None = None) -> PyTree:
@@ -143,7 +155,7 @@ def _fill(state: Any, optimizer: MergedOptimizer, whole: Stacks) -> Any:
     (merged,) = groups
     sources: dict[str, list[_Source]] = {field: [] for field in adapter.fields.values()}
     for link in merged.state_links():
-        entries = adapter.entries(link.tensor)
+        _, entries = adapter.in_train_mode(link.tensor)
         for key, _, field, slot in adapter.slots(link, merged.group):
             if key in entries:
                 tensor = adapter.loaded(key, entries[key], slot.shape)

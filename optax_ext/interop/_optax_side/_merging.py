@@ -78,6 +78,7 @@ def merge_groups(plan: OptimizerPlan, timing: Timing, problems: Problems) -> Mer
         needs_label = schedules.plateau and not adapter.slots(links[0], group)
         common = options | {
             "lr": schedules.rate,
+            "history": adapter.history(group),
             "min_lr": schedules.plateau and schedules.plateau["min_lr"],
             "group": index if needs_label or adapter.norm_per_group else None,
         }

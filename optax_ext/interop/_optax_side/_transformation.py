@@ -30,10 +30,12 @@ def whole_stacks(
                 role = number, merged.label, merged.decays.get(link.name), link in merged.unused
                 roles |= dict.fromkeys(link.leaves, role)
     apart = [x for x in stacks if x in alone or len(set(map(roles.get, stacks.paths(x)))) > 1]
-    if apart and any(each.plan.adapter.needs_whole_leaves for each in optimizers):
+    adapters = (each.plan.adapter for each in optimizers)
+    for adapter in (x for x in adapters if apart and x.needs_whole_leaves):
         problems.append(
-            f"the layers of {some(apart)} would need states of their own, which Sophia cannot "
-            "have; train all the layers of a stacked leaf alike"
+            f"the layers of {some(apart)} would need states of their own, which "
+            f"{type(adapter.optimizer).__name__} cannot have; train all the layers of a stacked "
+            "leaf alike"
         )
     return Stacks({path: stacks[path] for path in sorted(stacks.keys() - set(apart))})
 

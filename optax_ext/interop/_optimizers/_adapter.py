@@ -3,7 +3,7 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -148,6 +148,17 @@ class Adapter:
     def store(self, param: Tensor, entries: Entries) -> None:
         """The inverse of `entries`."""
         self.optimizer.state[param] = entries
+
+    def in_train_mode(self, param: Tensor) -> tuple[Tensor, Entries]:
+        """The weights and state that the next step would find. The optimizer is not changed."""
+        return param, self.entries(param)
+
+    def restore_mode(self, param: Tensor) -> None:
+        """The inverse, in place, for a parameter whose weights and state have been written."""
+
+    def history(self, group: Group) -> Hashable:
+        """What a group has recorded of its past steps. Groups that differ in it are not merged."""
+        return None
 
     def counts_steps(self) -> bool:
         """If not, `steps` is 1 for a parameter that has taken any."""

@@ -57,6 +57,8 @@ def miniature(
     for group, old in zip(optimizer.param_groups, plan.members, strict=True):
         if "rounding" in group:  # Gradients seed the noise, and may differ in their last bit.
             group["rounding"] = "nearest"
+        if "train_mode" in group:  # A schedule-free optimizer steps in no other.
+            group["train_mode"] = True
         for real in (link.tensor for link in old if with_state and id(link.tensor) in small):
             link = small[id(real)]
             shapes = {slot.key: slot.link.shape for slot in adapter.slots(link.as_is(), group)}

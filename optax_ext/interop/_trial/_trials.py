@@ -70,6 +70,8 @@ def try_transformation(
         params = from_paths(copy_leaves(small.links, None, plan.stacks), params)
         state = unpacked(quick_jit(tx.init)(params))  # Small leaves may pack differently.
         new, real = by_path(state), by_path(unpacked(opt_state))
+        # Schedule-free keeps a residual only for half-precision weights, and these are wider.
+        real = {k: x for k, x in real.items() if k in new or "residual" not in k.split(".")}
         if differing := sorted(new.keys() ^ real.keys()):
             return problems.append(f"opt_state is not tx's: only one has {some(differing)}")
         # The slots are new, and the counts and other scalars are the run's.
@@ -121,7 +123,7 @@ def _other_rounding(plan: OptimizerPlan, tx: Any, params: PyTree, position: int)
     """
     dtypes = {plan.stacks.whole(p): DTYPES[x.tensor.dtype] for x in plan.links for p in x.leaves}
     halves = {
-        plan.stacks.whole(path): plan.adapter.options(group).get("rounding") == "stochastic"
+        plan.stacks.whole(path): plan.adapter.options(group).get("rounding", "nearest") != "nearest"
         or plan.adapter.rounds_at_random()
         for _, group, links in plan.moving_groups()
         for link in links

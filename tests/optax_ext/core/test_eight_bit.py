@@ -96,8 +96,9 @@ def test_a_small_leaf_is_not_rounded():
     ("name", "options", "most"),
     [
         ("lion", {}, 1.1),
-        *((name, {}, 2.2) for name in OPTIMIZERS if re.search("adam|sophia", name)),
+        *((name, {}, 2.2) for name in OPTIMIZERS if re.match(r"(?!schedule).*(adam|sophia)", name)),
         ("prodigy", {"slice_p": 11}, 3.1),
+        ("schedule_free_adamw", {}, 5.1),
         ("adafactor_bv", {"momentum_dtype": "8bit"}, 1.1),
     ],
     ids=str,

@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 import lion_pytorch
 import prodigyopt
+import schedulefree
 from torch import optim
 from torch.optim import lr_scheduler as lr
 
 import torch_ref
-from benchmarks.optimizer_table import TABLE, Move
+from benchmarks.optimizer_table import TABLE, Move, in_train_mode
+from benchmarks.timm_files import from_timm
 from tests.optax_ext.interop.network import TorchNet, two_groups
 
 
@@ -62,7 +64,7 @@ class Setup(NamedTuple):
     def optimizer_for(self, groups):
         has_own_name = "weight_decay_rate" in inspect.signature(self.optimizer).parameters
         usual = {"lr": 0.01} if has_own_name else {"lr": 0.01, "weight_decay": 0.05}
-        return self.optimizer(groups, **usual | self.move.options)
+        return in_train_mode(self.optimizer(groups, **usual | self.move.options))
 
 
 SETUPS = {
@@ -90,6 +92,19 @@ SETUPS = {
     ),
     "xadam_one_part": Setup(
         torch_ref.XAdam, Move(dict(with_radam=True, max_grad_norm=0.1), {"weight_decay_rate": 0.0})
+    ),
+    "schedulefree_adamw": Setup(
+        schedulefree.AdamWScheduleFree, Move(dict(warmup_steps=5), NO_DECAY)
+    ),
+    "schedulefree_sgd": Setup(
+        schedulefree.SGDScheduleFree, Move(dict(lr=0.1, foreach=False)), cyclic
+    ),
+    "timm_cautious_adamw": Setup(
+        from_timm("optim.adamw", "AdamWLegacy"),
+        Move(dict(caution=True, amsgrad=True), in_layout=True),
+    ),
+    "timm_cautious_lion": Setup(
+        from_timm("optim.lion", "Lion"), Move(dict(caution=True), NO_DECAY, in_layout=True)
     ),
     "sam": Setup(torch_ref.SAM, Move(dict(base_optimizer=optim.AdamW, adaptive=True))),
 }

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.optim import lr_scheduler as lr
 
-from benchmarks.optimizer_table import TABLE
+from benchmarks.optimizer_table import TABLE, in_train_mode
 from optax_ext import interop
 from tests.optax_ext.interop import setups, small
 from tests.optax_ext.interop.network import error, snapshot, weights
@@ -69,7 +69,7 @@ class Draw(NamedTuple):
             groups = [{"params": list(layer.parameters())} for layer in model]
             groups[1] |= self.second_group
         rate = 1.0 if self.name == "prodigy" else 0.01
-        optimizer = TABLE[self.name].torch_class(groups, lr=rate, **self.options)
+        optimizer = in_train_mode(TABLE[self.name].torch_class(groups, lr=rate, **self.options))
         return model, optimizer, SCHEDULERS[self.scheduler](optimizer)
 
     def train(self, objects, steps):
@@ -136,7 +136,8 @@ def check(draw):
     for objects in (stayed, back):
         draw.train(objects, later)
     is_double = draw.dtypes == (torch.float64, torch.float64)
-    if not is_double and (draw.name == "prodigy" or draw.options.get("compound")):
+    has_scalars = draw.name.startswith(("prodigy", "schedule_free")) or draw.options.get("compound")
+    if not is_double and has_scalars:
         # Their Python scalars go through float32, and a bfloat16 weight may then round another way.
         assert error(weights(back[0], float), weights(stayed[0], float), start) < 1e-2
     else:

@@ -236,7 +236,7 @@ def test_copies_that_have_parted_are_not_written_back():
     [
         (lambda a, b, c: (a[:6], b, c), optim.Adam, torch.float64, "keeps only part of a"),
         (OTHERS["offset"], optim.Adam, torch.float16, "scales or offsets a"),
-        (OTHERS["fused"], torch_ref.SophiaG, torch.float64, "Sophia needs"),
+        (OTHERS["fused"], torch_ref.SophiaG, torch.float64, "SophiaG needs"),
     ],
 )
 def test_what_cannot_be_trained_alike_moves_only_as_weights(function, optimizer, dtype, problem):

@@ -20,7 +20,7 @@ from tests.optax_ext.interop.scanned import STACK
 from tests.optax_ext.interop.setups import SETUPS
 
 pytestmark = pytest.mark.usefixtures("x64")
-PER_TENSOR = [name for name in SETUPS if "adafactor" in name or "muon" in name]
+PER_TENSOR = [name for name in SETUPS if any(x in name for x in ("adafactor", "muon", "cautious"))]
 QUICK = ("torch_optim.adamw", "torch_optim.adafactor")
 
 
@@ -293,4 +293,4 @@ def test_sophia_cannot_treat_the_layers_of_a_leaf_differently():
     model = scanned.TorchNet()
     optimizer = torch_ref.SophiaG(model.layers[1].parameters())
     move = lambda: interop.to_optax(model, optimizer, like=scanned.abstract()[1], stack=STACK)  # noqa: E731
-    assert "which Sophia cannot have" in small.refusal(move)
+    assert "which SophiaG cannot have" in small.refusal(move)

@@ -187,7 +187,7 @@ def test_a_step_reads_from_the_device_once_or_never(name, foreach):
 
 
 @pytest.mark.parametrize("foreach", [False, True])
-@pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name != "prodigy"])
+@pytest.mark.parametrize("name", [x for x in OPTIMIZERS if not x.startswith(("prodigy", "sched"))])
 def test_a_rate_that_is_a_tensor_on_either_side_costs_no_read(name, foreach):
     for device in ("cpu", "meta"):
         rate = torch.tensor(0.1, dtype=torch.float64, device=device)
@@ -207,13 +207,15 @@ def test_a_hessian_estimate_reads_from_the_device_once():
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_foreach_is_the_default_on_its_devices_alone(name, monkeypatch):
     def uses_foreach(**options):
-        return bool({"_foreach_mul_", "_foreach_copy_"} & {*on_device(name, 2, **options)().names})
+        kernels = {"_foreach_mul_", "_foreach_copy_", "_foreach_sub"}
+        return bool(kernels & {*on_device(name, 2, **options)().names})
 
     assert not uses_foreach(foreach=None)
     monkeypatch.setattr(_leaves, "FOREACH_DEVICES", ("meta",))
     assert uses_foreach(foreach=None)
     assert not uses_foreach(foreach=False)
-    assert uses_foreach() == (name != "adafactor_bv")  # timm's default is False.
+    # timm's default is False, and so is the option in the table for schedule-free.
+    assert uses_foreach() == (not name.startswith(("adafactor_bv", "schedule_free")))
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

@@ -19,7 +19,8 @@ pytestmark = pytest.mark.usefixtures("x64")
 # These only vary a quick case's options or field names, so their long runs are slow tests.
 VARIANTS = {f"torch_optim.{x}" for x in ("adam", "adamax", "radam", "rmsprop", "adadelta")}
 VARIANTS |= {"sophia", "xadam_one_part", "adafactor_bv_legacy", "prodigyopt_two_decays"}
-VARIANTS |= {"prodigy_two_coupled_decays"}
+VARIANTS |= {"prodigy_two_coupled_decays", "schedule_free_sgd", "timm_cautious_lion"}
+VARIANTS |= {"schedulefree_adamw", "schedulefree_sgd"}
 
 
 @pytest.mark.parametrize(
