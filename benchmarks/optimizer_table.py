@@ -3,6 +3,7 @@
 A PyTorch class is given by name, so that the JAX side can be tested with no PyTorch installed.
 """
 
+import inspect
 import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
@@ -71,6 +72,10 @@ class Row:
         return pkgutil.resolve_name(self.torch_name)
 
     @property
+    def packs(self) -> bool:
+        return "pack" in inspect.signature(self.factory).parameters
+
+    @property
     def is_twin(self) -> bool:
         return not self.torch_name.startswith("torch_ref.")
 
@@ -112,6 +117,8 @@ _STOCK_ADAFACTOR = optax.chain(
     optax.ema(0.9, debias=False, accumulator_dtype="bfloat16"),
     optax.scale(-BENCHMARK_RATE),
 )
+_STOCK_MUON = optax.contrib.muon(BENCHMARK_RATE, weight_decay=0.1)
+_UNROUNDED: dict[str, Any] = dict(layouts="oi...", ns_dtype="float32")
 _COUNTER = Bounds(gpu_fusions=1, reason="It counts its steps, for schedules, and stock does not.")
 
 TABLE: dict[str, Row] = {
@@ -175,6 +182,22 @@ TABLE: dict[str, Row] = {
     ),
     "schedule_free_adamw": _schedule_free("schedule_free_adamw", "torch_ref.AdamWScheduleFree", 28),
     "schedule_free_sgd": _schedule_free("schedule_free_sgd", "torch_ref.SGDScheduleFree", 20),
+    "muon": Row(
+        optax_ext.muon,
+        "torch_ref.Muon",
+        # Stock Optax iterates in the parameters' dtype.
+        Peer(_STOCK_MUON, "contrib.muon", 0.9, None, _UNROUNDED | dict(weight_decay=0.1)),
+        optax_options=_UNROUNDED,
+        torch_options=_UNROUNDED | dict(lr=0.02, adam_lr_scale=0.5, normuon_beta=0.9),
+        move=Move(_UNROUNDED | dict(adam_lr_scale=0.5, normuon_beta=0.9), in_layout=True),
+        bounds=Bounds(
+            temporaries=4.05,
+            exchange=1.0,
+            reason="As for torch_optim.muon, with buffers in float32.",
+        ),
+        whole_leaves=True,
+        matrices_only=True,
+    ),
     "torch_optim.sgd": _twin(
         "SGD",
         20,
@@ -205,13 +228,7 @@ TABLE: dict[str, Row] = {
         torch_optim.muon,
         "torch.optim.Muon",
         # It is bound by arithmetic, so its traffic gives no floor.
-        Peer(
-            optax.contrib.muon(BENCHMARK_RATE, weight_decay=0.1),
-            "contrib.muon",
-            1.1,
-            None,
-            dict(weight_decay=0.1),
-        ),
+        Peer(_STOCK_MUON, "contrib.muon", 1.1, None, dict(weight_decay=0.1)),
         move=Move(in_layout=True),
         bounds=Bounds(
             temporaries=2.05,

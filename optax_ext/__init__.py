@@ -12,6 +12,8 @@ from optax_ext._hessian import gauss_newton_bartlett, hutchinson, update_hessian
 from optax_ext._layout import InLayoutState, in_layout
 from optax_ext._lion import LionState, lion, scale_by_lion
 from optax_ext._master_weights import MasterWeightsState, master_weights
+from optax_ext._matrix_layouts import muon_layouts
+from optax_ext._muon import MuonState, muon
 from optax_ext._packing import repack
 from optax_ext._per_layer import PerLayerState, per_layer
 from optax_ext._prodigy import ProdigyState, prodigy
@@ -42,6 +44,7 @@ __all__ = [
     "InLayoutState",
     "LionState",
     "MasterWeightsState",
+    "MuonState",
     "PerLayerState",
     "ProdigyState",
     "Quantized",
@@ -66,6 +69,8 @@ __all__ = [
     "lion",
     "load_run",
     "master_weights",
+    "muon",
+    "muon_layouts",
     "per_layer",
     "prodigy",
     "repack",

@@ -16,6 +16,8 @@ from torch_ref._adamw_scale import AdamWScale
 from torch_ref._caution import caution_, cautious_decay_
 from torch_ref._config import get_optimizer, get_scheduler
 from torch_ref._lion import Lion, lion
+from torch_ref._matrix_layouts import muon_layouts
+from torch_ref._muon import Muon
 from torch_ref._prodigy import Prodigy
 from torch_ref._sam import SAM
 from torch_ref._schedule_free import AdamWScheduleFree, SGDScheduleFree
@@ -28,6 +30,7 @@ __all__ = [
     "AdamWScale",
     "AdamWScheduleFree",
     "Lion",
+    "Muon",
     "Prodigy",
     "SGDScheduleFree",
     "Sophia",
@@ -39,5 +42,6 @@ __all__ = [
     "get_optimizer",
     "get_scheduler",
     "lion",
+    "muon_layouts",
     "sophia",
 ]

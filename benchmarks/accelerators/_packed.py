@@ -22,7 +22,7 @@ _OTHERS = 40  # For the arithmetic on the two stacks, and the scalars.
 PACKED = {
     name: Match(row.factory(row.peer.rate, **row.peer.options, pack=True), row.peer.tx, "")
     for name, row in TABLE.items()
-    if not row.is_twin or name == "torch_optim.adamw"
+    if (row.packs and not row.is_twin) or name == "torch_optim.adamw"
 }
 
 

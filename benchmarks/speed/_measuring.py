@@ -13,7 +13,9 @@ from benchmarks.timing import Figures, JaxSide, Model, Shape, Sides, measure, ti
 Measured = Iterator[tuple[str, dict[str, Figures]]]
 
 TIMED = [name for name, match in MATCHES.items() if match.ratio]
-ON_MANY_LEAVES = [n for n, row in TABLE.items() if not row.is_twin or n == "torch_optim.adamw"]
+ON_MANY_LEAVES = [
+    n for n, row in TABLE.items() if (row.packs and not row.is_twin) or n == "torch_optim.adamw"
+]
 # Compiling 2,000 leaves is slow. These take sums over all leaves, but for Lion.
 GROWING = ["lion", "prodigy", "xadam", "adamw_scale"]
 

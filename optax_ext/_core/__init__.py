@@ -5,6 +5,7 @@ transformation of it, with masks, packing, 8-bit state and rounding. The other f
 """
 
 from ._adam import adam_step, normalized, rectification, running_max, second_moment
+from ._batches import AnyMesh, batched, checked_mesh
 from ._blocks import BLOCK, scales_shape
 from ._callers import callers, check_nothing_follows
 from ._caution import with_caution, with_cautious_decay
@@ -39,6 +40,7 @@ from ._leaves import (
     zeros,
 )
 from ._masks import Mask, decay_mask, is_function, selected
+from ._newton_schulz import newton_schulz, rate_adjustment
 from ._noise import Key, Stream, first_key, key_words, next_key
 from ._options import check_state, choice, flag, integer, number, scheduled, static, transformation
 from ._packing import Pack, Packed, Packing, is_packed, members

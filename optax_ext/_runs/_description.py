@@ -12,6 +12,7 @@ from optax_ext._adamw_scale import adamw_scale
 from optax_ext._config import get_schedule
 from optax_ext._epochs import remembering_epochs
 from optax_ext._lion import lion
+from optax_ext._muon import muon
 from optax_ext._prodigy import prodigy
 from optax_ext._sam import sam
 from optax_ext._schedule_free import schedule_free_adamw, schedule_free_sgd
@@ -38,6 +39,7 @@ _OTHERS: tuple[Callable[..., Any], ...] = (
     *(adafactor_bv, adamw_scale, lion, prodigy, sam, sophia, sophia_g, xadam, Arrangement, Layout),
     *(schedule_free_adamw, schedule_free_sgd, timm_adamw, timm_lion),
     *(get_schedule, xadam_schedule, remembering_epochs, rounding_weights_at_random, converted),
+    muon,
 )
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in _OTHERS},

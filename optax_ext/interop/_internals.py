@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import sys
 from operator import attrgetter
 from typing import Any
 
@@ -15,6 +16,16 @@ lightning_strategy = attrgetter("_strategy")  # Of a `LightningOptimizer`.
 fabric_callbacks = attrgetter("_callbacks")  # Of Fabric's optimizer.
 milestones = attrgetter("_milestones")  # Of a `SequentialLR`.
 one_cycle_shape = attrgetter("_schedule_phases", "_anneal_func_type")
+
+
+def timm_coefficients(name: str) -> Any:
+    """The coefficients that timm's Muon has under a name."""
+    return sys.modules["timm.optim.muon"]._COEFFICIENTS[name]
+
+
+def timm_takes_for_muon(param: Any) -> bool:
+    """timm's choice between Muon and AdamW, by shape."""
+    return bool(sys.modules["timm.optim.muon"]._is_suitable_for_muon(param))
 
 
 def _is_clipping(hook: Any) -> bool:

@@ -1,9 +1,7 @@
 """The twin of `torch.optim.Muon`."""
 
-import math
 from collections.abc import Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,24 +18,19 @@ from optax_ext._core import (
     Scalar,
     Step,
     Storage,
-    choice,
+    batched,
     counter,
     ema,
     flag,
     integer,
+    newton_schulz,
     number,
     optimizer,
+    rate_adjustment,
     scheduled,
     sqrt,
-    widen,
 )
 from optax_ext.torch_optim._momentum import Momentum
-
-_ADJUSTMENTS = {
-    "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
-    "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
-    "spectral_unclamped": lambda rows, columns: math.sqrt(rows / columns),
-}
 
 
 class MuonState(NamedTuple):
@@ -55,39 +48,6 @@ class MuonState(NamedTuple):
 def _narrow(x: jax.Array) -> jax.Array:
     """x rounded to bfloat16, by way of float32 as in PyTorch, and left in float32."""
     return lax.reduce_precision(x.astype(jnp.float32), exponent_bits=8, mantissa_bits=7)
-
-
-def _orthogonalize(
-    matrix: jax.Array, coefficients: list[Scalar], steps: int | jax.Array, eps: Scalar
-) -> jax.Array:
-    """The Newton–Schulz iteration, rounded to bfloat16 wherever PyTorch stores a result."""
-    a, b, c = coefficients
-    x = _narrow(matrix)
-    x = _narrow(x / _narrow(jnp.maximum(sqrt(jnp.sum(x * x)), eps)))
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = x.T if tall else x
-
-    # A mesh with explicit axes must be told where a product over a sharded axis goes.
-    like_x = whole = None
-    if any((sharding := jax.typeof(x).sharding).spec):
-        like_x, whole = sharding, sharding.update(spec=jax.P())
-
-    def iterate(x: jax.Array, held: DTypeLike) -> jax.Array:
-        def product(left: jax.Array, right: jax.Array, out: Any) -> jax.Array:
-            return jnp.matmul(left, right, preferred_element_type=x.dtype, out_sharding=out)
-
-        def once(_: jax.Array, y: jax.Array) -> jax.Array:
-            gram = _narrow(product(y, y.T, whole)).astype(held)
-            polynomial = _narrow(b * widen(gram) + c * product(gram, gram, whole)).astype(held)
-            return _narrow(a * widen(y) + product(polynomial, y, like_x)).astype(held)
-
-        return lax.fori_loop(0, steps, once, x.astype(held)).astype(x.dtype)
-
-    # For speed, the rounded values are held in the dtype that the device multiplies faster.
-    x = lax.platform_dependent(
-        x, cpu=partial(iterate, held=x.dtype), default=partial(iterate, held=jnp.bfloat16)
-    )
-    return (x.T if tall else x).astype(matrix.dtype)
 
 
 def muon(
@@ -144,8 +104,7 @@ def muon(
     if not isinstance(ns_steps, jax.core.Tracer):
         ns_steps = integer("ns_steps", ns_steps, 0)
         number("ns_steps", ns_steps, "[0, 100)")
-    name = "original" if adjust_lr_fn is None else adjust_lr_fn
-    adjustment = _ADJUSTMENTS[choice("adjust_lr_fn", name, _ADJUSTMENTS)]
+    adjustment = rate_adjustment("original" if adjust_lr_fn is None else adjust_lr_fn)
     eps, storage = number("eps", eps, "[0, inf)"), Storage.of(state_dtype)
 
     def init(params: PyTree) -> MuonState:
@@ -157,13 +116,19 @@ def muon(
                 )
         return MuonState(counter(), storage.signed(params))
 
+    def orthogonalized(_: str, matrix: jax.Array) -> Leaves:
+        if not matrix.size:
+            return [matrix]
+        x = _narrow(matrix)
+        x = x / _narrow(jnp.maximum(sqrt(jnp.sum(x * x)), eps))
+        x = newton_schulz(x, [coefficients], ns_steps, jnp.bfloat16)
+        return [adjustment(*matrix.shape) * x.astype(matrix.dtype)]
+
     def update(step: Step, state: MuonState) -> tuple[Leaves, MuonState]:
         decay = momentum_at(state.count)
         mu = ema(state.mu, step.grads, decay)
-        directions = [
-            adjustment(*m.shape) * _orthogonalize(m, coefficients, ns_steps, eps) if m.size else m
-            for m in (ema(mu, step.grads, decay) if nesterov else mu)
-        ]
+        matrices = [[x] for x in (ema(mu, step.grads, decay) if nesterov else mu)]
+        directions = [x for (x,) in batched(orthogonalized, matrices, ["oi"] * len(mu))]
         return step.descend(step.decayed(directions)), state._replace(mu=mu)
 
     rule = Rule(init, update, per_leaf=True, axis_name=axis_name)

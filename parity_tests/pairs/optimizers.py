@@ -24,6 +24,9 @@ _BAD_VALUES: dict[str, list[Any]] = {
     **{name: [0.0, *_NEGATIVE] for name in ("d0", "d_coef", "decay_rate")},
     **{name: [-0.1, 1.0, math.nan] for name in ("b1", "b2", "b3", "momentum")},
     **{name: [0, -1, 1.5] for name in ("slice_p", "min_dim_size_to_factor")},
+    **{name: [0.0, *_NEGATIVE] for name in ("ns_eps", "safety_factor")},
+    "adam_lr_scale": _NEGATIVE,
+    "adjust_lr_fn": ["kimi"],
     "batch_size": [0, -1],
     "beta2_cap": [-0.1, 1.5, math.nan],
     "clipping_threshold": [0.0, -1.0, math.nan],
@@ -31,6 +34,10 @@ _BAD_VALUES: dict[str, list[Any]] = {
     "growth_rate": [0.5, math.nan],
     "max_grad_norm": [math.nan],
     "momentum_dtype": ["int8", "bfloat"],
+    "normuon_beta": [-0.1, 1.0, math.nan],
+    "ns_coefficients": ["cubic", (1.0, 2.0)],
+    "ns_dtype": ["float16"],
+    "ns_steps": [-1, 1.5, 100],
     "opt_type": ["sgd"],
     "radam_th": [3.9, math.nan],
     "rounding": ["up"],
@@ -66,6 +73,7 @@ _CLASSES = {
     "adafactor_bv": "AdafactorBigVision",
     "adamw_scale": "AdamWScale",
     "lion": "Lion",
+    "muon": "Muon",
     "prodigy": "Prodigy",
     "schedule_free_adamw": "AdamWScheduleFree",
     "schedule_free_sgd": "SGDScheduleFree",
@@ -128,6 +136,11 @@ _XADAM: _Options = dict(learning_rate=1e-3)
 _SCHEDULED: _Options = dict(_XADAM, schedule="warmup_linear", total_steps=90, warmup=0.1, ends=0.2)
 _WEIGHTED: _Options = dict(warmup_steps=15, r=0.5, weight_lr_power=1.0, foreach=False)
 _SCALES = dict(grad_scale=8.0, lr_scale=0.5)
+_MUON: _Options = dict(layouts="oi...", ns_dtype="float32")
+_NANOCHAT: _Options = dict(
+    dict(ns_coefficients="polar_express", safety_factor=1.01, ns_eps=1e-6, normuon_beta=0.9),
+    **dict(equal_rows=True, exact_norm=True, cautious_decay=True, adjust_decay=True),
+)
 
 PAIRS = {
     **_pair(
@@ -172,6 +185,24 @@ PAIRS = {
         float32_state(learning_rate=1e-3),
         packed(learning_rate=1e-3),
         _foreach(**_RATE, weight_decay=0.1),
+    ),
+    **_pair(
+        "muon",
+        case("defaults, in float32", {"leaves": {"tall": (24, 17), "bias": (7,)}}, **_MUON),
+        case("defaults, rounded", {"leaves": {"conv": (5, 2, 1, 3)}}, layouts="oi..."),
+        case(
+            "nanochat's options, on stacks of kernels, with foreach kernels",
+            {"leaves": {"experts": (2, 3, 5), "experts too": (2, 3, 5), "zero": (5, 3), "b": (3,)}},
+            **dict(_MUON, **_NANOCHAT, layouts="b...io", weight_decay=0.2, foreach=True),
+        ),
+        _warmed_up(
+            "timm's options",
+            **dict(_MUON, **_RATE, nesterov=False, momentum=0.8, ns_coefficients="quintic"),
+            **dict(ns_steps=6, clamp_norm=True, adjust_lr_fn="match_rms_adamw", eps=1e-7),
+            **dict(adam_lr_scale=0.5, b1=0.8, b2=0.9),
+        ),
+        float32_state({"leaves": {"tall": (6, 4)}}, **_MUON, adjust_lr_fn=None),
+        bad=refused({}, layouts=["ix", "oo"]),
     ),
     **_pair(
         "prodigy",

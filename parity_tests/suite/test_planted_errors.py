@@ -18,6 +18,21 @@ ERRORS = {
         "average_(m, g, beta2)",
         "average_(m, g, beta1)",
     ),
+    ("muon", "in float32", "the rate scaled for the transpose"): (
+        "_muon.muon_step",
+        "_ADJUSTMENTS[group['adjust_lr_fn']](m, n)",
+        "_ADJUSTMENTS[group['adjust_lr_fn']](n, m)",
+    ),
+    ("muon", "defaults, rounded", "a coefficient rounded to bfloat16"): (
+        "_muon._orthogonalized",
+        "rows[min(k, len(rows) - 1)]",
+        "(3.4375, *rows[0][1:])",
+    ),
+    ("muon", "nanochat", "NorMuon along the wrong side"): (
+        "_muon._shorter_side",
+        "m >= n",
+        "m < n",
+    ),
     ("sophia", "unclipped", "floor outside the root"): (
         "_sophia.sophia_step",
         "h.abs().clamp_min_(1e-8).sqrt()",

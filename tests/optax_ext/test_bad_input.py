@@ -124,8 +124,8 @@ def test_a_mask_must_fit_the_parameters():
 )
 def test_inject_hyperparams_asks_for_static_args(name, option, value):
     def trace(**static):
-        factory = getattr(OPTIMIZERS[name], "func", OPTIMIZERS[name])
-        tx = optax.inject_hyperparams(factory, **static)(RATE, **{option: value})
+        factory, options = OPTIMIZERS[name].func, OPTIMIZERS[name].keywords | {option: value}
+        tx = optax.inject_hyperparams(factory, **static)(RATE, **options)
         return jax.eval_shape(lambda p: tx.update(p, tx.init(p), p)[0], make_params())
 
     with pytest.raises(TypeError, match=rf"static_args=\('{option}',\)"):

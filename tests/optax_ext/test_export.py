@@ -12,7 +12,7 @@ from benchmarks.optimizer_table import TABLE
 PLATFORMS = ("tpu", "cuda")
 RATE = optax.linear_schedule(1e-3, 1e-4, 100)
 
-OPTIMIZERS = {name: row.factory(RATE) for name, row in TABLE.items()} | {
+OPTIMIZERS = {name: row.factory(RATE, **row.optax_options) for name, row in TABLE.items()} | {
     "prodigy with slices": optax_ext.prodigy(RATE, slice_p=11),
     "sam": optax_ext.sam(optax_ext.lion(RATE)),
     "master_weights": optax_ext.master_weights(optax_ext.lion(RATE)),

@@ -19,6 +19,7 @@ from torch_ref._adafactor_bv import adafactor_step
 from torch_ref._adamw_scale import adamw_scale_step
 from torch_ref._fast import _leaves
 from torch_ref._lion import lion_step
+from torch_ref._muon import adamw_step, layout_of, muon_step
 from torch_ref._prodigy import prodigy_step
 from torch_ref._sam import sam_ascent
 from torch_ref._schedule_free import advance, schedule_free_step
@@ -26,6 +27,7 @@ from torch_ref._sophia import sophia_g_step, sophia_step
 from torch_ref._xadam import xadam_step
 
 N = 8  # The step that is compared. By then RAdam moves, and Prodigy's d has risen.
+ADAM = "exp_avg", "exp_avg_sq"
 
 
 def leaves(optimizer, *keys):
@@ -35,6 +37,14 @@ def leaves(optimizer, *keys):
 def lion(optimizer, group):
     for leaf in leaves(optimizer, "exp_avg"):
         lion_step(*leaf, group)
+
+
+def muon(optimizer, group):
+    for param in group["params"]:
+        is_matrix, state = param.ndim > 1, optimizer.state[param]
+        keys = ("momentum_buffer", "second_momentum_buffer") if is_matrix else ADAM
+        leaf = param, param.grad, *map(state.get, keys), layout_of(param, group), param.shape, N
+        (muon_step if is_matrix else adamw_step)(leaf, group)
 
 
 def sophia(optimizer, group, step=sophia_step):
@@ -79,6 +89,7 @@ PLAIN = {
     "AdamWScheduleFree": schedule_free,
     "SGDScheduleFree": schedule_free,
     "Lion": lion,
+    "Muon": muon,
     "Sophia": sophia,
     "SophiaG": lambda optimizer, group: sophia(optimizer, group, sophia_g_step),
     "AdafactorBigVision": adafactor,

@@ -117,6 +117,7 @@ def _for_group(
     adapter: Adapter, merged: MergedGroup, timing: Timing, whole: Stacks, shares_norm: bool
 ) -> Call:
     options, rate = dict(merged.options), merged.schedules.rate
+    options |= adapter.leaf_options(merged.state_links(), merged.options, whole)
     decays: dict[str, float] = {}
     for link in merged.state_links():
         decays |= dict.fromkeys(_paths([link], whole), merged.decays.get(link.name, 0.0))

@@ -4,9 +4,18 @@ Most optimizers need only a row in a module's `ADAPTERS`. One whose options or s
 between the frameworks subclasses `Adapter`.
 """
 
-from . import _huggingface, _prodigy, _references, _schedule_free, _timm, _torch_optim, _torchao
+from . import (
+    _huggingface,
+    _muon,
+    _prodigy,
+    _references,
+    _schedule_free,
+    _timm,
+    _torch_optim,
+    _torchao,
+)
 from ._adapter import Adapter, Group, Options
 from ._torchao import REMEDIES
 
 ADAPTERS = _torch_optim.ADAPTERS | _prodigy.ADAPTERS | _references.ADAPTERS | _huggingface.ADAPTERS
-ADAPTERS |= _schedule_free.ADAPTERS | _timm.ADAPTERS | _torchao.ADAPTERS
+ADAPTERS |= _muon.ADAPTERS | _schedule_free.ADAPTERS | _timm.ADAPTERS | _torchao.ADAPTERS

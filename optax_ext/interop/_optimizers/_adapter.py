@@ -13,7 +13,7 @@ import optax
 import torch
 from torch import Tensor
 
-from optax_ext._mapping import Arrangement, Shape
+from optax_ext._mapping import Arrangement, Shape, Stacks
 from optax_ext.torch_optim import AdamState
 
 from .._arrays import plain
@@ -67,6 +67,10 @@ class Adapter:
         given |= dict(zip(("b1", "b2"), group.get("betas", ()), strict=False))
         given.setdefault("rounding", "nearest")  # Only torch_ref's classes have the option.
         return {key: plain(given[key]) for key in _options_of(self.factory) if key in given}
+
+    def leaf_options(self, links: Sequence[Link], options: Options, stacks: Stacks) -> Options:
+        """The factory's arguments that name its leaves, of which those in `stacks` are stacked."""
+        return {}
 
     def unknown_options(self) -> list[str]:
         """The class's options that are neither mapped nor known to have no effect.

@@ -56,6 +56,7 @@ VARIANTS = {
 def _no_rounding(monkeypatch):
     """A derivative passes straight through a rounding, but a finite difference does not."""
     monkeypatch.setattr(_muon, "_narrow", lambda x: x)
+    monkeypatch.setattr("optax_ext._core._newton_schulz.rounded", lambda x, _: x)
     monkeypatch.setattr(_adam, "_single", lambda x: x)
 
 

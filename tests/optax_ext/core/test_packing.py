@@ -60,7 +60,8 @@ def assert_same_run(make, params, tolerance=1e-9):
 
 
 def test_every_optimizer_and_direction_can_be_packed():
-    assert {*OPTIMIZERS, *(name for name in TRANSFORMS if "scale_by_" in name)} <= {*PACKABLE}
+    wanted = {*OPTIMIZERS, *(name for name in TRANSFORMS if "scale_by_" in name)}
+    assert wanted - {*PACKABLE} == {"muon"}  # Leaves of one shape may have state of two shapes.
     with pytest.raises(TypeError, match="pack must be True or False, got 'no'"):
         optax_ext.lion(pack="no")
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 import lion_pytorch
+import muon
 import prodigyopt
 import schedulefree
 from torch import optim
@@ -25,6 +26,14 @@ def warm_cosine(optimizer):
 def from_config(optimizer):
     config = {"lr_scheduler": "cosine", "warmup_steps": 4, "total_steps": 80}
     return torch_ref.get_scheduler(optimizer, config)
+
+
+def muon_with_adam(groups, **options):
+    """muon-optimizer's class for a whole model, which takes its options in its groups."""
+    params = [p for group in groups for p in group["params"] if p.requires_grad]
+    matrices, rest = ([p for p in params if (p.ndim == 2) == wanted] for wanted in (True, False))
+    groups = [dict(params=matrices, use_muon=True, **options), dict(params=rest, use_muon=False)]
+    return muon.SingleDeviceMuonWithAuxAdam(groups)
 
 
 cosine = partial(lr.CosineAnnealingLR, T_max=80)
@@ -75,6 +84,10 @@ SETUPS = {
 } | {
     "sgd_cycled": Setup(optim.SGD, Move(dict(momentum=0.9, nesterov=True)), cyclic),
     "lion_pytorch": Setup(lion_pytorch.Lion, Move(dict(decoupled_weight_decay=True)), from_config),
+    "muon_whole_model": Setup(torch_ref.Muon, TABLE["muon"].move),
+    # These round to bfloat16, and in other places than we do. See parity_tests/suite/test_muon.py.
+    "muon_optimizer": Setup(muon_with_adam, Move(in_layout=True), bound=0.1),
+    "timm_muon": Setup(from_timm("optim.muon", "Muon"), Move(in_layout=True), bound=0.1),
     "prodigy_frozen_group": Setup(
         torch_ref.Prodigy, Move(dict(lr=1.0, d0=1e-3, d_coef=0.2), {"lr": 0.0})
     ),

@@ -31,6 +31,9 @@ OPTIONS = dict(
     scale_parameter=FLAG,
     slice_p=st.integers(1, 3),
     d0=st.just(1e-2),
+    layouts=st.just("oi..."),
+    ns_dtype=st.just("float32"),
+    normuon_beta=st.sampled_from([None, 0.9]),
     min_dim_size_to_factor=st.sampled_from([2, 16]),
 )
 SCHEDULERS = {

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("x64")
 VARIANTS = {f"torch_optim.{x}" for x in ("adam", "adamax", "radam", "rmsprop", "adadelta")}
 VARIANTS |= {"sophia", "xadam_one_part", "adafactor_bv_legacy", "prodigyopt_two_decays"}
 VARIANTS |= {"prodigy_two_coupled_decays", "schedule_free_sgd", "timm_cautious_lion"}
-VARIANTS |= {"schedulefree_adamw", "schedulefree_sgd"}
+VARIANTS |= {"schedulefree_adamw", "schedulefree_sgd", "muon", "muon_optimizer", "timm_muon"}
 
 
 @pytest.mark.parametrize(
@@ -96,6 +96,7 @@ def test_every_optimizer_has_a_setup():
     classes = {type(setup.make()[1]) for setup in SETUPS.values()}
     tested = {f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in classes}
     in_float64 = [name for name in ADAPTERS if "torchao" not in name]  # See test_torchao.py.
+    tested |= {"muon.Muon", "muon.MuonWithAuxAdam", "muon.SingleDeviceMuon"}  # See test_muon.py.
     assert tested == {re.sub(r"\..*\.", ".", name) for name in in_float64} | {"torch_ref.SAM"}
     exported = (getattr(torch_ref, name) for name in torch_ref.__all__)
     assert {x for x in exported if isinstance(x, type)} <= classes

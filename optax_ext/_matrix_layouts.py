@@ -1,0 +1,100 @@
+"""Which axes of a leaf are inputs and outputs, by the conventions of Flax and of Equinox."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from _optax_ext_common.layouts import ADAMW, Layouts, checked_layouts, choose_layouts, last_names
+from optax_ext._core import PyTree, Stack, apparent_stacks, by_path, dotted, layer_axes, unbox
+
+Shape = tuple[int, ...]
+_EQUINOX = ("Linear", "Conv", "ConvTranspose", "LSTMCell", "GRUCell", "Embedding")
+_INTO_HEADS = re.compile(r"query|key|value|w?[qkv](_?proj)?")
+_FROM_HEADS = re.compile(r"(out|output|w?o)(_?proj)?")
+
+
+def muon_layouts(
+    params: PyTree, layouts: Layouts = None, *, stack: Stack | None = None
+) -> dict[str, str]:
+    """What `muon` does with each leaf, given the same `layouts` and `stack`.
+
+    Returns:
+        For each leaf's dotted path, "adamw", or Muon's layout. That has a letter for each axis:
+        "i" for inputs, "o" for outputs, and "b" for separate matrices such as layers or experts.
+
+    Raises:
+        ValueError: If a leaf's axes or the model's last layer cannot be told. It says what to pass.
+
+    >>> kernel = {"kernel": jnp.ones((3, 3, 4, 8))}
+    >>> muon_layouts({"conv": kernel, "head": {"kernel": jnp.ones((8, 2))}})
+    {'conv.kernel': 'iiio', 'head.kernel': 'adamw'}
+    """
+    shapes = {path: jnp.shape(leaf) for path, leaf in by_path(params).items()}
+    if len(shapes) < len(jax.tree.leaves(params)):
+        raise ValueError("two leaves of params have one dotted path; rename a key that holds a dot")
+    axes = dict.fromkeys(apparent_stacks(params), 0) if stack is None else layer_axes(params, stack)
+    layer = {path: _without(shape, axes.get(path)) for path, shape in shapes.items()}
+    known = {path: _flax_layout(path, layer) for path in shapes}
+    for path, axis in axes.items():
+        known[path] = (own := known[path]) and f"{own[:axis]}b{own[axis:]}"
+    known |= _equinox_layouts(params)
+    stacked = {*axes, *(path for path, own in known.items() if own and "b" in own)}
+    nodes = jax.tree.leaves_with_path(unbox(params), lambda x: isinstance(x, optax.MaskedNode))
+    masked = [dotted(path) for path, x in nodes if isinstance(x, optax.MaskedNode)]
+    return choose_layouts(shapes, known, checked_layouts(layouts), stacked, masked)
+
+
+def _without(shape: Shape, axis: int | None) -> Shape:
+    return shape if axis is None else shape[:axis] + shape[axis + 1 :]
+
+
+def _flax_layout(path: str, shapes: Mapping[str, Shape]) -> str | None:
+    """A kernel has its batch axes, then its inputs, then its outputs. A bias lacks the inputs."""
+    (layer, name), shape = last_names(path), shapes[path]
+    ndim = len(shape)
+    if name not in ("kernel", "lora_a", "lora_b") or ndim < 2:
+        return None
+    if ndim == 2:
+        return "io"
+    owner, _, number = path.rpartition(name)
+    named = None
+    if "conv" in layer.lower():
+        named = "i" * (ndim - 1) + "o"
+    elif ndim == 3 and "expert" in path.lower():
+        named = "bio"
+    elif ndim == 3 and _splits_heads(owner.rpartition(layer)[0], shapes):
+        named = "ioo" if _INTO_HEADS.fullmatch(layer) else None
+        named = "iio" if _FROM_HEADS.fullmatch(layer) else named
+    if (bias := shapes.get(f"{owner}bias{number}")) is None:
+        return named
+    fitting = [
+        "b" * start + "i" * (stop - start) + "o" * (ndim - stop)
+        for stop in range(1, ndim)
+        for start in range(stop)
+        if shape[:start] + shape[stop:] == bias
+    ]
+    return fitting[0] if len(fitting) == 1 else named if named in fitting else None
+
+
+def _splits_heads(owner: str, shapes: Mapping[str, Shape]) -> bool:
+    """Whether an attention's kernels begin with different axes, as a stack of layers cannot."""
+    kernels = (x for path, x in shapes.items() if path.startswith(owner) and len(x) == 3)
+    return len({shape[0] for shape in kernels}) > 1
+
+
+def _equinox_kind(node: Any) -> str | None:
+    classes = (x for x in type(node).__mro__ if x.__module__.startswith("equinox.nn"))
+    return next((x.__name__ for x in classes if x.__name__ in _EQUINOX), None)
+
+
+def _equinox_layouts(params: PyTree) -> Iterator[tuple[str, str]]:
+    """A weight has its outputs first, after any axes that `vmap` added."""
+    for root, node in jax.tree.leaves_with_path(params, lambda x: bool(_equinox_kind(x))):
+        for path, _ in jax.tree.leaves_with_path(node) if (kind := _equinox_kind(node)) else ():
+            if dotted(path).startswith("weight"):
+                inputs = "i" * (1 + getattr(node, "num_spatial_dims", 0))
+                yield dotted(root + path), ADAMW if kind == "Embedding" else f"b...o{inputs}"
