@@ -203,10 +203,14 @@ def test_arrays_of_any_kind_are_cut_and_joined_bit_for_bit(tmp_path, monkeypatch
     assert_same(optax_ext.load_run(tmp_path).params, wanted)
 
 
+def grid():
+    return jax.make_mesh((2, 2), ("x", "y"), (jax.sharding.AxisType.Explicit,) * 2)
+
+
 @pytest.mark.parametrize("saved", [(), ("x", "y"), (None, ("y", "x")), ("y",)], ids=str)
 def test_a_run_is_saved_on_one_mesh_and_loaded_on_another(saved, tmp_path, monkeypatch):
     monkeypatch.setattr(_pieces, "_SMALLEST", 40)
-    mesh, values = jax.make_mesh((2, 2), ("x", "y")), np.arange(96.0).reshape(8, 12)
+    mesh, values = grid(), np.arange(96.0).reshape(8, 12)
     with jax.set_mesh(mesh):
         run = holding(w=jax.device_put(values, jax.NamedSharding(mesh, jax.P(*saved))))
         run.save(tmp_path)
@@ -222,7 +226,7 @@ def test_a_run_is_saved_on_one_mesh_and_loaded_on_another(saved, tmp_path, monke
 
 
 def test_shards_that_orbax_wrote_in_format_1_are_loaded_on_another_mesh(tmp_path):
-    mesh, values = jax.make_mesh((2, 2), ("x", "y")), np.random.default_rng(0).normal(size=(64, 96))
+    mesh, values = grid(), np.random.default_rng(0).normal(size=(64, 96))
     holding(w=values).save(tmp_path)
     with ocp.StandardCheckpointer() as checkpointer:
         sharded = jax.device_put(values, jax.NamedSharding(mesh, jax.P("x", "y")))
