@@ -4,6 +4,7 @@ A PyTorch class is given by name, so that the JAX side can be tested with no PyT
 """
 
 import inspect
+import math
 import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
@@ -195,6 +196,18 @@ TABLE: dict[str, Row] = {
             exchange=1.0,
             reason="As for torch_optim.muon, with buffers in float32.",
         ),
+        whole_leaves=True,
+        matrices_only=True,
+    ),
+    "soap": Row(
+        optax_ext.soap,
+        "torch_ref.SOAP",
+        _beside_adamw(math.inf, None),  # Stock Optax has none, so its target is against PyTorch's.
+        # The first call moves nothing, so a test's second gradient is often its first again. In
+        # that one's own basis most entries are rounding error, which a small eps would magnify.
+        optax_options=dict(eps=0.1, precondition_frequency=2),
+        torch_options=dict(lr=0.02, eps=0.1, precondition_frequency=4),
+        move=Move(dict(precondition_frequency=7), in_layout=True),
         whole_leaves=True,
         matrices_only=True,
     ),

@@ -26,6 +26,7 @@ from optax_ext._schedule_free import (
     schedule_free_sgd,
 )
 from optax_ext._schedules import xadam_schedule
+from optax_ext._soap import SOAPState, soap
 from optax_ext._sophia import (
     SophiaGState,
     SophiaState,
@@ -48,6 +49,7 @@ __all__ = [
     "PerLayerState",
     "ProdigyState",
     "Quantized",
+    "SOAPState",
     "ScheduleFreeState",
     "SophiaGState",
     "SophiaState",
@@ -84,6 +86,7 @@ __all__ = [
     "schedule_free_adamw",
     "schedule_free_eval_params",
     "schedule_free_sgd",
+    "soap",
     "sophia",
     "sophia_g",
     "stochastic_rounding",

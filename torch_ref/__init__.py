@@ -21,11 +21,13 @@ from torch_ref._muon import Muon
 from torch_ref._prodigy import Prodigy
 from torch_ref._sam import SAM
 from torch_ref._schedule_free import AdamWScheduleFree, SGDScheduleFree
+from torch_ref._soap import SOAP
 from torch_ref._sophia import Sophia, SophiaG, sophia
 from torch_ref._xadam import XAdam, adamw
 
 __all__ = [
     "SAM",
+    "SOAP",
     "AdafactorBigVision",
     "AdamWScale",
     "AdamWScheduleFree",

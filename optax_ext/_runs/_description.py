@@ -17,6 +17,7 @@ from optax_ext._prodigy import prodigy
 from optax_ext._sam import sam
 from optax_ext._schedule_free import schedule_free_adamw, schedule_free_sgd
 from optax_ext._schedules import xadam_schedule
+from optax_ext._soap import soap
 from optax_ext._sophia import sophia, sophia_g
 from optax_ext._timm import timm_adamw, timm_lion
 from optax_ext._torchao import rounding_weights_at_random
@@ -38,6 +39,7 @@ _TORCH_OPTIM = """adadelta adafactor adagrad adam adamax adamw muon nadam radam 
 _OTHERS: tuple[Callable[..., Any], ...] = (
     *(adafactor_bv, adamw_scale, lion, prodigy, sam, sophia, sophia_g, xadam, Arrangement, Layout),
     *(schedule_free_adamw, schedule_free_sgd, timm_adamw, timm_lion),
+    soap,
     *(get_schedule, xadam_schedule, remembering_epochs, rounding_weights_at_random, converted),
     muon,
 )

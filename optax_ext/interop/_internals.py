@@ -11,6 +11,7 @@ from torch.optim import Optimizer, lr_scheduler
 
 sam_origins = attrgetter("_origins")  # None except between SAM's two half steps.
 lion_initial_rate = attrgetter("_init_lr")  # Of lion-pytorch's class.
+soap_format = attrgetter("_data_format")  # Of nikhilvyas/SOAP's class.
 lightning_trainer = attrgetter("_trainer")  # None where the module's public property would raise.
 lightning_strategy = attrgetter("_strategy")  # Of a `LightningOptimizer`.
 fabric_callbacks = attrgetter("_callbacks")  # Of Fabric's optimizer.

@@ -101,11 +101,12 @@ def _slots(
         problems.append(problem)
         return {}
     problems.extend(adapter.option_problems(found.state, group))
-    slots, spare = {}, dict(found.fields)
+    slots, spare = {}, {field: set(adapter.state_paths(link)) for field in found.fields}
     for key, dtype, field, slot in adapter.slots(link, group):
-        slots[key] = _checked(f"{key} of {link.name}", slot, spare.pop(field), dtype, problems)
-    for field, tree in spare.items():
-        if any(path in tree and tree[path].shape for path in link.leaves):
+        slots[key] = _checked(f"{key} of {link.name}", slot, found.fields[field], dtype, problems)
+        spare[field] -= slot.leaves.keys()
+    for field, tree in found.fields.items():
+        if any(path in tree and tree[path].shape for path in spare[field]):
             problems.append(
                 f"the optimizer has no place for {field} of {link.name}; do its options differ?"
             )

@@ -28,6 +28,7 @@ class Kind(enum.StrEnum):
     SECOND_MOMENT = "Second moment"
     LAYOUT = "Layout"
     LEAF_SIZE = "Leaf size"
+    BASIS = "Basis"
     HESSIAN = "Hessian"
     ACCUMULATION = "Accumulation"
     ALGORITHM = "Different algorithms"

@@ -88,7 +88,7 @@ def torch_arguments(
     for key, halves in {"betas": ("b1", "b2"), "eps": ("eps1", "eps2")}.items():
         if key in known and options.keys() & halves:
             options[key] = tuple(map(options.pop, halves, known[key]))
-    only_in_optax = "state_dtype", "like_torchao", "pack"
+    only_in_optax = "state_dtype", "like_torchao", "pack", "precision"
     options = {renamed(key): value for key, value in options.items() if key not in only_in_optax}
     if weight_decay_mask is None:
         return [{"params": list(params.values())}], options

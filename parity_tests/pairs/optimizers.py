@@ -24,12 +24,14 @@ _BAD_VALUES: dict[str, list[Any]] = {
     **{name: [0.0, *_NEGATIVE] for name in ("d0", "d_coef", "decay_rate")},
     **{name: [-0.1, 1.0, math.nan] for name in ("b1", "b2", "b3", "momentum")},
     **{name: [0, -1, 1.5] for name in ("slice_p", "min_dim_size_to_factor")},
+    **{name: [0, -1, 1.5] for name in ("precondition_frequency", "max_precond_dim")},
     **{name: [0.0, *_NEGATIVE] for name in ("ns_eps", "safety_factor")},
     "adam_lr_scale": _NEGATIVE,
     "adjust_lr_fn": ["kimi"],
     "batch_size": [0, -1],
     "beta2_cap": [-0.1, 1.5, math.nan],
     "clipping_threshold": [0.0, -1.0, math.nan],
+    "data_format": ["NHWC"],
     "decay_offset": [-1, math.nan],
     "growth_rate": [0.5, math.nan],
     "max_grad_norm": [math.nan],
@@ -41,6 +43,7 @@ _BAD_VALUES: dict[str, list[Any]] = {
     "opt_type": ["sgd"],
     "radam_th": [3.9, math.nan],
     "rounding": ["up"],
+    "shampoo_beta": [1.0, math.nan],
 }
 
 
@@ -77,6 +80,7 @@ _CLASSES = {
     "prodigy": "Prodigy",
     "schedule_free_adamw": "AdamWScheduleFree",
     "schedule_free_sgd": "SGDScheduleFree",
+    "soap": "SOAP",
     "sophia": "Sophia",
     "sophia_g": "SophiaG",
     "xadam": "XAdam",
@@ -262,6 +266,22 @@ PAIRS = {
         packed(learning_rate=0.1, foreach=False),
         _foreach(learning_rate=0.1),
         bad=refused({}, momentum=[0.0]),
+    ),
+    **_pair(
+        "soap",
+        case("defaults", {"leaves": {"tall": (12, 5), "conv": (3, 2, 1, 4), "tiny": ()}}),
+        _warmed_up(
+            "frequent refreshes, rotated vectors",
+            **dict(_BETAS, learning_rate=0.01, b2=0.9, shampoo_beta=0.8, eps=1e-6),
+            **dict(precondition_frequency=3, precondition_1d=True, max_precond_dim=5),
+        ),
+        case(
+            "merged axes and normalized steps, with foreach kernels and float32 state",
+            {"leaves": dict.fromkeys(("conv", "zero"), (2, 3, 2, 3)), "min_tolerance": 1e-5},
+            **dict(merge_dims=True, data_format="channels_last", max_precond_dim=6, foreach=True),
+            **dict(normalize_grads=True, correct_bias=False, precision="high"),
+            state_dtype="float32",
+        ),
     ),
     **_pair(
         "sophia",

@@ -134,7 +134,7 @@ def test_every_option_is_varied_by_some_case(name):
     }
     # One needs several devices, and `mask` is a second name: see tests/optax_ext. `rounding` needs
     # half-precision weights: see test_stochastic_rounding.py.
-    if name == "muon":  # These two describe a JAX model: see tests/optax_ext/test_muon.py.
+    if name in ("muon", "soap"):  # These two describe a JAX model: see tests/optax_ext.
         unvaried -= {"mesh", "stack"}
     assert unvaried <= ({"axis_name"} if name == "sam" else {"axis_name", "mask", "rounding"})
 

@@ -111,6 +111,17 @@ ERRORS = {
         "(k + 1) ** group['r']",
         "(k + 2) ** group['r']",
     ),
+    ("soap", "frequent", "decay before the step"): ("_soap.soap_step", "1 - lr * decay", "1"),
+    ("soap", "frequent", "v is not sorted"): (
+        "_soap.soap_step",
+        "moment.take_along_dim(index, k)",
+        "moment",
+    ),
+    ("soap", "frequent", "m stays in the old basis"): (
+        "_soap.soap_step",
+        "unmerge(rotate(momentum))",
+        "m",
+    ),
     ("sam", "adaptive", "w for w squared"): (
         "_sam.sam_ascent",
         "wide(theta) ** 2",

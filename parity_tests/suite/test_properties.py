@@ -98,6 +98,16 @@ OPTIONS = {
     "adamw_scale": dict(
         COMMON, **BETAS, eps=EPS, amsgrad=FLAG, maximize=FLAG, scale_lr=FLAG, compound=FLAG
     ),
+    "soap": dict(
+        MASKED,
+        b1=BETA,
+        b2=st.floats(0.8, 0.999),  # With a shorter memory, rounding chooses part of a basis.
+        eps=powers_of_ten(-8, -3),
+        precondition_frequency=st.integers(5, 12),
+        max_precond_dim=st.integers(1, 5),
+        data_format=st.sampled_from(["channels_first", "channels_last"]),
+        **dict.fromkeys(["merge_dims", "precondition_1d", "normalize_grads", "correct_bias"], FLAG),
+    ),
     "sam": dict(
         learning_rate=RATE,
         rho=st.floats(0, 2),

@@ -65,8 +65,8 @@ TRANSFORMS = {
 }
 
 
-# Each is built like an optimizer that the quick tests cover, so the slow tests take them.
-_ALIKE = {"sophia", "schedule_free_sgd", "huggingface.adafactor"} | {
+# Each is built like an optimizer that the quick tests cover, or compiles for long, as SOAP does.
+_ALIKE = {"sophia", "soap", "schedule_free_sgd", "huggingface.adafactor"} | {
     f"torch_optim.{name}"
     for name in ("adam", "adamax", "nadam", "radam", "rmsprop", "adagrad", "adadelta")
 }

@@ -110,6 +110,10 @@ def test_inject_hyperparams(name):
     assert_same_path(run(tx, make_params())[0], plain_run(name), make_params())
 
 
+def _moments(state):
+    return state._replace(gram=None, basis=None)
+
+
 @every_transform
 def test_map_params_finds_the_state_that_belongs_to_parameters(name):
     tx, params = TRANSFORMS[name](), make_params()
@@ -117,6 +121,8 @@ def test_map_params_finds_the_state_that_belongs_to_parameters(name):
     keys = {k: k for k in params}
     if name == "per_layer":  # Its state has a tuple of layers for each stacked leaf.
         keys["thin"] = ("thin",) * len(params["thin"])
+    if name == "soap":  # Two of its trees have a matrix for each axis of a leaf.
+        state, tx = _moments(state), tx._replace(init=lambda p, init=tx.init: _moments(init(p)))
     owners = optax.tree.map_params(
         tx, lambda _, key: key, state, keys, transform_non_params=lambda _: ""
     )

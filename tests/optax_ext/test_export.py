@@ -52,7 +52,8 @@ def faults(tx, dtype):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_a_step_lowers_to_portable_operations(name, dtype):
-    assert faults(OPTIMIZERS[name], dtype) == []
+    # SOAP calls each platform's own eigh and QR.
+    assert faults(OPTIMIZERS[name], dtype) == (["custom call"] if name == "soap" else [])
 
 
 def after_lion(function):

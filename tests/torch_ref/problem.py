@@ -105,6 +105,14 @@ def train(optimizer, steps, gradient=bowl):
     return [param.detach().clone() for param in params_of(optimizer)]
 
 
+def moving(optimizer):
+    """The optimizer, once its next call would move the weights. SOAP's first does not."""
+    if isinstance(optimizer, torch_ref.SOAP):
+        train(optimizer, [1])
+        optimizer.zero_grad()
+    return optimizer
+
+
 def assert_equal(actual, expected):
     """Bit for bit, dtypes included, through any nesting of dicts and lists."""
     if isinstance(expected, dict):

@@ -15,6 +15,7 @@ from tests.torch_ref.problem import (
     assert_same_path,
     bowl,
     make_params,
+    moving,
     params_of,
     train,
 )
@@ -41,8 +42,9 @@ def test_a_group_has_its_own_decay(make):
     params = make_params(shapes=[(5, 4), (5, 4)])
     params[1].data.copy_(params[0])
     optimizer = make([{"params": params[:1], key: 0.5}, {"params": params[1:], key: 0.0}])
-    decayed, plain = train(optimizer, [0])
-    shrinkage = (plain - decayed) / make_params()[0].detach()
+    decayed, plain = train(moving(optimizer), [0])
+    decays_last = make.func is torch_ref.SOAP
+    shrinkage = (plain - decayed) / (plain if decays_last else make_params()[0].detach())
     shrinkage = shrinkage[shrinkage.isfinite()]
     assert shrinkage.min() > 1e-3
     torch.testing.assert_close(shrinkage.min(), shrinkage.max())
@@ -97,7 +99,7 @@ def test_a_tensor_rate_equals_a_float(make):
 
 def test_a_closure_runs_with_autograd_on(make):
     params = make_params()
-    optimizer, losses = make(params), []
+    optimizer, losses = moving(make(params)), []
 
     def closure():
         losses.append(sum(p.square().sum() for p in params))
@@ -240,7 +242,7 @@ def test_nan_in_a_gradient_reaches_its_weight(make, warm_steps):
         return grad
 
     optimizer = make(make_params())
-    train(optimizer, range(warm_steps))
+    train(moving(optimizer), range(warm_steps))
     assert all(p.view(-1)[-1].isnan() for p in train(optimizer, [2], poisoned))
 
 

@@ -297,7 +297,11 @@ def test_a_compiled_step_rounds_alike_and_stops_compiling(name, backend, dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(
     "name",
-    [name for name in OPTIMIZERS if not name.startswith(("xadam", "prodigy", "sam", "sched"))],
+    [
+        name
+        for name in OPTIMIZERS
+        if not name.startswith(("xadam", "prodigy", "sam", "sched", "soap"))
+    ],
 )
 def test_a_step_that_reads_nothing_back_is_one_graph(name, dtype):
     optimizer = OPTIMIZERS[name](make_params(dtype, shapes=[(5, 4), (7,)]))

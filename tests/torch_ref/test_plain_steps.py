@@ -23,6 +23,7 @@ from torch_ref._muon import adamw_step, layout_of, muon_step
 from torch_ref._prodigy import prodigy_step
 from torch_ref._sam import sam_ascent
 from torch_ref._schedule_free import advance, schedule_free_step
+from torch_ref._soap import soap_step
 from torch_ref._sophia import sophia_g_step, sophia_step
 from torch_ref._xadam import xadam_step
 
@@ -45,6 +46,13 @@ def muon(optimizer, group):
         keys = ("momentum_buffer", "second_momentum_buffer") if is_matrix else ADAM
         leaf = param, param.grad, *map(state.get, keys), layout_of(param, group), param.shape, N
         (muon_step if is_matrix else adamw_step)(leaf, group)
+
+
+def soap(optimizer, group):
+    for param in group["params"]:
+        keys = *ADAM, *(f"{key}_{k}" for key in ("GG", "Q") for k in range(param.ndim))
+        state = map(optimizer.state[param].get, keys)
+        soap_step((param, param.grad, *state, param.shape, N), group)
 
 
 def sophia(optimizer, group, step=sophia_step):
@@ -90,6 +98,7 @@ PLAIN = {
     "SGDScheduleFree": schedule_free,
     "Lion": lion,
     "Muon": muon,
+    "SOAP": soap,
     "Sophia": sophia,
     "SophiaG": lambda optimizer, group: sophia(optimizer, group, sophia_g_step),
     "AdafactorBigVision": adafactor,

@@ -283,9 +283,9 @@ SCENARIOS = {
             *((name, torch.bfloat16) for name in (*OPTIMIZERS, "config_muon")),
         ],
         reshard: resuming.BUILDERS,
-        rounding: itertools.product(("lion", "sophia_g", "prodigy"), (False, True)),
+        rounding: itertools.product(("lion", "sophia_g", "prodigy", "soap"), (False, True)),
         xadam_owners_resume: ("sharded", "flat", "broadcast"),
-        fsdp1: ("adafactor_bv", "xadam", "adamw_scale", "sam_sophia_g"),
+        fsdp1: ("adafactor_bv", "soap", "xadam", "adamw_scale", "sam_sophia_g"),
     }.items()
     for case in cases
 }

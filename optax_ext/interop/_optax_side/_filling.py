@@ -48,9 +48,11 @@ def check_state(adapter: Adapter, groups: Sequence[MergedGroup], problems: Probl
         if reasons or tensor_problem(link.tensor):
             continue
         entries = adapter.entries(link.tensor)
-        if unknown := sorted(entries.keys() - {*adapter.fields, *adapter.scalars}):
+        slots = adapter.slots(link, group)
+        known = {*adapter.fields, *adapter.scalars, *(slot.key for slot in slots)}
+        if unknown := sorted(entries.keys() - known):
             problems.append(f"the state of {link.name} has {some(unknown)}, which Optax lacks")
-        for key, dtype, _, slot in adapter.slots(link, group):
+        for key, dtype, _, slot in slots:
             name = f"{key} of {link.name}"
             if dtype != link.tensor.dtype:
                 _check_width({name: dtype}, problems)

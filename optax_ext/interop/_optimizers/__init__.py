@@ -10,6 +10,7 @@ from . import (
     _prodigy,
     _references,
     _schedule_free,
+    _soap,
     _timm,
     _torch_optim,
     _torchao,
@@ -18,4 +19,5 @@ from ._adapter import Adapter, Group, Options
 from ._torchao import REMEDIES
 
 ADAPTERS = _torch_optim.ADAPTERS | _prodigy.ADAPTERS | _references.ADAPTERS | _huggingface.ADAPTERS
-ADAPTERS |= _muon.ADAPTERS | _schedule_free.ADAPTERS | _timm.ADAPTERS | _torchao.ADAPTERS
+ADAPTERS |= _muon.ADAPTERS | _schedule_free.ADAPTERS | _soap.ADAPTERS | _timm.ADAPTERS
+ADAPTERS |= _torchao.ADAPTERS

@@ -57,6 +57,7 @@ class Adapter:
     weight_error: ClassVar[float] = 0.0  # Likewise, if it rounds the weights to that dtype.
     one_estimate: ClassVar[bool] = False  # As Prodigy's d. So all groups must be merged.
     per_tensor: ClassVar[bool] = False  # It takes statistics of whole tensors, or of their axes.
+    rotates: ClassVar[bool] = False  # It steps in a basis, part of which rounding may choose.
     flat_slots: ClassVar[tuple[str, ...]] = ()  # Those that PyTorch keeps flattened.
     begins_with_state: ClassVar[bool] = False  # Its constructor makes the state.
     needs_whole_leaves: ClassVar[bool] = False  # Its state must be a tree like the parameters.
@@ -182,6 +183,10 @@ class Adapter:
         dtype = torch.promote_types(link.tensor.dtype, least or link.tensor.dtype)
         links = self.slot_links(link, options)
         return [Slot(key, dtype, self.fields[key], each) for key, each in links.items()]
+
+    def state_paths(self, link: Link) -> list[str]:
+        """Every path in a field of the Optax state that may belong to a parameter."""
+        return [*link.leaves]
 
     def slot_links(self, link: Link, options: Options) -> dict[str, Arrangement]:
         fields = self.fields.items()

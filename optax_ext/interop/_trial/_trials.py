@@ -16,13 +16,12 @@ from optax_ext._mapping import Stacks
 from optax_ext._packing import unpacked
 
 from .._arrays import DTYPES, quick_jit
-from .._optax_side import copy_leaves, describe, fill_run_state, find_states, merge_groups
+from .._optax_side import copy_leaves, describe, fill_run_state, merge_groups
 from .._plan import OptimizerPlan
 from .._problems import Problems
 from .._schedulers import SchedulerAdapter, Timing
-from .._writing import plan_states, write_states
 from ._miniature import miniature, representatives
-from ._stepping import STEPS, Stepper
+from ._stepping import STEPS, Stepper, write_state
 
 _FULL_SIZE = 200_000  # A model with no more weights than this is not worth shrinking.
 _LATER_TOLERANCE = 1e-3
@@ -37,7 +36,8 @@ def try_to_optax(plan: OptimizerPlan, timing: Timing, problems: Problems) -> Non
     """Move a miniature of the run as it stands."""
     if links := representatives(plan):
         with _trial(plan, problems):
-            small = miniature(plan._replace(stacks=Stacks()), links, with_state=True)
+            with_state = not plan.adapter.rotates  # Made-up values would be no basis.
+            small = miniature(plan._replace(stacks=Stacks()), links, with_state=with_state)
             tx, params, state = _moved(small, timing)
             found = Stepper(small, tx).differences(params, state, timing.position or 0)
             _report(found, _NO_TWIN, problems)
@@ -52,7 +52,7 @@ def try_to_torch(plan: OptimizerPlan, problems: Problems) -> None:
             stepper = Stepper(small, tx=None)
             stepper.step_torch(stepper.draw(0))  # So that PyTorch has made its state.
             stepper.tx, params, state = _moved(small, small.scheduler.constant())
-            _write(small, state)
+            write_state(small, state)
             _report(stepper.differences(params, state, 0), _NO_TWIN, problems)
 
 
@@ -77,7 +77,7 @@ def try_transformation(
         # The slots are new, and the counts and other scalars are the run's.
         new |= {path: x for path, x in real.items() if not np.ndim(x) and not new[path].ndim}
         state = from_paths({path: _widened(x) for path, x in new.items()}, state)
-        _write(small, state)
+        write_state(small, state)
         # Clipping belongs to PyTorch's loop, so the gradients stay below any usual limit, unless
         # the optimizer has a limit of its own.
         limits = (group.get("max_grad_norm", 0) for group in small.optimizer.param_groups)
@@ -102,7 +102,7 @@ def _later_differences(
     plan, leaves, agreed = stepper.plan, by_path(state), position
     for step in (x for x in plan.scheduler.later_steps(position) if x >= position + STEPS):
         counts = {path: leaves[path] + step - position for path in _counts(leaves)}
-        _write(plan, state := from_paths(leaves | counts, state))
+        write_state(plan, state := from_paths(leaves | counts, state))
         params = from_paths(copy_leaves(plan.links, None, plan.stacks), params)
         errors = stepper.differences(params, state, step, steps=1)
         if not np.max([0, *errors.values()]) < _LATER_TOLERANCE:
@@ -188,14 +188,6 @@ def _moved(plan: OptimizerPlan, timing: Timing) -> tuple[Any, PyTree, Any]:
     problems.refuse("it is refused")
     tx, params = call.build(), copy_leaves(plan.links, None)
     return tx, params, fill_run_state(quick_jit(tx.init)(params), merged, plan.stacks)
-
-
-def _write(plan: OptimizerPlan, state: Any) -> None:
-    problems = Problems()
-    found = find_states(state, plan, problems)
-    problems.refuse("it is refused")
-    # Where a dtype differs, the real state has passed its checks, and the stand-in is rounded.
-    write_states(plan.adapter, plan_states(plan, found, problems), found)
 
 
 def _widened(leaf: Any) -> np.ndarray:

@@ -10,7 +10,7 @@ from parity_tests._report import Finding, Kind
 
 from .._run import Outcome, PairedRun
 from .._stepping import HALF_DTYPES, SIDES, OptimizerError
-from . import _confirm, _decay, _direction, _quantization, _rate, _size
+from . import _confirm, _decay, _direction, _quantization, _rate, _rotation, _size
 from ._probes import EXACT, HUGE, MAX_STEPS, TINY, Probes
 from ._small_steps import find_lost_steps
 
@@ -137,15 +137,26 @@ def _formula_causes(probes: Probes, max_error: float) -> list[Finding]:
     return Kind.UNKNOWN.found(f"no known cause fits the probes.{seen}")
 
 
+def _formulas_agree(probes: Probes) -> bool:
+    at_zero = all(probes.agree(*probes("random", scale)) for scale in _SCALES)
+    return at_zero and probes.agree(*probes("random", at="fixed"), at_zero=False)
+
+
 def _float64_causes(outcome: Outcome, first_bad_step: int) -> list[Finding]:
     runners, found = outcome.float64.runners, []
+    if _rotation.rotates(runners):
+        probes = Probes(_rotation.single_weights(runners), first_bad_step, outcome.steps)
+        if _formulas_agree(probes):
+            return _rotation.bases(Probes(runners, first_bad_step, outcome.steps))
+        found = _confirm.confirmed(probes, _formula_causes(probes, np.inf))
+        # SOAP's decay shrinks its step too, so another decay shows even at zero weights.
+        decays = any(each.kind is Kind.WEIGHT_DECAY for each in found)
+        return [each for each in found if not (decays and each.kind is Kind.UNKNOWN)]
     probes = Probes(runners, first_bad_step, outcome.steps)
     if runners.has_eight_bits():
         # The probes' leaves are too small to be quantised, so they show the formulas alone.
         found = _quantization.find_eight_bit_storage(runners)
-        formulas_agree = all(probes.agree(*probes("random", scale)) for scale in _SCALES)
-        formulas_agree &= probes.agree(*probes("random", at="fixed"), at_zero=False)
-        if formulas_agree and (found := found or _quantization.other_codes(runners)):
+        if _formulas_agree(probes) and (found := found or _quantization.other_codes(runners)):
             return found
     max_error = outcome.float64.history.max_error
     return found + _confirm.confirmed(probes, _formula_causes(probes, max_error))

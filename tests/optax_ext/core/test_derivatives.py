@@ -37,6 +37,7 @@ FACTORIES = OPTIMIZERS | {
         momentum_dtype="float64",
         clipping_threshold=0.5,
     ),
+    "soap": partial(optax_ext.soap, eps=0.1),  # Its bases count as constants, so none is refreshed.
     "sam": partial(sharp, rho=0.3),
     "clip_grad_norm": partial(clipped, max_norm=0.5),
 }

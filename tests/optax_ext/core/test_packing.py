@@ -61,7 +61,7 @@ def assert_same_run(make, params, tolerance=1e-9):
 
 def test_every_optimizer_and_direction_can_be_packed():
     wanted = {*OPTIMIZERS, *(name for name in TRANSFORMS if "scale_by_" in name)}
-    assert wanted - {*PACKABLE} == {"muon"}  # Leaves of one shape may have state of two shapes.
+    assert wanted - {*PACKABLE} == {"muon", "soap"}  # They stack their leaves in any case.
     with pytest.raises(TypeError, match="pack must be True or False, got 'no'"):
         optax_ext.lion(pack="no")
 

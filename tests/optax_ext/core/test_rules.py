@@ -74,7 +74,8 @@ def test_state_is_float32_unless_less_is_asked_for(name):
         return {x.dtype.name for x in jax.tree.leaves(state) if x.ndim}
 
     assert widths() == {"float32"}
-    assert widths(state_dtype="bfloat16") == {"bfloat16"}
+    bases = {"float32"} if name == "soap" else set()
+    assert widths(state_dtype="bfloat16") == {"bfloat16", *bases}
 
 
 @every_optimizer
@@ -110,7 +111,8 @@ def test_the_mask_chooses_the_leaves_that_decay(name):
     params = make_params()
     tx = OPTIMIZERS[name](RATE, weight_decay=0.5, weight_decay_mask={"thin": True, "wide": False})
     grads = {"thin": jnp.zeros((4, 8)).at[0, 0].set(1), "wide": jnp.zeros((16, 20))}
-    end, _ = jax.jit(partial(step, tx))(params, tx.init(params), grads)
+    state = tx.init(params)._replace(count=jnp.int32(1))  # SOAP's first call moves nothing.
+    end, _ = jax.jit(partial(step, tx))(params, state, grads)
     assert np.abs(end["thin"][1:]).sum() < np.abs(params["thin"][1:]).sum()
     np.testing.assert_array_equal(end["wide"], params["wide"])
 

@@ -25,7 +25,8 @@ from torch_ref._fast import Leaves, _leaves, norm
 
 def sometimes(param, step):
     """Some leaves miss a step, so that counts differ within a batch."""
-    return None if step == 1 and param.detach().sum() > 0 else bowl(param, step)
+    full_rank = bowl(param, step) * param.detach().cos()  # Or rounding would choose SOAP's basis.
+    return None if step == 1 and param.detach().sum() > 0 else full_rank
 
 
 @pytest.mark.parametrize("name", VARIANTS)

@@ -97,6 +97,7 @@ def test_every_optimizer_has_a_setup():
     tested = {f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in classes}
     in_float64 = [name for name in ADAPTERS if "torchao" not in name]  # See test_torchao.py.
     tested |= {"muon.Muon", "muon.MuonWithAuxAdam", "muon.SingleDeviceMuon"}  # See test_muon.py.
+    tested |= {"soap.SOAP"}  # It is in no package: see test_soap.py.
     assert tested == {re.sub(r"\..*\.", ".", name) for name in in_float64} | {"torch_ref.SAM"}
     exported = (getattr(torch_ref, name) for name in torch_ref.__all__)
     assert {x for x in exported if isinstance(x, type)} <= classes
