@@ -7,7 +7,8 @@ Data flows one way: a problem, two runs, measurements, findings, and then text.
   such as zero gradients to show the weight decay alone. After a match it looks ahead, at later
   steps, huge gradients and larger leaves.
 - `_model` holds `compare_models`. It runs a model and its port on the same weights, and finds the
-  first operation whose result, gradient or running statistic differs.
+  first operation whose result, gradient or running statistic differs. `record_model` saves
+  PyTorch's side in a file, against which `compare_recording` checks a port with no PyTorch.
 - A `Finding` is one conclusion: its kind, where it shows, and the evidence. Code decides by the
   kind, and never by the wording.
 - `_report` holds `Report` and `ModelReport`, which show the results as text, HTML, JSON or a plot.
@@ -17,7 +18,7 @@ Data flows one way: a problem, two runs, measurements, findings, and then text.
 
 from _optax_ext_common import __version__ as __version__
 from parity_tests._config_file import read_config
-from parity_tests._model import assert_models_match, compare_models
+from parity_tests._model import assert_models_match, compare_models, compare_recording, record_model
 from parity_tests._optimizer import Case, Pair, assert_parity, compare
 from parity_tests._report import Finding, ModelReport, Report
 
@@ -31,5 +32,7 @@ __all__ = [
     "assert_parity",
     "compare",
     "compare_models",
+    "compare_recording",
     "read_config",
+    "record_model",
 ]

@@ -30,8 +30,17 @@ it has a search of its own, which comes before step 5 and runs even after a matc
 Those are the stages `forward` and `backward`. `_stages` runs them, then `_buffers` for BatchNorm's
 running statistics, `_dropout` for its rates and places, and `_training` for the optimizers. It adds
 `_notes` on what is no fault.
+
+A *recording* holds PyTorch's side of all this. `_record` makes one, and `_recording` reads it and
+stands where the live model would, with the same stages. It allows no edits, so the variants are run
+when it is made, and the search ends at the first fault. Only `_torch`, `_explain`, `_update` and
+`_record` need PyTorch.
 """
 
-from ._compare import assert_models_match, compare_models
-
-__all__ = ["assert_models_match", "compare_models"]
+from ._compare import (
+    assert_models_match,
+    checker_for,
+    compare_models,
+    compare_recording,
+    record_model,
+)

@@ -1,11 +1,14 @@
-"""The two public entry points."""
+"""The public entry points."""
 
+import functools
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from _optax_ext_common import require
+from _optax_ext_common import require, some
 from parity_tests._optimizer import check_number
 from parity_tests._report import ModelReport, terminal_progress
 
@@ -13,6 +16,51 @@ if TYPE_CHECKING:  # JAX loads late, so that the command can catch an interrupt 
     import optax
 
 DEFAULT_STEPS = 5
+_UNREAD = "No batch after number {} was read. To check more, raise steps."
+
+
+def _check_functions(**losses: Any) -> None:
+    for name, loss in losses.items():
+        if not callable(loss):
+            raise TypeError(f"{name} must be a function of (model, batch), got {loss!r}")
+
+
+def _check_tx(tx: Any) -> None:
+    if tx is not None and not hasattr(tx, "init"):
+        raise TypeError(f"tx must be an Optax transformation, got {tx!r}")
+
+
+def _checked_steps(
+    batches: Any,
+    steps: int | None,
+    horizon: int | None,
+    make_torch: Any,
+    named: bool,
+    accumulate: int,
+    max_grad_norm: float | None,
+    torch_hook: Any,
+) -> int:
+    """Refuse bad options for PyTorch's loop, and return `steps` or its default."""
+    check_number("horizon", 0 if horizon is None else horizon, 0)
+    check_number("accumulate", accumulate, 1)
+    if steps is None:
+        listed = len(batches) if isinstance(batches, Sequence) else 0
+        steps = max(DEFAULT_STEPS * accumulate, listed)
+    check_number("steps", steps, accumulate)
+    is_loop = named or accumulate > 1 or horizon or torch_hook or max_grad_norm is not None
+    if make_torch is None and is_loop:
+        raise ValueError("horizon, named, torch_hook, accumulate and max_grad_norm need make_torch")
+    if torch_hook is not None and not callable(torch_hook):
+        raise TypeError(f"torch_hook must be a function of (step, optimizer), got {torch_hook!r}")
+    if make_torch is not None and not callable(make_torch):
+        raise TypeError(f"make_torch must be a function of the parameters, got {make_torch!r}")
+    if max_grad_norm is not None and not 0 < max_grad_norm < math.inf:
+        raise ValueError(f"max_grad_norm must be a positive number, got {max_grad_norm!r}")
+    return steps
+
+
+def _has_more(batches: Any, chosen: list[Any], steps: int) -> bool:
+    return len(chosen) == steps and not (isinstance(batches, Sized) and len(batches) <= steps)
 
 
 def compare_models(
@@ -94,30 +142,12 @@ def compare_models(
     from ._torch import Loop, TorchSide
     from ._update import LiveUpdate
 
-    for name, loss in (("torch_loss", torch_loss), ("jax_loss", jax_loss)):
-        if not callable(loss):
-            raise TypeError(f"{name} must be a function of (model, batch), got {loss!r}")
-    check_number("horizon", 0 if horizon is None else horizon, 0)
-    check_number("accumulate", accumulate, 1)
-    if steps is None:
-        listed = len(batches) if isinstance(batches, Sequence) else 0
-        steps = max(DEFAULT_STEPS * accumulate, listed)
-    check_number("steps", steps, accumulate)
+    _check_functions(torch_loss=torch_loss, jax_loss=jax_loss)
     if (make_torch is None) != (tx is None):
         raise ValueError("make_torch and tx go together: give both or neither")
-    is_loop = named or accumulate > 1 or horizon or torch_hook or max_grad_norm is not None
-    if make_torch is None and is_loop:
-        raise ValueError(
-            "horizon, named, torch_hook, accumulate and max_grad_norm need make_torch and tx"
-        )
-    if torch_hook is not None and not callable(torch_hook):
-        raise TypeError(f"torch_hook must be a function of (step, optimizer), got {torch_hook!r}")
-    if make_torch is not None and not (callable(make_torch) and hasattr(tx, "init")):
-        raise TypeError(
-            "make_torch must be a function of the parameters, and tx an Optax transformation"
-        )
-    if max_grad_norm is not None and not 0 < max_grad_norm < math.inf:
-        raise ValueError(f"max_grad_norm must be a positive number, got {max_grad_norm!r}")
+    _check_tx(tx)
+    options = make_torch, named, accumulate, max_grad_norm, torch_hook
+    steps = _checked_steps(batches, steps, horizon, *options)
 
     with torch.inference_mode(False), torch.random.fork_rng([]):  # A DataLoader draws a seed.
         chosen, update = first_batches(batches, steps), None
@@ -130,17 +160,135 @@ def compare_models(
             update = LiveUpdate(models, tx, each_step, side=side, loop=loop, horizon=horizon)
         with side.settings(), terminal_progress(progress) as show:
             report = run_stages(models, chosen, LiveSearch, update, show)
-    if len(chosen) == steps and not (isinstance(batches, Sized) and len(batches) <= steps):
-        report.notes.append(f"No batch after number {steps} was read. To check more, raise steps.")
+    if _has_more(batches, chosen, steps):
+        report.notes.append(_UNREAD.format(steps))
     return report
 
 
-def assert_models_match(
-    torch_model: Any, jax_model: Any, batches: Iterable[Any], **options: Any
+def record_model(
+    path: str | os.PathLike[str],
+    torch_model: Any,
+    batches: Iterable[Any],
+    *,
+    torch_loss: Callable[[Any, Any], Any],
+    make_torch: Callable[[Any], Any] | None = None,
+    steps: int | None = None,
+    horizon: int | None = None,
+    named: bool = False,
+    accumulate: int = 1,
+    max_grad_norm: float | None = None,
+    torch_hook: Callable[[int, Any], Any] | None = None,
+    ignore: Any = None,
+    own_weights: bool = False,
+    seed: int = 0,
+    progress: Callable[[str], Any] | None = None,
+) -> None:
+    """Save PyTorch's side of `compare_models` in one file, for `compare_recording`.
+
+    The file holds the batches, but not your weights: the model runs on others, which are drawn from
+    a seed. It needs no JAX model. The arguments that are not listed are those of `compare_models`.
+
+    Args:
+        path: The file to write, such as "model.safetensors". It is replaced all at once.
+        ignore: The names of tensors or modules that keep their values and are not varied, because
+            the port has its own copy of them.
+        own_weights: Use the model's own weights, and store them and its buffers.
+        seed: Of the weights.
+    """
+    require("record_model", "torch", "safetensors")
+    import torch
+
+    from ._record import SeededSide, description, runs, weights_of
+    from ._recording import write_file
+    from ._runs import first_batches, without_absolute_paths
+    from ._torch import TorchSource, check_model
+
+    _check_functions(torch_loss=torch_loss)
+    check_model(torch_model)
+    check_number("seed", seed, 0)
+    options = make_torch, named, accumulate, max_grad_norm, torch_hook
+    steps, file = _checked_steps(batches, steps, horizon, *options), Path(path)
+    if file.is_dir():
+        raise ValueError(f"cannot write a recording to {file}: it is a folder")
+
+    with torch.inference_mode(False), torch.random.fork_rng([]), without_absolute_paths():
+        chosen, source = first_batches(batches, steps), TorchSource(torch_model, torch_loss)
+        weights = weights_of(source, int(seed), ignore, own=own_weights)
+        data = description(source, weights, chosen)
+        data |= {"has_more_batches": _has_more(batches, chosen, steps), "precision": []}
+        file.parent.mkdir(parents=True, exist_ok=True)
+        side = SeededSide(weights, torch_model, torch_loss)
+        with side.settings(), terminal_progress(progress) as show:
+            data |= runs(side, chosen, show)
+    write_file(file, data)
+
+
+def compare_recording(
+    path: str | os.PathLike[str],
+    jax_model: Any,
+    *,
+    jax_loss: Callable[[Any, Any], Any],
+    tx: "optax.GradientTransformation | None" = None,
+    rename: Any = None,
+    layouts: Mapping[Any, Any] | None = None,
+    stack: Mapping[str, int] | None = None,
+    ignore: Any = None,
+    progress: Callable[[str], Any] | None = None,
 ) -> ModelReport:
-    """Run `compare_models`, and raise its report as an AssertionError if it has a finding."""
+    """Do `compare_models` with a file from `record_model` in place of PyTorch.
+
+    It needs no PyTorch, and runs no code from the file. It stops at the first fault of the model.
+    The arguments that are not listed are those of `compare_models`.
+
+    Args:
+        path: The recording.
+        jax_model: The model, or a converter from a dict of NumPy arrays by PyTorch's names.
+        tx: The Optax transformation, if the recording was given `make_torch`.
+
+    Raises:
+        ValueError: If the file is damaged, or if the models cannot be compared.
+    """
+    require("compare_recording", "safetensors")
+    from ._recording import RecordedSearch, RecordedSide, read_file
+    from ._runs import ModelPair
+    from ._stages import run_stages
+
+    _check_functions(jax_loss=jax_loss)
+    _check_tx(tx)
+    side = RecordedSide(data := read_file(Path(path)))
+    naming = {"rename": rename, "layouts": layouts, "stack": stack, "ignore": ignore}
+    models, update = ModelPair(side, jax_model, jax_loss, side.batches[0], **naming), None
+    unshared = side.unshared(models.jax)
+    search = functools.partial(RecordedSearch, side, given_only=bool(unshared))
+    with terminal_progress(progress) as show:
+        report = run_stages(models, side.batches, search, update, show)
+    if unshared:
+        report.notes.append(
+            f"Only the given weights were tried, since the others vary {some(unshared)}, which the "
+            "JAX model does not get. To try all, name that in the ignore of record_model."
+        )
+    if data["has_more_batches"]:
+        report.notes.append(_UNREAD.format(len(side.batches)))
+    return report
+
+
+def checker_for(arguments: Mapping[str, Any]) -> Callable[..., ModelReport]:
+    """Return the function that takes these keyword arguments."""
+    return compare_recording if "path" in arguments else compare_models
+
+
+def assert_models_match(
+    torch_model: Any = None, jax_model: Any = None, batches: Any = None, **options: Any
+) -> ModelReport:
+    """Run `compare_models`, and raise its report as an AssertionError if it has a finding.
+
+    Given the arguments of `compare_recording`, which begin with a path, it runs that.
+    """
     __tracebackhide__ = True  # pytest then points at the caller.
-    report = compare_models(torch_model, jax_model, batches, **options)
+    first = "path" if isinstance(torch_model, str | os.PathLike) else "torch_model"
+    given = {first: torch_model, "jax_model": jax_model, "batches": batches}
+    arguments = {key: x for key, x in given.items() if x is not None} | options
+    report = checker_for(arguments)(**arguments)
     if not report.ok:
         raise AssertionError(str(report))
     return report

@@ -17,8 +17,8 @@ def _initialisation(models: ModelPair) -> Iterator[str]:
         return  # An abstract model has no weights of its own.
     leaves, found = models.jax.leaves(jax.tree.map(np.asarray, given)), []
     for link in models.trained:
-        both, root = (models.jax.values(link), joined(link, leaves)), np.sqrt(link.size or 1)
-        in_torch, in_jax = (norm(x.astype(float, copy=False)) / root for x in both)
+        root, in_torch = np.sqrt(link.size or 1), models.torch.root_mean_square(link)
+        in_jax = norm(joined(link, leaves).astype(float, copy=False)) / root
         ratio = max(in_torch, in_jax) / max(min(in_torch, in_jax), 1e-30)
         if ratio > 1.25 + 4 / root:
             is_zero_bias = not min(in_torch, in_jax) and len(link.shape) < 2  # Listed last.

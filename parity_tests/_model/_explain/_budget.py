@@ -23,15 +23,16 @@ _PLENTY = 60  # With fewer runs than this, only the promising variants are sure 
 _NEAR = 1e-5
 
 
-def _work(operations: list[Operation]) -> int:
+def work(operations: list[Operation]) -> int:
+    """Return the number of entries that these operations read and write."""
     values = (x for each in operations if not each.rearranges for x in each.inputs + each.outputs)
     return 1 + sum(math.prod(value.shape) for value in values)
 
 
 def runs_allowed(matching: Matching, window: range) -> int:
     """Return how often PyTorch may run to the end of a window, in search of one cause."""
-    allowed = max(_LEAST_WORK, _WHOLE_RUNS * _work(matching.operations))
-    return int(allowed // _work(matching.operations[: window.stop]))
+    allowed = max(_LEAST_WORK, _WHOLE_RUNS * work(matching.operations))
+    return int(allowed // work(matching.operations[: window.stop]))
 
 
 def _copy(x: Tensor) -> Tensor:
@@ -54,7 +55,7 @@ def calls_of(matching: Matching, operations: list[Operation]) -> dict[Operation,
     return calls
 
 
-def _alone(edit: Edit, call: Any, args: Any, kwargs: Any) -> np.ndarray | None:
+def alone(edit: Edit, call: Any, args: Any, kwargs: Any) -> np.ndarray | None:
     """Return the first result of one edited operation, or None if the edit does not fit it."""
     try:
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
@@ -84,7 +85,7 @@ def affordable(
             (operation, edit), *more = variant.edits.items()
             is_one_result = not more and len(operation.outputs) == 1 and not variant.is_split
             if is_one_result and operation in calls:
-                if (result := _alone(edit, *calls[operation])) is not None and has_match(result):
+                if (result := alone(edit, *calls[operation])) is not None and has_match(result):
                     yield variant
                 elif result is not None:
                     unpromising.append(variant)

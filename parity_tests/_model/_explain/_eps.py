@@ -33,6 +33,6 @@ def wrong_eps(
     if not _holds_again(new, operation, draws):
         return None
     line = matching.jax_line(new.nearest[new.activations[result.key]].jax_position)
-    text, size = variant.sentence("result"), size_of_change(matching, new, position)
+    text, size = variant.sentence("result"), size_of_change(matching.run, new.run, position)
     fault = fault_at(operation, "forward", variant.kind, text, size, line, variant.edits)
     return fault._replace(is_default=True)

@@ -106,6 +106,6 @@ def explain_forward(
     if _is_router_loss(matching, place):
         text += " This is in the router's auxiliary loss."
     line = variant.jax_line or _jax_line(matching, new, place)
-    size = size_of_change(matching, new, place.position)
+    size = size_of_change(matching.run, new.run, place.position)
     fault = fault_at(place, "forward", variant.kind, text, size, line, variant.edits)
     return fault._replace(is_default=variant.kind is Kind.ACTIVATION and not variant.layers)

@@ -12,7 +12,7 @@ from .._runs import Edits, ModelTrial, Operation, TorchRun, Value, is_nontrivial
 from ._patch import edits_for
 
 # These mix their inputs as thoroughly as a layer does, so they count as layers here.
-_ATTENTION = ("softmax", "matmul", "bmm", "einsum", "scaled_dot_product_attention")
+ATTENTION = ("softmax", "matmul", "bmm", "einsum", "scaled_dot_product_attention")
 
 
 def witness(
@@ -29,7 +29,7 @@ def witness(
         if descendants.intersection(operation.inputs):
             descendants.update(operation.outputs)
         results = {x: old.activations.get(x.key) for x in operation.outputs if x in descendants}
-        is_layer = operation.applies_weights or operation.name in _ATTENTION
+        is_layer = operation.applies_weights or operation.name in ATTENTION
         if is_layer and operation.position > last:
             layers -= any(x in new.cleared and was not in old.cleared for x, was in results.items())
         if layers <= 0 and operation.position >= last:
@@ -92,7 +92,7 @@ def closes_gap(
     )
 
 
-def size_of_change(old: Matching, new: Matching, start: int) -> float:
+def size_of_change(old: TorchRun, new: TorchRun, start: int) -> float:
     """Return the relative change in the first activation that differs, from a position on."""
     for value in new.activations.values():
         was = old.activations.get(value.key)

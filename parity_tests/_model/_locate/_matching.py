@@ -15,9 +15,9 @@ from .._runs import (
     Edit,
     EditedRunError,
     Edits,
-    ModelTrial,
     Operation,
     TorchRun,
+    TorchTrial,
     Value,
     is_nontrivial,
     norm,
@@ -63,7 +63,7 @@ def _since_last_layers(values: Iterable[Value | None]) -> list[Value]:
 
 
 def edited_run(
-    trial: ModelTrial, edits: Edits, window: range, *, backward: bool = False
+    trial: TorchTrial, edits: Edits, window: range | None, *, backward: bool = False
 ) -> TorchRun | None:
     """Run PyTorch with edits. Return None if they make the model raise, as wrong guesses may."""
     try:

@@ -57,5 +57,5 @@ from ._reference import (
     WeightSet,
     link_part,
 )
-from ._source_lines import users_line
+from ._source_lines import users_line, without_absolute_paths
 from ._trials import ModelPair, ModelTrial

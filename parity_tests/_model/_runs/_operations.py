@@ -109,6 +109,7 @@ class Value:
     is_weight: bool = True  # It is computed from parameters alone, as `weight.T` is.
     is_discrete: bool = False  # It holds integers or booleans.
     fingerprint: np.ndarray | None = None
+    trimmed_fingerprint: np.ndarray | None = None  # A recording keeps both. See `_last_position`.
     sketch: np.ndarray | None = None
     gradient_fingerprint: np.ndarray | None = None
 

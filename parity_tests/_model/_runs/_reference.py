@@ -214,6 +214,10 @@ class Reference(Source):
         """Say which tensors the other side has."""
         self.params, self.buffers = params, buffers
 
+    def root_mean_square(self, link: Match) -> float:
+        """Return that of the user's weights. The given ones must be loaded."""
+        return norm(self.linked(link).astype(float, copy=False)) / math.sqrt(link.size or 1)
+
     def refuse_random_loss(self, trial: "TorchTrial") -> None:
         """Raise if the loss changes with the seed. A recording was checked when it was made."""
 

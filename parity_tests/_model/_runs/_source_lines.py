@@ -1,10 +1,12 @@
 """Which line of the user's code an operation comes from."""
 
+import contextlib
+import contextvars
 import functools
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 _FRAMEWORKS = (
@@ -18,6 +20,7 @@ _FRAMEWORKS = (
     "jaxtyping",
     "parity_tests",
 )
+_hides_folders = contextvars.ContextVar("hides_folders", default=False)
 
 
 @functools.cache
@@ -30,11 +33,26 @@ def _is_users(file: str) -> bool:
     return not is_pythons and not file.startswith(("<frozen", "<string"))
 
 
+@contextlib.contextmanager
+def without_absolute_paths() -> Iterator[None]:
+    """Name a file outside the working folder by its name alone."""
+    token = _hides_folders.set(True)
+    try:
+        yield
+    finally:
+        _hides_folders.reset(token)
+
+
+def _shortened(file: str) -> str:
+    file = file.removeprefix(os.getcwd() + os.sep)
+    return os.path.basename(file) if _hides_folders.get() and os.path.isabs(file) else file
+
+
 def users_line(frames: Iterable[tuple[str, int]]) -> str | None:
     """Return "file:line" for the innermost of these frames that is outside the frameworks."""
     for file, line in frames:
         if _is_users(file):
-            return f"{file.removeprefix(os.getcwd() + os.sep)}:{line}"
+            return f"{_shortened(file)}:{line}"
         if file.endswith(("_jax_side.py", "_torch_side.py")):
             break  # These call the user's loss, so the frames beyond are the checker's caller.
     return None

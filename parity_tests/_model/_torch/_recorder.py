@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
@@ -60,6 +61,7 @@ class Recorder(InFloat64):
             With None, the whole model runs and nothing gets a fingerprint.
         round_to: If not 0, round every result and gradient to so many bits.
         trim: Fingerprints leave out the last entry of the axes that are this long.
+        also_trim: Likewise, for a second fingerprint of each result.
         quantiles: The number of them in a fingerprint.
     """
 
@@ -71,11 +73,13 @@ class Recorder(InFloat64):
         *,
         round_to: int = 0,
         trim: int = 0,
+        also_trim: int = 0,
         quantiles: int = QUANTILES,
     ) -> None:
         super().__init__(torch.float32)
         self.model, self.edits, self.window = model, edits, window
         self._round_to, self._trim, self._quantiles = round_to, trim, quantiles
+        self._also_trim = also_trim
         self.operations: list[Operation] = []
         self.values = WeakTensorKeyDictionary()  # The `Value` that each live tensor holds.
         self.dropouts: list[Dropout] = []
@@ -237,6 +241,9 @@ class Recorder(InFloat64):
                 numbers = tensor[without_last(shape, self._trim)].numpy(force=True)
                 value.fingerprint = fingerprint(numbers, self._quantiles)
                 value.sketch = sketch(numbers, 257)
+                if self._also_trim:
+                    numbers = np.asarray(numbers[without_last(shape, self._also_trim)])
+                    value.trimmed_fingerprint = fingerprint(numbers, self._quantiles)
             if not tensor.is_leaf and (is_in_window or self._round_to):
                 tensor.register_hook(functools.partial(self._on_gradient, value))
         if self.window is not None and len(self.operations) >= self.window.stop:

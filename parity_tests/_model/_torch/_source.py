@@ -27,6 +27,20 @@ def _constant_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {name: x for name, x in found.items() if name not in params}
 
 
+def check_model(model: Any) -> None:
+    """Refuse what is no PyTorch model, or is one that cannot be copied and run."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"torch_model must be a torch.nn.Module, got {type(model).__name__}")
+    for name, p in model.named_parameters():
+        if nn.parameter.is_lazy(p) or p.is_meta or not p.is_floating_point():
+            raise ValueError(f"the PyTorch parameter {name} holds no real floating-point values")
+        if p._post_accumulate_grad_hooks:  # Such a hook often steps the user's own optimizer.
+            raise ValueError(
+                f"the PyTorch parameter {name} has a hook that runs after its gradient is stored. "
+                "Remove it for this check, or change the gradient with register_hook"
+            )
+
+
 class TorchSource(Source):
     """The user's model, or else `model`, which is a copy of it. Nothing is copied here."""
 

@@ -35,21 +35,14 @@ from .._runs import (
     sketch,
 )
 from ._recorder import Recorder
-from ._source import TorchSource
+from ._source import TorchSource, check_model
 from ._torch_state import TorchState
 
 
 def _float64_copy(model: nn.Module) -> nn.Module:
     """Copy a model without first making a copy of its weights in their own dtype."""
     memo: dict[int, Any] = {}  # `deepcopy` takes these in place of the originals.
-    for name, p in model.named_parameters():
-        if nn.parameter.is_lazy(p) or p.is_meta or not p.is_floating_point():
-            raise ValueError(f"the PyTorch parameter {name} holds no real floating-point values")
-        if p._post_accumulate_grad_hooks:  # Such a hook often steps the user's own optimizer.
-            raise ValueError(
-                f"the PyTorch parameter {name} has a hook that runs after its gradient is stored. "
-                "Remove it for this check, or change the gradient with register_hook"
-            )
+    for p in model.parameters():
         device = p.device if p.device.type == "cuda" else "cpu"  # Others may lack float64.
         memo[id(p)] = nn.Parameter(p.detach().to(device, torch.float64, copy=True), p.requires_grad)
     for module in model.modules():
@@ -81,8 +74,7 @@ class TorchSide(TorchSource, Reference):
     """The copy, whose weights can be set to the user's or to others near them."""
 
     def __init__(self, model: nn.Module, loss: Callable[[Any, Any], Any]) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"torch_model must be a torch.nn.Module, got {type(model).__name__}")
+        check_model(model)
         super().__init__(model, loss, _float64_copy(model))
         self.device, self.tf32 = str(self.torch_device), tf32_uses(self.torch_device)
         self.version, self.drop_path = str(torch.__version__), set()

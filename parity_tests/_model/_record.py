@@ -1,0 +1,142 @@
+"""Making a recording: everything that a check would ask of PyTorch, asked in advance."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from optax_ext._mapping import Ignore, Ignored, Match
+from optax_ext._runs import unchanged
+
+from ._explain import backward_causes, forward_causes
+from ._recording import (
+    QUANTILES,
+    SKETCH_LENGTH,
+    Weights,
+    batch_data,
+    description_of,
+    is_kept_whole,
+    tensor_data,
+    trial_data,
+)
+from ._runs import (
+    FLOAT32_BITS,
+    GIVEN,
+    LARGE_WEIGHT,
+    Edits,
+    TorchRun,
+    TorchTrial,
+    WeightSet,
+    sequence_length,
+)
+from ._torch import TorchSide, TorchSource
+
+
+def weights_of(source: TorchSource, seed: int, ignore: Ignore, *, own: bool) -> Weights:
+    """Decide for each tensor whether it is stored, drawn from the seed or left out."""
+    is_ignored, entries = Ignored(ignore), dict[str, dict[str, Any]]()
+    ignored = {x.name for x in source.tensors if is_ignored(x.name)}
+    if is_ignored.unused:
+        raise ValueError(f"ignore has {is_ignored.unused[0]!r}, which names no tensor or module")
+    # A tied tensor stays while it has one name left.
+    kept = {x.first_name for x in source.tensors if x.name not in ignored}
+    for x in source.tensors:
+        if x.name != x.first_name or source.constants.get(x.name, ()) is None:
+            continue
+        owner, _, attribute = x.name.rpartition(".")
+        module = source.model.get_submodule(owner)
+        is_learned = not x.is_buffer or (x.is_statistic and "float" in x.dtype)
+        # What no checkpoint holds has been computed by the model's code, like a table of positions.
+        is_table = attribute in getattr(module, "_non_persistent_buffers_set", ())
+        values = source.values(x.name)
+        if values.dtype.kind == "c":
+            continue
+        if own or (is_table and not is_learned and x.size <= LARGE_WEIGHT and x.name in kept):
+            is_half = "float" in x.dtype and values.itemsize < 4
+            entries[x.name] = {"values": values.astype(np.float32) if is_half else values}
+        elif is_learned and x.name in kept:
+            entries[x.name] = description_of(values)
+        if x.name in kept and is_learned and (not x.is_buffer or attribute.startswith("running_")):
+            entries[x.name]["varied"] = True
+            # Training never moves the row for padding, and a port may rely on that.
+            if isinstance(module, nn.Embedding) and module.padding_idx is not None:
+                entries[x.name]["padding_row"] = module.padding_idx
+    return Weights(seed, entries)
+
+
+class SeededSide(TorchSide):
+    """The copy of the model, with a recording's weights. All of its tensors are compared."""
+
+    quantiles, sketch_length = QUANTILES, SKETCH_LENGTH
+
+    def __init__(self, weights: Weights, *args: Any) -> None:
+        super().__init__(*args)
+        self.weights, self.params, self.buffers = weights, [], []
+        for x in self.tensors:
+            if x.name == x.first_name and (x.is_statistic or not x.is_buffer):
+                link = Match((x.name,), x.shape, unchanged(x.ndim), {x.name: x.shape})
+                (self.buffers if x.is_buffer else self.params).append(link)
+
+    @torch.no_grad()
+    def _set(self, weights: WeightSet) -> None:
+        specs, given = {x.name: x for x in self.tensors}, dict(self.original.named_parameters())
+        for name in (link.name for link in (*self.params, *self.buffers)):
+            x = self.named[name]
+            if name in self.weights.entries:
+                x.copy_(torch.from_numpy(self.weights.values(specs[name], weights)))
+            else:
+                x.copy_(given[name] if name in given else self._given[x])
+            if name not in given:
+                self.state.start[x] = x.clone()
+
+    def sketch(self, name: str, values: np.ndarray) -> np.ndarray:
+        return values.copy() if is_kept_whole(name) else super().sketch(name, values)
+
+    def run(
+        self, trial: TorchTrial, edits: Edits, window: range | None, backward: bool, **options: int
+    ) -> TorchRun:
+        also_trim = 0 if "round_to" in options else sequence_length(trial.batch)
+        return super().run(trial, edits, window, backward, also_trim=also_trim, **options)
+
+
+def description(source: TorchSource, weights: Weights, batches: Sequence[Any]) -> dict[str, Any]:
+    """Return the part of the tree that takes no run."""
+    return {
+        "tensors": list(map(tensor_data, source.tensors)),
+        "constants": list(source.constants),
+        "seed": weights.seed,
+        "weights": weights.entries,
+        "batches": list(map(batch_data, batches)),
+    }
+
+
+def runs(
+    side: SeededSide, batches: Sequence[Any], progress: Callable[[str], Any]
+) -> dict[str, Any]:
+    """Return the part of the tree that holds the trials and the causes."""
+    if not any(x.requires_grad and not x.is_buffer for x in side.tensors):
+        raise ValueError("no parameter of torch_model requires a gradient")
+    given: list[TorchTrial] = []
+    for index, batch in enumerate(batches):
+        given.append(TorchTrial(side, GIVEN, batch, index, before=given[-1] if given else None))
+        progress(f"recording on {given[-1].name}")
+        if not given[-1].torch_run.is_finite:
+            is_drawn = any("std" in x for x in side.weights.entries.values())
+            remedy = ". Those are drawn from a seed, so try own_weights=True" if is_drawn else ""
+            raise ValueError(
+                f"PyTorch's own loss or gradient is not finite on {given[-1].name}{remedy}"
+            )
+    side.refuse_random_loss(given[0])
+    trials, graphs, data = given[0].on_all_weights(given[1:]), list[Any](), []
+    for trial in trials:
+        progress(f"recording on {trial.name}")
+        run = trial.torch_run
+        errors = [side.rounding_errors(trial, run, FLOAT32_BITS - fewer) for fewer in range(3)]
+        data.append(trial_data(trial, run, errors, graphs))
+    progress("recording causes")
+    causes = {"backward": backward_causes([trials[0], given[0]]), **forward_causes(trials[:2])}
+    facts: dict[str, Any] = {"version": side.version, "device": side.device, "tf32": side.tf32}
+    facts["drop_path"] = [x for x in side.drop_path if isinstance(x, int | float | None)]
+    return {"torch": facts, "graphs": graphs, "trials": data, "causes": causes}
