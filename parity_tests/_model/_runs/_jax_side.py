@@ -118,8 +118,19 @@ class JaxSide:
         """Return PyTorch's parameters and statistics as JAX's trees. They may share its memory."""
 
         def copied(links: Sequence[Match], like: Any) -> Any:
-            parts = (zip(x.leaves, x.split(self.values(x)), strict=True) for x in links)
-            return self.tree({path: leaf for part in parts for path, leaf in part}, like)
+            leaves, stacks = dict[str, Any](), self.mapping.stacks
+            for link in links:
+                for path, leaf in zip(link.leaves, link.split(self.values(link)), strict=True):
+                    if (whole := stacks.whole(path)) == path:
+                        leaves[path] = leaf
+                        continue
+                    # Each layer goes straight into its stack, so that no weight is held twice.
+                    if whole not in leaves:
+                        axis, count = stacks[whole]
+                        leaves[whole] = np.empty((*leaf.shape[:axis], count, *leaf.shape[axis:]))
+                    layers = np.moveaxis(leaves[whole], stacks[whole].axis, 0)
+                    layers[stacks.paths(whole).index(path)] = leaf
+            return self.tree(leaves, like)
 
         return (
             copied(self.mapping.params, self.model.params),

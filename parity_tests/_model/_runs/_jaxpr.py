@@ -198,15 +198,17 @@ class _NumPyInterpreter(Interpreter):
             constants, carry, rows = inputs[:first], inputs[first:second], inputs[second:]
         else:  # Later versions of JAX describe the three groups by a tree.
             constants, carry, rows = map(list, params["ft_in"].update(inputs).unpack())
-        columns: list[list[Any]] = [[] for _ in equation.outvars[len(carry) :]]
-        order = slice(None, None, -1 if params["reverse"] else 1)
-        for i in range(params["length"])[order]:
+        length, columns = params["length"], dict[int, Any]()
+        for i in range(length)[:: -1 if params["reverse"] else 1]:
             row = on_each(functools.partial(_row, i), rows)
             outputs = self.run(params["jaxpr"], [*constants, *carry, *row], path)
             carry = outputs[: len(carry)]
-            for column, x in zip(columns, outputs[len(carry) :], strict=True):
-                column.append(x)
-        return [*carry, *(on_each(_stack, x[order])[0] for x in columns)]
+            for number, x in enumerate(outputs[len(carry) :]):
+                if number not in columns:  # Stacking at the end would hold the gradients twice.
+                    is_plain = isinstance(x, np.ndarray) and not self.mesh
+                    columns[number] = np.empty((length, *x.shape), x.dtype) if is_plain else {}
+                columns[number][i] = x
+        return [*carry, *map(_stacked, columns.values())]
 
     def _while(self, params: Any, inputs: list[Any], path: tuple[Any, ...]) -> list[Any]:
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
@@ -231,6 +233,10 @@ def _row(i: int, *arrays: Any) -> list[Any]:
 
 def _stack(*rows: Any) -> list[Any]:
     return [np.stack(rows) if isinstance(rows[0], np.ndarray) else jnp.stack(rows)]  # Or keys.
+
+
+def _stacked(rows: np.ndarray | dict[int, Any]) -> Any:
+    return on_each(_stack, [rows[i] for i in sorted(rows)])[0] if isinstance(rows, dict) else rows
 
 
 def _sites(jaxpr: Any, within: tuple[Any, ...] = ()) -> Iterator[Site]:
