@@ -7,8 +7,9 @@ __version__ = "0.1.0"
 
 _INSTALLS = {
     "flax": ("Flax", "'optax-ext[flax]'"),
-    "matplotlib": ("Matplotlib", "'optax-ext[torch]'"),
-    "rich": ("Rich", "'optax-ext[torch]'"),
+    "matplotlib": ("Matplotlib", "'optax-ext[check]'"),
+    "rich": ("Rich", "'optax-ext[check]'"),
+    "safetensors": ("safetensors", "'optax-ext[check]'"),
     "tensorstore": ("TensorStore", "'optax-ext[orbax]'"),
     "torch": ("PyTorch", "'optax-ext[torch]'"),
     "torchao": ("torchao", "torchao"),

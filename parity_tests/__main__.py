@@ -74,7 +74,7 @@ def _withdraw_verdict(args: argparse.Namespace) -> None:
 def _run(args: argparse.Namespace) -> bool:
     if args.command == "check":
         _withdraw_verdict(args)
-    require("parity_tests", "torch", "rich")
+    require("parity_tests", "rich")
     from parity_tests import _cli  # It loads the frameworks, which takes a while.
 
     if args.command == "list":

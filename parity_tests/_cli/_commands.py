@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Column
 
 from _optax_ext_common import require, some
-from parity_tests._model import compare_models
+from parity_tests._model import checker_for
 from parity_tests._optimizer import Pair
 from parity_tests._report import (
     ModelReport,
@@ -68,7 +68,7 @@ def _run(
             if "steps" in settings:
                 given["steps"] = settings["steps"]
             try:
-                models[name] = compare_models(**given)
+                models[name] = checker_for(given)(**given)
             except (Exception, SystemExit) as error:
                 errors.append(f"{name}: {type(error).__name__}: {error}")
     return results, models, errors + [result.error for result in results if result.error]
@@ -122,6 +122,9 @@ def check(
     has_pairs = any(isinstance(target.value, Pair) for target in targets.values())
     if not has_pairs and (unused := settings.keys() - {"steps"}):
         raise ValueError(f"--{min(unused)} is for optimizers; of the settings, models take --steps")
+    is_recorded = (not isinstance(x.value, Pair) and "path" in x.value for x in targets.values())
+    if "steps" in settings and any(is_recorded):
+        raise ValueError("--steps does not apply to a recording, which has its own")
     _prepare(json, plot)
     results, models, errors = _run(targets, settings)
     for name, report in models.items():

@@ -9,11 +9,12 @@ from _optax_ext_common.config import flatten, is_unfollowed, squash
 from parity_tests._config_file import read_config
 from parity_tests._optimizer import Pair
 from parity_tests._report import printable
-from parity_tests.pairs import pair_from_config
 
 
 def config_target(target: str, total_steps: int | None = None) -> Pair:
     """Return the pair, and print the recipe, so that a match is seen to be of the right thing."""
+    from parity_tests.pairs import pair_from_config  # It needs PyTorch.
+
     path, _, section = target.rpartition(":")
     if os.path.exists(target) or not os.path.isfile(path):  # A file's own name may hold a colon.
         path, section = target, ""

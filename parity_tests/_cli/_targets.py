@@ -9,9 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from parity_tests._model import compare_models
+from parity_tests._model import checker_for
 from parity_tests._optimizer import Pair
-from parity_tests.pairs import left_out, load_pairs
 
 from ._config_target import config_target
 from ._folders import Folder, import_file
@@ -20,7 +19,7 @@ _OWN_HORIZON = 10_000  # Our own pairs have nothing that begins later.
 
 
 class Target(NamedTuple):
-    """A pair of optimizers, or the arguments of `compare_models`.
+    """A pair of optimizers, or the arguments of `compare_models` or `compare_recording`.
 
     It runs in the context `modules`, where a user's functions can import what is beside their file.
     """
@@ -68,9 +67,9 @@ def _as_target(found: Any, target: str) -> Pair | Mapping[str, Any]:
             f"got {type(found).__name__}"
         )
     try:
-        inspect.signature(compare_models).bind(**found)
+        inspect.signature(check := checker_for(found)).bind(**found)
     except TypeError as error:
-        raise ValueError(f"{target} must hold the arguments of compare_models: {error}") from None
+        raise ValueError(f"{target} must hold the arguments of {check.__name__}: {error}") from None
     return found
 
 
@@ -86,6 +85,8 @@ def _own_target(pair: Pair) -> Target:
 
 def _own_targets(name: str) -> dict[str, Target]:
     """Return the pair of that name, and those under it: torch_optim has torch_optim.adam."""
+    from parity_tests.pairs import left_out, load_pairs  # A recording is checked with no PyTorch.
+
     pairs = load_pairs()
     chosen = {key: pair for key, pair in pairs.items() if f"{key}.".startswith(f"{name.lower()}.")}
     if not chosen and (cause := left_out().get(name.lower().partition(".")[0])):
@@ -112,6 +113,8 @@ def find_targets(
         targets |= {name: _users_target(name, folder_at)} if is_users else _own_targets(name)
     if targets:
         return targets
+    from parity_tests.pairs import left_out, load_pairs
+
     for cause in left_out().values():
         print(f"Left out: {cause}")
     return {name: _own_target(pair) for name, pair in load_pairs().items()}

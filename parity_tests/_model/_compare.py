@@ -59,6 +59,10 @@ def _checked_steps(
     return steps
 
 
+def _each_step(batches: list[Any], steps: int) -> list[Any]:
+    return list(itertools.islice(itertools.cycle(batches), steps))
+
+
 def _has_more(batches: Any, chosen: list[Any], steps: int) -> bool:
     return len(chosen) == steps and not (isinstance(batches, Sized) and len(batches) <= steps)
 
@@ -156,8 +160,9 @@ def compare_models(
         models = ModelPair(side, jax_model, jax_loss, chosen[0], **naming)
         if make_torch is not None:
             loop = Loop(make_torch, named, accumulate, max_grad_norm, torch_hook)
-            each_step = list(itertools.islice(itertools.cycle(chosen), steps))
-            update = LiveUpdate(models, tx, each_step, side=side, loop=loop, horizon=horizon)
+            update = LiveUpdate(
+                models, tx, _each_step(chosen, steps), side=side, loop=loop, horizon=horizon
+            )
         with side.settings(), terminal_progress(progress) as show:
             report = run_stages(models, chosen, LiveSearch, update, show)
     if _has_more(batches, chosen, steps):
@@ -198,10 +203,10 @@ def record_model(
     require("record_model", "torch", "safetensors")
     import torch
 
-    from ._record import SeededSide, description, runs, weights_of
+    from ._record import SeededSide, description, runs, training, weights_of
     from ._recording import write_file
     from ._runs import first_batches, without_absolute_paths
-    from ._torch import TorchSource, check_model
+    from ._torch import Loop, TorchSource, check_model
 
     _check_functions(torch_loss=torch_loss)
     check_model(torch_model)
@@ -219,7 +224,11 @@ def record_model(
         file.parent.mkdir(parents=True, exist_ok=True)
         side = SeededSide(weights, torch_model, torch_loss)
         with side.settings(), terminal_progress(progress) as show:
-            data |= runs(side, chosen, show)
+            data |= runs(side, chosen, show) | {"training": None}
+            if make_torch is not None:
+                show("recording the optimizer")
+                loop = Loop(make_torch, named, accumulate, max_grad_norm, torch_hook)
+                data["training"] = training(side, loop, _each_step(chosen, steps), horizon)
     write_file(file, data)
 
 
@@ -249,16 +258,21 @@ def compare_recording(
         ValueError: If the file is damaged, or if the models cannot be compared.
     """
     require("compare_recording", "safetensors")
-    from ._recording import RecordedSearch, RecordedSide, read_file
+    from ._recording import RecordedSearch, RecordedSide, RecordedUpdate, read_file
     from ._runs import ModelPair
     from ._stages import run_stages
 
     _check_functions(jax_loss=jax_loss)
     _check_tx(tx)
     side = RecordedSide(data := read_file(Path(path)))
+    if tx is not None and not data["training"]:
+        raise ValueError(f"{path} holds no optimizer to compare tx with. Record with make_torch")
     naming = {"rename": rename, "layouts": layouts, "stack": stack, "ignore": ignore}
     models, update = ModelPair(side, jax_model, jax_loss, side.batches[0], **naming), None
     unshared = side.unshared(models.jax)
+    if tx is not None:
+        batches = _each_step(side.batches, data["training"]["steps"])
+        update = RecordedUpdate(models, tx, batches, side=side)
     search = functools.partial(RecordedSearch, side, given_only=bool(unshared))
     with terminal_progress(progress) as show:
         report = run_stages(models, side.batches, search, update, show)
@@ -267,6 +281,8 @@ def compare_recording(
             f"Only the given weights were tried, since the others vary {some(unshared)}, which the "
             "JAX model does not get. To try all, name that in the ignore of record_model."
         )
+    if tx is None and data["training"]:
+        report.notes.append("The recording holds an optimizer too. To check it, give tx.")
     if data["has_more_batches"]:
         report.notes.append(_UNREAD.format(len(side.batches)))
     return report

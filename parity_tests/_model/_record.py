@@ -1,19 +1,25 @@
 """Making a recording: everything that a check would ask of PyTorch, asked in advance."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 import torch
 from torch import nn
 
 from optax_ext._mapping import Ignore, Ignored, Match
 from optax_ext._runs import unchanged
+from parity_tests._float64 import Lifting
+from parity_tests._optimizer import shortened, steps_alone
+from parity_tests._torch_objects import optimizers_and_schedulers
 
 from ._explain import backward_causes, forward_causes
 from ._recording import (
     QUANTILES,
     SKETCH_LENGTH,
+    StandIns,
     Weights,
     batch_data,
     description_of,
@@ -25,13 +31,16 @@ from ._runs import (
     FLOAT32_BITS,
     GIVEN,
     LARGE_WEIGHT,
+    PERTURBED,
     Edits,
     TorchRun,
     TorchTrial,
     WeightSet,
     sequence_length,
 )
-from ._torch import TorchSide, TorchSource
+from ._torch import Loop, TorchSide, TorchSource, train, unused_params
+
+_FEW = 64
 
 
 def weights_of(source: TorchSource, seed: int, ignore: Ignore, *, own: bool) -> Weights:
@@ -133,10 +142,67 @@ def runs(
     for trial in trials:
         progress(f"recording on {trial.name}")
         run = trial.torch_run
-        errors = [side.rounding_errors(trial, run, FLOAT32_BITS - fewer) for fewer in range(3)]
+        # Rounding errors cancel by chance only among few numbers, such as the loss.
+        has_few = any(x.size < _FEW for x in run.gradients.values())
+        again = run if has_few else dataclasses.replace(run, gradients={})
+        errors = [side.rounding_errors(trial, run, FLOAT32_BITS)]
+        errors += [side.rounding_errors(trial, again, FLOAT32_BITS - fewer) for fewer in (1, 2)]
         data.append(trial_data(trial, run, errors, graphs))
     progress("recording causes")
     causes = {"backward": backward_causes([trials[0], given[0]]), **forward_causes(trials[:2])}
     facts: dict[str, Any] = {"version": side.version, "device": side.device, "tf32": side.tf32}
     facts["drop_path"] = [x for x in side.drop_path if isinstance(x, int | float | None)]
     return {"torch": facts, "graphs": graphs, "trials": data, "causes": causes}
+
+
+def training(
+    side: SeededSide, loop: Loop, batches: list[Any], horizon: int | None
+) -> dict[str, Any]:
+    """Return the part of the tree for the update stage, given the batch of each step."""
+    made: list[Any] = []
+
+    def make_torch(params: Any) -> Any:
+        made[:] = [loop.make_torch(params)]
+        return made[0]
+
+    weights, errors = train(
+        side, dataclasses.replace(loop, make_torch=make_torch), batches, Lifting()
+    )
+    states = [list(x.state.values()) for x in optimizers_and_schedulers(made.pop())[0]]
+    arrays = [x for x in jax.tree.leaves(states) if torch.is_tensor(x)]
+    if any(type(x) is not torch.Tensor or x.dtype in (torch.int8, torch.uint8) for x in arrays):
+        raise ValueError(
+            "a recording cannot hold an optimizer whose state is quantised. Record its form with "
+            "plain state, and check that against the port with parity_tests.compare"
+        )
+
+    unused, run = unused_params(side, batches), TorchTrial(side, PERTURBED, batches[0], 0).torch_run
+    shapes = {name: tuple(p.shape) for name, p in side.model.named_parameters() if p.requires_grad}
+    varied = [x for x in shapes if side.weights.entries.get(x, {}).get("varied")]
+    # A port may lack a tensor that has no gradient, or sum a recurrent cell's two biases.
+    moving = [x for x in run.bear_on_loss(varied) if x not in unused and not is_kept_whole(x)]
+    stand_ins, whole = StandIns(shortened(shapes), moving), dataclasses.replace(loop, accumulate=1)
+    arguments = stand_ins.start, stand_ins.gradient, stand_ins.kept, horizon, side.torch_device
+    found, not_reached = steps_alone(whole, loop.torch_hook, *arguments) if moving else ({}, [])
+    return {
+        "steps": len(batches),
+        "accumulate": loop.accumulate,
+        "max_grad_norm": loop.max_grad_norm,
+        "unused": sorted(unused),
+        "weights": {
+            name: {
+                "sketches": np.array([x[name] for x in weights]),
+                "errors": [x[name] for x in errors],
+            }
+            for name in weights[0]
+        },
+        "shapes": stand_ins.shapes,
+        "is_shortened": stand_ins.shapes != shapes,
+        "moving": moving,
+        "runs": {
+            name: {"steps": steps, "norms": norms, "updates": np.array(updates)}
+            for name, run in found.items()
+            for steps, norms, updates in [zip(*run, strict=True)]
+        },
+        "not_reached": not_reached,
+    }

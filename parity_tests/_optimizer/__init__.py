@@ -19,8 +19,10 @@ Terms, for `torch.optim.SGD(lr=0.1)` against `optax.sgd(0.2)`:
 - A *twin* is this project's Optax port of a PyTorch optimizer: `optax_ext.torch_optim.sgd`.
 """
 
+from ._alone import steps_alone
 from ._compare import DEFAULT_STEPS, DTYPES, assert_parity, check_number, compare
 from ._compiling import quick_options
 from ._errors import FLOAT64_TOLERANCE
+from ._flat import shortened
 from ._pair import Case, Pair
 from ._problem import LARGE_LEAVES, LEAVES, Arrays, bowl, starting_point

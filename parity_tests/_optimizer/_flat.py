@@ -7,6 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 Shapes = dict[str, tuple[int, ...]]
+_MAX_PROBE_WEIGHTS = 30_000
+
+
+def shortened(shapes: Shapes) -> Shapes:
+    """Return shapes that are small enough for many quick steps."""
+    if sum(map(math.prod, shapes.values())) <= _MAX_PROBE_WEIGHTS:
+        return shapes
+    # Long axes become 17, 18, ..., so that it stays the same which of two is longer.
+    long = sorted({size for shape in shapes.values() for size in shape if size > 16})
+    short = {size: 17 + rank for rank, size in enumerate(long)}
+    return {name: tuple(short.get(n, n) for n in shape) for name, shape in shapes.items()}
 
 
 class Both(NamedTuple):

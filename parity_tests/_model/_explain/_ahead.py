@@ -25,7 +25,7 @@ from .._locate import (
     routed_block,
     window_of,
 )
-from .._recording import gradient_summary
+from .._recording import summary
 from .._runs import (
     WHOLE_RUN,
     Operation,
@@ -253,7 +253,7 @@ def backward_causes(draws: Sequence[TorchTrial]) -> list[dict[str, Any]]:
     edits = [repeated_at(plain.operations, variant.edits) for variant in variants]
 
     def summaries(run: TorchRun | None) -> np.ndarray | None:
-        return np.array(list(map(gradient_summary, run.gradients.values()))) if run else None
+        return np.array(list(map(summary, run.gradients.values()))) if run else None
 
     found = [
         [summaries(edited_run(x, with_edits({}, each), None, backward=True)) for each in edits]

@@ -33,9 +33,9 @@ _MOST_LEFT, _MOST_LEFT_OF_LOSS = 1e-5, 1e-6
 Cause = Mapping[str, Any]
 
 
-def gradient_summary(gradient: np.ndarray) -> np.ndarray:
-    """Return what a cause in the backward pass keeps of each gradient's sketch."""
-    short = sketch(gradient, _SUMMARY_LENGTH)
+def summary(values: np.ndarray) -> np.ndarray:
+    """Return a sketch of a few numbers, for arrays of which a recording has very many."""
+    short = sketch(values, _SUMMARY_LENGTH)
     return np.pad(short, (0, _SUMMARY_LENGTH - len(short)))
 
 
@@ -154,9 +154,9 @@ class RecordedSearch(Search):
         least, errors = 1e-4 * max(map(norm, in_torch.values())), [0.0]
         for name in (x for x in in_torch if not is_kept_whole(x)):
             row = rows[self._side.specs[name].first_name]
-            ours = gradient_summary(in_torch[name]) if summaries is None else summaries[row]
+            ours = summary(in_torch[name]) if summaries is None else summaries[row]
             size = max(norm(in_torch[name]), least)
-            errors.append(relative_error(ours, gradient_summary(in_jax[name]), size))
+            errors.append(relative_error(ours, summary(in_jax[name]), size))
         return max(errors)
 
     def _explain_backward(self, matching: Matching, region: Region) -> Fault | None:

@@ -139,7 +139,6 @@ class RecordedSide(Reference):
         names = (name for link in links for name in (link.name, link.second_name) if name)
         entries, linked = self._weights.entries, {self.specs[x].first_name for x in names}
         run, used = self._run(PERTURBED, 0, False)[0], set(self.use_order(None))
-        run.other_gradients = run.gradients
         counts = {*run.bear_on_loss(list(run.gradients)), *(used - run.gradients.keys())}
         counts |= {name for name, steps in run.averages.items() if not steps}
         found = [x for x in entries if entries[x].get("varied") and x in counts - linked]

@@ -93,7 +93,7 @@ def trial_data(
             "errors": [x.loss for x in errors],
         },
         "gradients": {
-            name: {"sketch": sketch, "errors": [x.gradients[name] for x in errors]}
+            name: {"sketch": sketch, "errors": [x.gradients.get(name, 0.0) for x in errors]}
             for name, sketch in run.gradients.items()
         },
         "statistics": {

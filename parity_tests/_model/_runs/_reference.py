@@ -116,7 +116,7 @@ class TorchRun(SideRun):
         return any(is_rounded(x.numpy(force=True).real) for x in tensors)
 
     def bear_on_loss(self, names: Sequence[str]) -> list[str]:
-        """Return those of the `other_gradients` that count, unlike an unused head's or a key's."""
+        """Return the parameters whose gradients count, unlike an unused head or a key's bias."""
         sizes = {name: norm(x) for name, x in (self.gradients | self.other_gradients).items()}
         return [name for name in names if not sizes.get(name, 0) <= 1e-10 * max(sizes.values())]
 

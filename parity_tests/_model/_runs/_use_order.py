@@ -8,6 +8,7 @@ from jax.extend import core
 
 from optax_ext._core import by_path
 from optax_ext._mapping import Order
+from parity_tests._interpreter import inner_jaxprs
 
 from ._batches import is_numeric, map_batch
 from ._jax_models import Loss, TreeModel
@@ -49,9 +50,7 @@ def _jax_order(loss: Callable[[Any, Any], Any], params: Any, others: Any) -> lis
         for equation in jaxpr.eqns:
             given, sizes = read(equation.invars), (len(equation.invars), len(equation.outvars))
             inner = [
-                x
-                for x in core.jaxprs_in_params(equation.params)
-                if (len(x.invars), len(x.outvars)) == sizes
+                x for x in inner_jaxprs(equation.params) if (len(x.invars), len(x.outvars)) == sizes
             ]
             every = frozenset[str]().union(*given)
             if inner:

@@ -162,7 +162,8 @@ class TorchSide(TorchSource, Reference):
         """
         pairs = zip(model.parameters(), self.original.parameters(), strict=True)
         hooks = {p: given._backward_hooks or {} for p, given in pairs if p.requires_grad}
-        found = {}
+        # Made one by one between the gradients, these would keep malloc from reusing their memory.
+        found, zeros = {}, {p: p.new_zeros(()).expand_as(p) for p in hooks}
 
         def take(p: Any, gradient: Tensor | None) -> Tensor | None:
             if gradient is None:
@@ -172,7 +173,7 @@ class TorchSide(TorchSource, Reference):
                 x = x.clone()  # The hook may write to it.
                 x = x if (new := hook(x)) is None else new
             found[p] = keep(p, x.detach().to_dense())
-            return gradient.new_zeros(()).expand_as(p) if gradient.layout == torch.strided else None
+            return zeros[p] if gradient.layout == torch.strided else None
 
         # Given edges and not tensors, `grad` keeps the context on in hooks and custom backwards.
         start, ends = get_gradient_edge(loss.sum()), list(map(get_gradient_edge, hooks))

@@ -19,7 +19,7 @@ class Divergence(NamedTuple):
     clear: StepResult
 
 
-def _around_corners(skipper: Skipper) -> set[int]:
+def around_corners(skipper: Skipper) -> set[int]:
     """Return the steps around the first 30 or so places where PyTorch's rate jumps or bends."""
     if skipper.history is None:
         return set()
@@ -70,7 +70,7 @@ def find_divergence(skipper: Skipper) -> Divergence | None:
     """Return where the sides begin to differ. If skipping fails, `skipper.end` is lowered."""
     check, suspect = skipper.check, None
     if skipper.can_skip:
-        steps = sorted({*skipper.sample(200), *_around_corners(skipper)})
+        steps = sorted({*skipper.sample(200), *around_corners(skipper)})
         results = _until_one_differs(skipper.take(steps))
         if not results[-1].differs:
             return None

@@ -29,7 +29,7 @@ from .._stepping import (
 from ._late_steps import find_divergence
 
 _TOLERANCE = 1e-4  # For the gap of one step. It leaves room for scalars in float32.
-_GROWTH, _GROWTH_STEPS = 3.0, 22  # The gradient's norm triples at each step, up to 1e9.
+GROWTH, GROWTH_STEPS = 3.0, 22  # The gradient's norm triples at each step, up to 1e9.
 _AXIS_SIZES = (127, 255, 63, 31)  # On either side of the factoring thresholds 32, 64 and 128.
 _VECTOR_SIZE = 5000  # Above the size from which state is quantised.
 
@@ -88,11 +88,11 @@ def _later_steps(check: StepCheck, outlook: Outlook, horizon: int | None, steps_
 
 
 def _huge_gradients(check: StepCheck, outlook: Outlook) -> None:
-    result = _first_difference(check, _GROWTH_STEPS, _GROWTH)
-    outlook.reached.append(f"gradients up to {GRADIENT_NORM * _GROWTH ** (_GROWTH_STEPS - 1):.0e}")
+    result = _first_difference(check, GROWTH_STEPS, GROWTH)
+    outlook.reached.append(f"gradients up to {GRADIENT_NORM * GROWTH ** (GROWTH_STEPS - 1):.0e}")
     # If small gradients differ by that step too, their size is not the cause.
     if result and not _first_difference(check, result.step):
-        norm = GRADIENT_NORM * _GROWTH ** (result.step - 1)
+        norm = GRADIENT_NORM * GROWTH ** (result.step - 1)
         seen = f"the sides differ by the time the gradient's norm is {norm:.2g}."
         outlook.findings += [
             dataclasses.replace(x, evidence=f"{seen} {x.evidence[0].upper()}{x.evidence[1:]}")
@@ -163,7 +163,7 @@ def _hessian_updates(check: StepCheck, outlook: Outlook) -> None:
         optax_hook=lambda step, grads, state, params: with_hessian(grads, state),
     )
     hooked = StepCheck(check.runners.variant(check.layout.shapes, sides=sides), check.tolerance)
-    if _first_difference(hooked, _GROWTH_STEPS, _GROWTH) and not outlook.findings:
+    if _first_difference(hooked, GROWTH_STEPS, GROWTH) and not outlook.findings:
         outlook.findings += Kind.HESSIAN.found(
             "this run never updated the Hessian, and the sides differ once it is updated. "
             "Compare rho, b2 and the batch size."

@@ -7,7 +7,7 @@ import numpy as np
 
 from optax_ext._core import is_quantized
 
-from .._flat import FlatLayout, Shapes
+from .._flat import FlatLayout, Shapes, shortened
 from . import _eight_bit
 from ._optax_runner import OptaxRunner
 from ._precision import HALF_DTYPES
@@ -15,7 +15,6 @@ from ._runner import Sides
 from ._torch_runner import TorchRunner
 
 SIDES = ("PyTorch", "Optax")  # Their names in a report, in the order of `Runners` and `Both`.
-_MAX_PROBE_WEIGHTS = 30_000
 
 
 class Runners(NamedTuple):
@@ -83,12 +82,7 @@ class Runners(NamedTuple):
 
         If these are, they are reused, which saves a compile. Their own run must have ended.
         """
-        shapes = self.layout.shapes
-        if self.layout.sizes.sum() > _MAX_PROBE_WEIGHTS:
-            # Long axes become 17, 18, ..., so that it stays the same which of two is longer.
-            long = sorted({size for shape in shapes.values() for size in shape if size > 16})
-            short = {size: 17 + rank for rank, size in enumerate(long)}
-            shapes = {name: tuple(short.get(n, n) for n in shape) for name, shape in shapes.items()}
+        shapes = shortened(self.layout.shapes)
         if self.has_eight_bits():
             shapes = {name: _eight_bit.too_small_to_quantize(s) for name, s in shapes.items()}
         if shapes != self.layout.shapes:

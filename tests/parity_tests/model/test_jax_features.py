@@ -50,7 +50,7 @@ def test_a_fault_is_found_inside_shard_map(kind):
         plain = mlp(activation)["jax_loss"]
 
         def jax_loss(p, x):
-            x = jax.reshard(x, P("d")) if kind is AxisType.Explicit else x
+            x = jax.sharding.reshard(x, P("d")) if kind is AxisType.Explicit else x
             mean = lambda p, x: lax.pmean(plain(p, x), "d")  # noqa: E731
             return jax.shard_map(mean, in_specs=(P(), P("d")), out_specs=P())(p, x)
 
