@@ -88,7 +88,7 @@ def in_train_mode(optimizer: Any) -> Any:
     return optimizer
 
 
-def _schedule_free(name: str, torch_name: str, traffic: int, **fields: Any) -> Row:
+def _schedule_free(name: str, torch_name: str, traffic: int) -> Row:
     stock = getattr(optax.contrib, name)(BENCHMARK_RATE, **_DECAY)
     return Row(
         getattr(optax_ext, name),
@@ -96,7 +96,10 @@ def _schedule_free(name: str, torch_name: str, traffic: int, **fields: Any) -> R
         Peer(stock, f"contrib.{name}", 0.8, traffic, _DECAY),
         torch_options=dict(lr=0.1, weight_decay=0.1, warmup_steps=2, foreach=False),
         move=Move(dict(warmup_steps=40, r=0.5)),
-        **fields,
+        bounds=Bounds(
+            gpu_fusions=1,
+            reason="It keeps the rounding error of its sum of weights, and stock does not.",
+        ),
     )
 
 

@@ -1,4 +1,4 @@
-"""timm's AdamW and Lion with their option `caution`, each as one optimizer for a moved run."""
+"""timm's AdamW and Lion with caution and corrected decay, each as one optimizer for a moved run."""
 
 from typing import Any
 
@@ -22,15 +22,16 @@ from optax_ext._lion import lion_rule
 from optax_ext.torch_optim import AdamState
 
 
-def _cautiously(rule: Rule, caution: bool) -> Rule:
-    """A rule that takes a direction from `rule`, and masks it before the decay is added."""
+def _timm_rule(rule: Rule, caution: bool, peak_rate: float | None) -> Rule:
+    """The direction of `rule`, masked before the decay, which γ / peak_rate scales."""
 
     def update(step: Step, state: Any) -> tuple[Leaves, Any]:
         plain = step._replace(rate=-1.0, decays=[0.0] * len(step.decays))
         directions, state = rule.update(plain, state)
         if caution:
             directions = list(map(with_caution, directions, step.grads))
-        return step.descend(step.decayed(directions)), state
+        factor = 1.0 if peak_rate is None else step.rate / peak_rate
+        return step.descend(step.decayed(directions, factor)), state
 
     return Rule(rule.init, update, per_leaf=caution)
 
@@ -45,6 +46,7 @@ def timm_adamw(
     weight_decay_mask: Mask = None,
     amsgrad: bool = False,
     caution: bool = False,
+    peak_rate: float | None = None,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
     pack: bool = False,
@@ -57,7 +59,7 @@ def timm_adamw(
         return AdamState(counter(), storage.signed(params), storage.unsigned(params), nu_max)
 
     rule = Rule(init, lambda step, state: adam_step(state, step.grads, step.n, b1, b2, eps))
-    rule = _cautiously(rule, caution)
+    rule = _timm_rule(rule, caution, peak_rate)
     return optimizer(
         rule, learning_rate, weight_decay, weight_decay_mask, None, maximize, pack=pack
     )
@@ -71,12 +73,13 @@ def timm_lion(
     weight_decay: optax.ScalarOrSchedule = 0.0,
     weight_decay_mask: Mask = None,
     caution: bool = False,
+    peak_rate: float | None = None,
     maximize: bool = False,
     state_dtype: DTypeLike | None = None,
     pack: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """`timm.optim.Lion`."""
-    rule = _cautiously(lion_rule(b1, b2, state_dtype), caution)
+    rule = _timm_rule(lion_rule(b1, b2, state_dtype), caution, peak_rate)
     return optimizer(
         rule, learning_rate, weight_decay, weight_decay_mask, None, maximize, pack=pack
     )

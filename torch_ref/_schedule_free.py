@@ -54,10 +54,11 @@ def _unrounded(leaves: Iterable[Leaf], group: Group) -> Iterator[Leaf]:
     A half-precision θ gets its residual added, and what its rounding leaves out is the next one.
     """
     for theta, *rest, residual in fast.Leaves(leaves, group):
-        y = wide(theta) if residual is None else wide(theta).add_(residual)
-        yield y, *rest
-        if y is not theta:
-            theta.store_(y, spare=y)
+        if (y := wide(theta)) is theta:
+            yield y, *rest
+            continue
+        yield y if residual is None else y.add_(residual), *rest
+        theta.store_(y, spare=y)
         if residual is not None:
             add_(residual.copy_(y), wide(theta), -1.0)
 
@@ -100,8 +101,8 @@ class _ScheduleFree(Reference):
         for group in self.param_groups:
             if group["train_mode"] != training and group["k"]:
                 beta = group["betas"][0] if "betas" in self._rules else group["momentum"]
-                stepped = (p for p in group["params"] if "z" in self.state.get(p, ()))
-                leaves = [(p, self.state[p]["z"], self._residual(p, group)) for p in stepped]
+                states = ((p, self.state.get(p, {})) for p in group["params"])
+                leaves = ((p, x["z"].to(p.device), x.get("residual")) for p, x in states if x)
                 for theta, z in _unrounded(leaves, group):
                     add_(theta, z - theta, 1 - beta if training else 1 - 1 / beta)
             group["train_mode"] = training
@@ -143,11 +144,10 @@ class _ScheduleFree(Reference):
         if "z" not in state or not group["k"]:
             state["z"] = wide(param).clone()
         v = self._slot("exp_avg_sq", param, group) if "betas" in self._rules else None
-        return state["z"], v, self._residual(param, group)
-
-    def _residual(self, param: Tensor, group: Group) -> Tensor | None:
-        is_kept = param.element_size() < 4 and group["rounding"] == "compensated"
-        return self._slot("residual", param, group) if is_kept else None
+        if param.element_size() < 4 and group["rounding"] == "compensated":
+            return state["z"], v, self._slot("residual", param, group)
+        state.pop("residual", None)  # From a checkpoint of other weights or another rounding.
+        return state["z"], v, None
 
 
 class AdamWScheduleFree(_ScheduleFree):

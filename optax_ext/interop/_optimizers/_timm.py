@@ -1,27 +1,28 @@
 """timm's AdamW and Lion, with or without caution."""
 
 from collections.abc import Iterable
-from typing import ClassVar
 
 from optax_ext._timm import timm_adamw, timm_lion
 
+from .._arrays import plain
 from .._links import Link
-from ._adapter import Adapter, Options
+from ._adapter import Adapter, Group, Options
 from ._torch_optim import ADAM, Uncounted
-
-_WITHOUT_TWIN = ("corrected_weight_decay", "clipping_threshold")
 
 
 class _Timm(Adapter):
-    own_options: ClassVar[tuple[str, ...]] = ("max_lr_snapshot", *_WITHOUT_TWIN)
+    own_options = ("corrected_weight_decay", "max_lr_snapshot", "clipping_threshold")
+
+    def options(self, group: Group) -> Options:
+        peak = plain(group["max_lr_snapshot"]) if group["corrected_weight_decay"] else None
+        return super().options(group) | {"peak_rate": peak}
 
     def problems(self) -> Iterable[str]:
-        for index, group in enumerate(self.optimizer.param_groups):
-            for key in filter(group.get, _WITHOUT_TWIN):
-                yield (
-                    f"group {index} has {key}={group[key]}, which has no twin. To go on without "
-                    "it, set it to None in every group"
-                )
+        if any(group.get("clipping_threshold") for group in self.optimizer.param_groups):
+            yield (
+                "timm's clipping_threshold has no twin. To go on without it, set it to None in "
+                "every group"
+            )
 
     def is_per_tensor(self, options: Options) -> bool:
         return options["caution"]

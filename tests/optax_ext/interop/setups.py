@@ -109,15 +109,18 @@ SETUPS = {
     "schedulefree_adamw": Setup(
         schedulefree.AdamWScheduleFree, Move(dict(warmup_steps=5), NO_DECAY)
     ),
-    "schedulefree_sgd": Setup(
-        schedulefree.SGDScheduleFree, Move(dict(lr=0.1, foreach=False)), cyclic
-    ),
     "timm_cautious_adamw": Setup(
         from_timm("optim.adamw", "AdamWLegacy"),
-        Move(dict(caution=True, amsgrad=True), in_layout=True),
+        Move(dict(caution=True, amsgrad=True, corrected_weight_decay=True), in_layout=True),
+    ),
+    "sam": Setup(torch_ref.SAM, Move(dict(base_optimizer=optim.AdamW, adaptive=True))),
+}
+# These share their adapter with one above, so only their steps are tested.
+SIBLINGS = {
+    "schedulefree_sgd": Setup(
+        schedulefree.SGDScheduleFree, Move(dict(lr=0.1, foreach=False)), cyclic
     ),
     "timm_cautious_lion": Setup(
         from_timm("optim.lion", "Lion"), Move(dict(caution=True), NO_DECAY, in_layout=True)
     ),
-    "sam": Setup(torch_ref.SAM, Move(dict(base_optimizer=optim.AdamW, adaptive=True))),
 }

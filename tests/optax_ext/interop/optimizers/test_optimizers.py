@@ -13,7 +13,7 @@ from optax_ext._runs._description import FUNCTIONS
 from optax_ext.interop._optimizers import ADAPTERS
 from optax_ext.interop._schedulers._closed_forms import CLOSED_FORMS
 from tests.optax_ext.interop import network as net
-from tests.optax_ext.interop.setups import SETUPS
+from tests.optax_ext.interop.setups import SETUPS, SIBLINGS
 
 pytestmark = pytest.mark.usefixtures("x64")
 # These only vary a quick case's options or field names, so their long runs are slow tests.
@@ -24,10 +24,11 @@ VARIANTS |= {"schedulefree_adamw", "schedulefree_sgd", "muon", "muon_optimizer",
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=pytest.mark.slow if x in VARIANTS else ()) for x in SETUPS]
+    "name",
+    [pytest.param(x, marks=pytest.mark.slow if x in VARIANTS else ()) for x in SETUPS | SIBLINGS],
 )
 def test_a_moved_run_goes_on_and_comes_back(name):
-    setup = SETUPS[name]
+    setup = (SETUPS | SIBLINGS)[name]
     model, optimizer, scheduler = stayed = setup.make()
     net.train_torch(*stayed, range(30))
     before, start = net.snapshot(*stayed), net.weights(model)
@@ -93,7 +94,7 @@ def test_no_trial_raises_a_false_alarm(name, dtype, monkeypatch):
 
 
 def test_every_optimizer_has_a_setup():
-    classes = {type(setup.make()[1]) for setup in SETUPS.values()}
+    classes = {type(setup.make()[1]) for setup in (SETUPS | SIBLINGS).values()}
     tested = {f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in classes}
     in_float64 = [name for name in ADAPTERS if "torchao" not in name]  # See test_torchao.py.
     tested |= {"muon.Muon", "muon.MuonWithAuxAdam", "muon.SingleDeviceMuon"}  # See test_muon.py.

@@ -32,9 +32,7 @@ def test_a_chain_of_the_pieces_moves_only_to_a_cautious_optimizer():
     assert "differ in formula" in text
 
 
-@pytest.mark.parametrize("option", [{"corrected_weight_decay": True}, {"clipping_threshold": 1.0}])
-def test_an_option_with_no_twin_is_refused(option):
-    objects = moves.trained(partial(adamw, caution=True, **option))
+def test_clipping_is_refused():
+    objects = moves.trained(partial(adamw, caution=True, clipping_threshold=1.0))
     text = small.refusal(lambda: interop.to_optax(*objects), *objects)
-    assert f"{next(iter(option))}=" in text
-    assert "which has no twin" in text
+    assert "clipping_threshold has no twin" in text
