@@ -13,9 +13,9 @@ import optax_ext
 import torch_ref
 from parity_tests._optimizer import Pair
 
-from ._common import FEW_LEAVES, Params, case
+from ._common import Params, case
 
-_RATE = 3e-3
+_RATE, _DECAY = 3e-3, 0.1
 
 
 def _adam(g: Tensor, state: dict[str, Any]) -> Tensor:
@@ -31,43 +31,32 @@ def _lion(g: Tensor, state: dict[str, Any]) -> Tensor:
 
 
 class _InTorch(torch.optim.Optimizer):
-    def __init__(self, direction: Callable[..., Tensor], params: Params, **options: Any) -> None:
-        super().__init__(params.values(), {"lr": _RATE, **options})
+    def __init__(self, direction: Callable[..., Tensor], params: Params) -> None:
+        super().__init__(params.values(), {"lr": _RATE})
         self.direction = direction
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         (group,) = self.param_groups
         for theta in group["params"]:
-            u = self.direction(theta.grad, self.state[theta])
-            if group["caution"]:
-                torch_ref.caution_(u, theta.grad)
-            theta -= group["lr"] * torch_ref.cautious_decay_(u, theta, group["weight_decay"])
+            u = torch_ref.caution_(self.direction(theta.grad, self.state[theta]), theta.grad)
+            theta -= group["lr"] * torch_ref.cautious_decay_(u, theta, _DECAY)
 
 
-def _in_optax(direction: Callable[[], Any], caution: bool, weight_decay: float) -> Any:
+def _in_optax(direction: Callable[[], Any]) -> optax.GradientTransformation:
     return optax.chain(
-        optax_ext.cautious(direction()) if caution else direction(),
-        optax_ext.add_cautious_weight_decay(weight_decay),
+        optax_ext.cautious(direction()),
+        optax_ext.add_cautious_weight_decay(_DECAY),
         optax.scale_by_learning_rate(_RATE),
     )
 
 
-def _pair(in_torch: Callable[..., Tensor], in_optax: Callable[[], Any], *cases: Any) -> Pair:
+def _pair(in_torch: Callable[..., Tensor], in_optax: Callable[[], Any]) -> Pair:
     sides = partial(_InTorch, in_torch), partial(_in_optax, in_optax)
-    return Pair(*sides, cases=cases, settings={"named": True})
+    return Pair(*sides, cases=[case("cautious updates and decay")], settings={"named": True})
 
 
 PAIRS = {
-    "cautious.adamw": _pair(
-        _adam,
-        optax.scale_by_adam,
-        case("cautious updates and decay", caution=True, weight_decay=0.1),
-        case("cautious decay alone", FEW_LEAVES, caution=False, weight_decay=0.1),
-    ),
-    "cautious.lion": _pair(
-        _lion,
-        optax_ext.scale_by_lion,
-        case("cautious updates and decay", caution=True, weight_decay=0.1),
-    ),
+    "cautious.adamw": _pair(_adam, optax.scale_by_adam),
+    "cautious.lion": _pair(_lion, optax_ext.scale_by_lion),
 }

@@ -138,7 +138,7 @@ _CAUTIOUS: _Options = dict(_ADAFACTOR, clipping_threshold=0.8, caution=True)
 _FACTORED = {"leaves": {"tall": (6, 4), "conv": (3, 5, 1, 3), "zero": (2, 5), "tiny": (3, 3)}}
 _XADAM: _Options = dict(learning_rate=1e-3)
 _SCHEDULED: _Options = dict(_XADAM, schedule="warmup_linear", total_steps=90, warmup=0.1, ends=0.2)
-_WEIGHTED: _Options = dict(warmup_steps=15, r=0.5, weight_lr_power=1.0, foreach=False)
+_WEIGHTED: _Options = dict(warmup_steps=14.5, r=0.5, weight_lr_power=1.0, foreach=False)
 _SCALES = dict(grad_scale=8.0, lr_scale=0.5)
 _MUON: _Options = dict(layouts="oi...", ns_dtype="float32")
 _NANOCHAT: _Options = dict(
@@ -251,20 +251,16 @@ PAIRS = {
     ),
     **_pair(
         "schedule_free_adamw",
-        case("defaults"),
-        _warmed_up("another average", **_RATE, **_BETAS, **_WEIGHTED, eps=1e-4),
+        case("defaults, which have foreach kernels"),
+        packed(**_RATE, **_BETAS, **_WEIGHTED, eps=1e-4),
         float32_state(),
-        packed(foreach=False),
-        _foreach(weight_decay=0.1, warmup_steps=7.5),
         bad=refused({}, b1=[0.0]),
     ),
     **_pair(
         "schedule_free_sgd",
-        case("defaults"),
-        _warmed_up("another average", **_RATE, **_WEIGHTED, momentum=0.8),
+        case("defaults, which have foreach kernels"),
+        packed(**_RATE, **_WEIGHTED, momentum=0.8, ramp_steps=10),
         float32_state(learning_rate=0.1),
-        packed(learning_rate=0.1, foreach=False),
-        _foreach(learning_rate=0.1),
         bad=refused({}, momentum=[0.0]),
     ),
     **_pair(

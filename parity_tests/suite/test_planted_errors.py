@@ -96,17 +96,17 @@ ERRORS = {
         "norm(params).clamp(min=1)",
         "norm(params).clamp(min=0.5)",
     ),
-    ("schedule_free_adamw", "foreach kernels", "the warm-up starts a step late"): (
+    ("schedule_free_adamw", "packed", "the warm-up starts a step late"): (
         "_schedule_free.advance",
         "(k + 1) / warmup",
         "k / warmup",
     ),
-    ("schedule_free_adamw", "average", "decay of z, not y"): (
+    ("schedule_free_adamw", "packed", "decay of z, not y"): (
         "_schedule_free.schedule_free_step",
         "add(u, y, group['weight_decay'])",
         "add(u, z, group['weight_decay'])",
     ),
-    ("schedule_free_sgd", "average", "weights off by one"): (
+    ("schedule_free_sgd", "packed", "weights off by one"): (
         "_schedule_free.advance",
         "(k + 1) ** group['r']",
         "(k + 2) ** group['r']",
