@@ -13,5 +13,8 @@ from . import _parts as parts
 from ._arrangement import Arrangement, Layout, Shape, unchanged
 from ._call import Call, build_transformation, built
 from ._conversion import Conversion, Entries, Piece, Quantity, converted, positions, tensor_path
+from ._description import to_json
+from ._labels import FROZEN, group_label, optimizer_label
 from ._run import Run, load_run
+from ._sampled import EncodedTable, sampled
 from ._trees import equinox_classes, is_weight, only_weights, placement_problems, sharding_of

@@ -27,10 +27,11 @@ from . import _parts
 from ._arrangement import Arrangement, Layout
 from ._call import Call
 from ._conversion import converted
+from ._sampled import sampled
 
 # The names by which run.json knows functions. One may be added, but never changed or removed.
 _WRAPPERS = """after_clipping clipped decay_of_each_leaf every for_each_leaf in_torch_layout
-    not_chained on_own_clock on_plateau partitioned sampled scheduled_xadam sharing_norm
+    not_chained on_own_clock on_plateau partitioned scheduled_xadam sharing_norm
     skipping_unused with_layers_apart"""
 _TORCH_OPTIM = """adadelta adafactor adagrad adam adamax adamw muon nadam radam rmsprop sgd
     constant_lr cosine_annealing_lr cosine_annealing_warm_restarts cyclic_lr cyclic_momentum
@@ -41,7 +42,7 @@ _OTHERS: tuple[Callable[..., Any], ...] = (
     *(schedule_free_adamw, schedule_free_sgd, timm_adamw, timm_lion),
     soap,
     *(get_schedule, xadam_schedule, remembering_epochs, rounding_weights_at_random, converted),
-    muon,
+    *(muon, sampled),
 )
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in _OTHERS},

@@ -1,15 +1,12 @@
 """The wrappers that join our public factories into a run. Saved runs name them, so they stay."""
 
-import base64
 import functools
-import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from _optax_ext_common import some
@@ -31,10 +28,9 @@ from optax_ext._xadam import xadam
 from optax_ext.torch_optim import clip_grad_norm, clip_grad_value, reduce_lr_on_plateau
 
 from ._arrangement import Arrangement
+from ._labels import FROZEN, is_label
 
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
-FROZEN = "frozen"
-_LABEL = re.compile(rf"{FROZEN}|group\d|optimizer\d")  # How the labels of a run's parts begin.
 
 
 class ScheduledState(NamedTuple):
@@ -46,27 +42,6 @@ def every(period: int, schedule: optax.Schedule) -> optax.Schedule:
     """A schedule that advances once in so many steps."""
     # Given an int32, Optax's own schedules would be float32 even under x64.
     return lambda count: schedule(jnp.asarray(count).astype(int) // period)
-
-
-class EncodedTable(str):
-    """Little-endian float64s in base 64: exact, quick to compare, fit for JSON, short to print."""
-
-    @classmethod
-    def of(cls, values: np.ndarray) -> "EncodedTable":
-        return cls(base64.b64encode(values.astype("<f8").tobytes()).decode())
-
-    def decode(self) -> np.ndarray:
-        return np.frombuffer(base64.b64decode(self, validate=True), "<f8")
-
-    def __repr__(self) -> str:
-        values = self.decode()
-        return f"<{len(values):,} values, from {values[0]:.6g} to {values[-1]:.6g}>"
-
-
-def sampled(values: str, *, first: int = 0) -> optax.Schedule:
-    """A schedule that is a table of the steps from `first` on. Outside it, its nearer end holds."""
-    table = EncodedTable(values).decode()
-    return lambda count: jnp.asarray(table, float)[jnp.clip(count - first, 0, len(table) - 1)]
 
 
 def on_own_clock(
@@ -220,7 +195,7 @@ def _freezes_leaves(state: PyTree) -> bool:
     """Whether this is the state of a run that gives zeros for some leaves."""
     nodes = jax.tree.leaves(state, lambda x: isinstance(x, optax.PartitionState))
     labels = [set(x.inner_states) for x in nodes if isinstance(x, optax.PartitionState)]
-    return any(FROZEN in own and all(map(_LABEL.match, own)) for own in labels)
+    return any(FROZEN in own and all(map(is_label, own)) for own in labels)
 
 
 def not_chained(tx: Transformation, frozen: Sequence[str]) -> Transformation:

@@ -7,11 +7,11 @@ from torch import nn
 
 from _optax_ext_common import some
 from optax_ext._mapping import Stacks
-from optax_ext._runs import Call, parts
+from optax_ext._runs import FROZEN, Call, optimizer_label
 from optax_ext.torch_optim import reduce_lr_on_plateau
 
 from ._links import Link, ModelMapping
-from ._optax_side import MergedGroup, MergedOptimizer, optimizer_label
+from ._optax_side import MergedGroup, MergedOptimizer
 
 _HEADINGS = ("PyTorch", "shape", "leaf", "shape", "layout", "optimizer")
 
@@ -47,7 +47,7 @@ def table(mapping: ModelMapping, optimizers: Sequence[MergedOptimizer], whole: S
         lines.append(f"Frozen at JAX's own values: {some(paths)}.")
     if left_out := mapping.left_out():
         lines.append(f"Left out: {some(left_out)}.")
-    rows = [_HEADINGS, *_rows(mapping, roles, parts.FROZEN if optimizers else "none")]
+    rows = [_HEADINGS, *_rows(mapping, roles, FROZEN if optimizers else "none")]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     text = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     return "\n".join([*text, "", *lines, *_remarks(mapping)])

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from optax_ext._core import PyTree, Stack, flag, transformation
 from optax_ext._mapping import Ignore, Layouts, Rename, is_converter
-from optax_ext._runs import only_weights
+from optax_ext._runs import group_label, only_weights
 
 from . import _converted as converted
 from ._arguments import unwrapped
@@ -20,7 +20,7 @@ from ._optax_side import FoundState, find_states
 from ._plan import OptimizerPlan, make_plans
 from ._problems import Problems
 from ._schedulers import UNKNOWN_PERIOD, TorchScheduler
-from ._trial import try_to_torch, try_transformation
+from ._trial import try_to_torch
 from ._writing import ParamState, plan_copies, plan_states, write_states
 
 
@@ -123,8 +123,12 @@ def to_torch(
         problems.extend(hook_problems(model, plans, loop))
     shares = [_find_share(plan, opt_state, problems) for plan in plans]
     problems.refuse()
-    for plan, position, *_ in shares:
-        _check_at(plan, position, params, opt_state, tx if trial else None, problems)
+    trial = trial and tx is not None
+    placed = [
+        (_placed_at(plan, position, trial, problems), position) for plan, position, *_ in shares
+    ]
+    if trial and placed and not problems:
+        try_to_torch(mapping, placed, tx, params, opt_state, problems)
     problems.refuse()
 
     for plan, position, *_ in shares:
@@ -149,19 +153,20 @@ def _find_share(
     for index, group, _ in plan.moving_groups():
         own = {id(state.found): state.found for state in states if state.group is group}
         # The states of plain SGD hold no leaf, so only a label can tell whose they are.
-        labelled = [each for each in found if DictKey(f"group{index}") in each.path]
+        labelled = [each for each in found if DictKey(group_label(index)) in each.path]
         plateaus[index] = [each.plateau for each in own.values() or labelled or found]
     plan = plan._replace(scheduler=plan.scheduler.with_plateaus(plateaus, problems))
     return plan, positions[0], states, found
 
 
-def _check_at(
-    plan: OptimizerPlan, position: int, params: PyTree, state: PyTree, tx: Any, problems: Problems
-) -> None:
-    """The checks that need a copy of the scheduler at the run's position. With `tx`, the trials."""
+def _placed_at(
+    plan: OptimizerPlan, position: int, trial: bool, problems: Problems
+) -> OptimizerPlan:
+    """The plan with a copy of its scheduler, which stands at the run's position."""
     scheduler = plan.scheduler.copy()
-    if tx is None and isinstance(scheduler, TorchScheduler) and scheduler.steps_per_epoch is None:
-        return problems.append(f"without a trial, {UNKNOWN_PERIOD}")
+    if not trial and isinstance(scheduler, TorchScheduler) and scheduler.steps_per_epoch is None:
+        problems.append(f"without a trial, {UNKNOWN_PERIOD}")
+        return plan
     try:
         scheduler.seek(position)
     except Exception as error:  # A scheduler may run the user's code.
@@ -169,8 +174,4 @@ def _check_at(
             f"the scheduler cannot go to {position // scheduler.period}: {error}"
             + ("" if scheduler.steps_per_epoch else ". If it goes by epochs, pass steps_per_epoch")
         )
-    plan = plan._replace(optimizer=scheduler.optimizer, scheduler=scheduler)
-    if tx is not None and not problems:
-        try_to_torch(plan, problems)
-    if tx is not None and not problems:
-        try_transformation(plan, tx, params, state, position, problems)
+    return plan._replace(optimizer=scheduler.optimizer, scheduler=scheduler)

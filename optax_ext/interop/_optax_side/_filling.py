@@ -14,7 +14,7 @@ from _optax_ext_common import some
 from optax_ext._core import PyTree, by_path, from_paths
 from optax_ext._mapping import Arrangement, Stacks
 from optax_ext._per_layer import PerLayerState
-from optax_ext._runs import only_weights, parts, placement_problems, sharding_of
+from optax_ext._runs import only_weights, optimizer_label, parts, placement_problems, sharding_of
 from optax_ext.torch_optim import PlateauState
 
 from .._arrays import as_numpy, fetch, loses_bits, new_array, tensor_problem
@@ -24,7 +24,7 @@ from .._optimizers import Adapter
 from .._plan import OptimizerPlan
 from .._problems import Problems
 from ._merging import MergedGroup, MergedOptimizer
-from ._transformation import optimizer_label, sole_optimizer
+from ._transformation import sole_optimizer
 
 _Source = tuple[Arrangement, Callable[[], np.ndarray]]  # A tensor, and how to read it.
 

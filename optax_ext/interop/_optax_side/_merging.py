@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from _optax_ext_common import some
+from optax_ext._runs import group_label
 
 from .._arrays import plain
 from .._links import Link
@@ -91,7 +92,7 @@ def merge_groups(plan: OptimizerPlan, timing: Timing, problems: Problems) -> Mer
             shared = None if adapter.one_estimate else decay  # Prodigy takes a decay per leaf.
             merged = next((each for each in result if each.admits(traits, shared)), None)
             if merged is None:
-                label, taken = f"group{index}", {each.label for each in result}
+                label, taken = group_label(index), {each.label for each in result}
                 if waits and label in taken:
                     label += "_unused"
                 if label in taken:

@@ -5,7 +5,7 @@ from typing import Any
 
 from _optax_ext_common import some
 from optax_ext._mapping import Stacks
-from optax_ext._runs import Call, parts
+from optax_ext._runs import FROZEN, Call, optimizer_label, parts
 from optax_ext._sam import sam
 from optax_ext._torchao import rounding_weights_at_random
 
@@ -22,7 +22,7 @@ def whole_stacks(
     """The stacked leaves whose layers are all trained alike. The others are taken apart."""
     roles, alone = dict[str, Any](), set[str]()
     for number, (plan, groups, _) in enumerate(optimizers):
-        roles |= dict.fromkeys(_paths(plan.trained_links()), (number, parts.FROZEN))
+        roles |= dict.fromkeys(_paths(plan.trained_links()), (number, FROZEN))
         for merged in groups:
             if merged.in_layout or plan.adapter.is_per_tensor(merged.options):
                 alone.update(_paths(merged.links, stacks))
@@ -52,7 +52,7 @@ def describe(
     if sole := sole_optimizer(optimizers):
         tx = _for_optimizer(sole, links, whole, problems)
     else:
-        labels, transforms = dict.fromkeys(_paths(links, whole), parts.FROZEN), {}
+        labels, transforms = dict.fromkeys(_paths(links, whole), FROZEN), {}
         for number, each in enumerate(optimizers):
             if own := each.plan.trained_links():
                 labels |= dict.fromkeys(_paths(own, whole), label := optimizer_label(number))
@@ -80,11 +80,6 @@ def sole_optimizer(optimizers: Sequence[MergedOptimizer]) -> MergedOptimizer | N
     return sole if len(optimizers) == 1 or trains_all_or_none else None
 
 
-def optimizer_label(number: int) -> str:
-    """An optimizer's key under `optax.partition`, where there are several."""
-    return f"optimizer{number}"
-
-
 def _paths(links: Iterable[Link], whole: Stacks | None = None) -> list[str]:
     """The paths of their leaves. The layers of a leaf in `whole` give that leaf's path, once."""
     paths = (path for link in links for path in link.leaves)
@@ -96,7 +91,7 @@ def _for_optimizer(
 ) -> Call:
     plan, groups, timing = optimizer
     shares_norm = len(groups) > 1 and any(g.options.get("max_grad_norm", 0) > 0 for g in groups)
-    labels, transforms = dict.fromkeys(_paths(links, whole), parts.FROZEN), {}
+    labels, transforms = dict.fromkeys(_paths(links, whole), FROZEN), {}
     for merged in groups:
         labels |= dict.fromkeys(_paths(merged.links, whole), merged.label)
         transforms[merged.label] = _for_group(plan.adapter, merged, timing, whole, shares_norm)

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from optax_ext._runs import Call, parts
+from optax_ext._runs import Call, EncodedTable, sampled
 
 from .._problems import Problems
 from ._adapter import SchedulerObject, Timing
@@ -66,8 +66,8 @@ class SteppedScheduler(SchedulerObject):
             return timing
         calls: dict[str, Call] = {}  # Groups with the same table share one copy of it.
         columns = [
-            calls.setdefault(values, Call(parts.sampled, (values,), {"first": first}))
-            for values in map(parts.EncodedTable.of, table.T)
+            calls.setdefault(values, Call(sampled, (values,), {"first": first}))
+            for values in map(EncodedTable.of, table.T)
         ]
         momenta = iter(columns[len(self.groups) :])
         schedules = [

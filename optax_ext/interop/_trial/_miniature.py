@@ -47,6 +47,8 @@ def miniature(
         # Small weights show a step that a narrow dtype would round away, and large ones the decay.
         least = 1e-3 if link.tensor.dtype == torch.float16 else 1e-5
         values = log_uniform(rng, stand_in.shape, least) * rng.choice([-1, 1], stand_in.shape)
+        if dtype == torch.float64:  # A tensor of few entries may have drawn no large one.
+            values = 0.9 * values / np.max(abs(values), initial=least)
         tensor = _like(link.tensor, values, dtype).requires_grad_(link.tensor.requires_grad)
         small[id(link.tensor)] = Link(
             link.names, stand_in.shape, stand_in.layout, stand_in.leaves, tensor=tensor

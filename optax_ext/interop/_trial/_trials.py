@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,10 +16,12 @@ from optax_ext._mapping import Stacks
 from optax_ext._packing import unpacked
 
 from .._arrays import DTYPES, quick_jit
+from .._links import ModelMapping
 from .._optax_side import copy_leaves, describe, fill_run_state, merge_groups
 from .._plan import OptimizerPlan
 from .._problems import Problems
 from .._schedulers import SchedulerAdapter, Timing
+from ._known import is_twin
 from ._miniature import miniature, representatives
 from ._stepping import STEPS, Stepper, write_state
 
@@ -43,7 +45,30 @@ def try_to_optax(plan: OptimizerPlan, timing: Timing, problems: Problems) -> Non
             _report(found, _NO_TWIN, problems)
 
 
-def try_to_torch(plan: OptimizerPlan, problems: Problems) -> None:
+def try_to_torch(
+    mapping: ModelMapping,
+    plans: Sequence[tuple[OptimizerPlan, int]],
+    tx: Any,
+    params: PyTree,
+    opt_state: Any,
+    problems: Problems,
+) -> None:
+    """Try each optimizer's twin, and then `tx` if it is another. Each plan is at its position."""
+    for plan, _ in plans:
+        _try_twin(plan, problems)
+    with _trial(plans[0][0], Problems()):  # What fails here is left to the trial of `tx`.
+        if problems or (is_twin(tx, mapping, plans) and _is_state_of(tx, params, opt_state)):
+            return
+    for plan, position in plans:
+        if not problems:
+            _try_transformation(plan, tx, params, opt_state, position, problems)
+
+
+def _is_state_of(tx: Any, params: PyTree, opt_state: Any) -> bool:
+    return by_path(jax.eval_shape(tx.init, params)).keys() == by_path(opt_state).keys()
+
+
+def _try_twin(plan: OptimizerPlan, problems: Problems) -> None:
     """Write the state of the optimizer's twin into a miniature, at the plan's rate."""
     if links := representatives(plan):
         with _trial(plan, problems):
@@ -56,7 +81,7 @@ def try_to_torch(plan: OptimizerPlan, problems: Problems) -> None:
             _report(stepper.differences(params, state, 0), _NO_TWIN, problems)
 
 
-def try_transformation(
+def _try_transformation(
     plan: OptimizerPlan, tx: Any, params: PyTree, opt_state: Any, position: int, problems: Problems
 ) -> None:
     """Compare the user's transformation with the optimizer, from the run's own step.

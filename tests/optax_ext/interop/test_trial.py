@@ -182,6 +182,35 @@ def test_a_state_of_another_transformation_is_refused():
     assert "opt_state is not tx's" in small.refusal(move, *objects)
 
 
+def test_the_tx_of_a_move_is_tried_on_every_leaf_only_if_the_optimizer_is_another(
+    monkeypatch, tmp_path
+):
+    def objects(decayed):
+        model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(4)))
+        groups = [[x.weight for i, x in enumerate(model) if (i in decayed) == y] for y in (0, 1)]
+        optimizer = optim.AdamW([{"params": groups[0], "weight_decay": 0}, {"params": groups[1]}])
+        return model, optimizer, lr.StepLR(optimizer, 3)
+
+    small.train(*(old := objects({2, 3})), range(2))
+    interop.to_optax(*old[:2], scheduler=old[2], max_grad_norm=1, trial=False).save(tmp_path)
+    run, sizes, init = optax_ext.load_run(tmp_path), [], Stepper.__init__
+    monkeypatch.setattr(
+        Stepper, "__init__", lambda *x, **y: sizes.append(len(x[1].links)) or init(*x, **y)
+    )
+
+    def move(model, optimizer, scheduler):
+        interop.to_torch(
+            run.params, run.opt_state, model, optimizer, scheduler=scheduler, tx=run.tx
+        )
+
+    move(*objects({2, 3}))
+    assert sizes == [2]
+    # The last weight is the first of neither group, and its stand-in draws only small values.
+    other = objects({2})
+    assert "tx and the optimizer differ" in small.refusal(lambda: move(*other), *other)
+    assert sizes == [2, 2, 4]
+
+
 def test_a_trial_that_cannot_run_is_a_refusal(monkeypatch):
     objects = trained(optim.Adam)
     monkeypatch.setattr(Stepper, "differences", lambda *_: 1 / 0)
@@ -230,11 +259,11 @@ def test_large_leaves_have_small_stand_ins_and_nothing_is_disturbed(monkeypatch)
         before = everything()
         run = interop.to_optax(model, optimizer, scheduler=objects[2], like=like)
         assert everything() == before
-        interop.to_torch(
-            run.params, run.opt_state, model, optimizer, scheduler=objects[2], tx=run.tx
-        )
+        for tx in (run.tx, optax.GradientTransformationExtraArgs(*run.tx)):
+            interop.to_torch(run.params, run.opt_state, *objects[:2], scheduler=objects[2], tx=tx)
         assert everything() == before
-    assert [len(each) for each in sizes] == [2, 2, 4]
+    # Only a `tx` that does not say what it is needs all four leaves.
+    assert [len(each) for each in sizes] == [2, 2, 2, 4]
     assert max(map(max, sizes)) < 3000
 
 
