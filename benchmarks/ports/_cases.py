@@ -120,14 +120,18 @@ def _tunix(original: Any, loader: Any, config: Any) -> Arguments:
 
 _DECODER = dict(vocab_size=50, hidden_size=32, intermediate_size=24, num_hidden_layers=2)
 _DECODER |= dict(num_attention_heads=4, head_dim=8, num_key_value_heads=2)
+_LLAMA_3_2 = dict(rope_type="llama3", factor=32.0, low_freq_factor=1.0, high_freq_factor=4.0)
+_LLAMA_3_2 |= dict(original_max_position_embeddings=8192)
 
 
-def llama(theta: int) -> Arguments:
+def llama(theta: int, **scaling: Any) -> Arguments:
     import transformers
 
     port, loader = _loading.tunix("llama3", "params")
-    rope = dict(rope_type="default", rope_theta=theta)
-    config = transformers.LlamaConfig(**_DECODER, rms_norm_eps=1e-5, rope_parameters=rope)
+    rope = dict(rope_type="default", rope_theta=theta) | scaling
+    config = transformers.LlamaConfig(
+        **_DECODER, rms_norm_eps=1e-5, rope_parameters=rope, max_position_embeddings=2**17
+    )
     ported = port.ModelConfig(*(2, 50, 32, 24, 4, 8, 2), rope_theta=theta, norm_eps=1e-5)
     return _tunix(transformers.LlamaForCausalLM(config), loader, ported)
 
@@ -169,6 +173,7 @@ CASES: dict[str, Callable[[], Arguments]] = {
     "eqxvision, Swin V2": partial(vision, "swin_v2"),
     "tunix, Llama 3": partial(llama, 500_000),
     "tunix, Llama 3 with a rotary base of 1e6": partial(llama, 1_000_000),
+    "tunix, Llama 3 with that base and scaling": partial(llama, 1_000_000, **_LLAMA_3_2),
     "tunix, Gemma 2": gemma2,
     "diffusers, UNet": unet,
 }
