@@ -23,6 +23,7 @@ SLOW = {
     "docs/move/trainer.md",
     "docs/recipes/experts.md",
     "docs/recipes/lora.md",
+    "docs/recipes/muon.md",
     "docs/train/jax.md",
     "docs/train/memory.md",
     "docs/train/trainers.md",
