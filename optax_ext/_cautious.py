@@ -83,10 +83,10 @@ def cautious(
 def _negates(tx: optax.GradientTransformation, params: PyTree) -> bool:
     """Whether a first gradient of 1 comes out negative, or as −0 at the start of a warm-up.
 
-    It is tried on one entry for each leaf. A transformation that cannot run on those passes.
+    It is tried on a 1 by 1 matrix for each leaf. What cannot run on those passes.
     """
     with contextlib.suppress(Exception), jax.ensure_compile_time_eval():
-        ones = jax.tree.map(lambda p: jnp.ones((1,) * jnp.ndim(p)), params)
+        ones = jax.tree.map(lambda _: jnp.ones((1, 1)), params)
         updates, _ = tx.update(ones, tx.init(ones), ones)
         return any(np.signbit(np.asarray(u)).any() for u in jax.tree.leaves(updates))
     return False

@@ -22,7 +22,7 @@ from optax_ext._core import (
     Storage,
     bias_correction,
     by_path,
-    check_nothing_follows,
+    callers,
     choice,
     counter,
     dotted,
@@ -75,6 +75,41 @@ class ScheduleFreeState(NamedTuple):
     residual: PyTree | None
 
 
+def _check_it_is_last() -> None:
+    """Refuse a later link of a chain, unless it and this one are each masked to some leaves."""
+    inside = set[str]()
+    for caller in callers():
+        is_masked = "masked" in inside and "partition" not in inside
+        if not all(is_masked and isinstance(x, optax.MaskedState) for x in caller.after):
+            raise ValueError(
+                f"a schedule-free optimizer must be last in optax.{caller.name}, since a change to "
+                "its updates would spoil the average. Give it any schedule as its rate and any "
+                "decay as its weight_decay, and freeze leaves with optax.partition"
+            )
+        inside.add(caller.name)
+
+
+def _with_residuals(step: Step, state: ScheduleFreeState) -> Leaves:
+    """The weights y, as they were before they were rounded."""
+    if state.residual is None:
+        return step.params
+    leaves = zip(step.params, read(state.residual, step.params), step.param_dtypes, strict=True)
+    return [p + residual if dtype.itemsize < 4 else p for p, residual, dtype in leaves]
+
+
+def _compensated(
+    updates: Leaves, y: Leaves, step: Step, state: ScheduleFreeState
+) -> tuple[Leaves, Leaves]:
+    """The updates that take each weight to y + update, rounded, and the residuals that remain."""
+    updates, residuals = list(updates), jax.tree.leaves(state.residual)
+    for k, dtype in enumerate(step.param_dtypes if residuals else ()):
+        if dtype.itemsize < 4:
+            p, target = step.params[k], y[k] + updates[k]
+            updates[k] = rounded(rounded(target, dtype) - p, dtype)
+            residuals[k] = target - rounded(p + updates[k], dtype)
+    return updates, residuals
+
+
 def _rule(
     b1: Scalar,
     b2: Scalar | None,
@@ -113,7 +148,14 @@ def _rule(
             residual=state_like(no_residual, params) if has_residual else None,
         )
 
+    def direction(step: Step, nu: Leaves | None) -> Leaves:
+        if b2 is None or nu is None:
+            return step.decayed(step.grads)
+        root = jnp.sqrt(bias_correction(b2, step.n))
+        return step.decayed(normalized(step.grads, nu, eps * root, root))
+
     def update(step: Step, state: ScheduleFreeState) -> tuple[Leaves, ScheduleFreeState]:
+        _check_it_is_last()
         rate = step.rate * step.n / jnp.where(step.n - 1 < warmup_steps, warmup_steps, step.n)
         lr_max = jnp.maximum(weak(state.lr_max), rate)
         weight = step.n**r * lr_max**power
@@ -122,37 +164,18 @@ def _rule(
         weight_sum = state.weight_sum + added
         c = weight / jnp.where(weight_sum > 0, weak(weight_sum), 1.0)
 
-        residual = jax.tree.leaves(state.residual)
-        halves = [k for k in range(len(residual)) if step.param_dtypes[k].itemsize < 4]
-        ps, y = step.params, list(step.params)
-        for k in halves:
-            y[k] += residual[k].astype(y[k].dtype)
-        step, nu = step._replace(params=y), None
-        if b2 is None:
-            directions = again = step.decayed(step.grads)
-        else:
-            nu = second_moment(state.nu, step.grads, b2)
-            root = jnp.sqrt(bias_correction(b2, step.n))
-            directions = step.decayed(normalized(step.grads, nu, eps * root, root))
-            again = step.decayed(normalized(step.grads, unshared(nu), eps * root, root))
+        y = _with_residuals(step, state)
+        at_y = step._replace(params=y)
+        nu = None if b2 is None else second_moment(state.nu, step.grads, b2)
         # z starts at the first step's weights, which may have been loaded after `init`.
         z = [
             jnp.where(state.lr_max < 0, now, old) - rate * u
-            for now, old, u in zip(y, read(state.z, y), directions, strict=True)
+            for now, old, u in zip(y, read(state.z, y), direction(at_y, nu), strict=True)
         ]
         # From the new z, since XLA would copy a donated buffer whose old value is still needed.
-        size = rate * (1 - b1) * (1 - c)
+        size, again = rate * (1 - b1) * (1 - c), direction(at_y, unshared(nu))
         updates = [c * (new - now) - size * u for new, now, u in zip(z, y, again, strict=True)]
-
-        if halves:
-            check_nothing_follows(
-                "Give a schedule as this optimizer's rate, or put the whole chain inside "
-                "optax_ext.master_weights"
-            )
-        for k in halves:
-            p, target, dtype = ps[k], y[k] + updates[k], step.param_dtypes[k]
-            updates[k] = rounded(rounded(target, dtype) - p, dtype)
-            residual[k] = target - rounded(p + updates[k], dtype)
+        updates, residual = _compensated(updates, y, step, state)
         return updates, state._replace(
             b1=jnp.asarray(b1),
             scheduled_lr=rate,
@@ -190,7 +213,7 @@ def schedule_free_adamw(
         x ← (1−c)·x + c·z;   y = β₁x + (1−β₁)·z
 
     The parameters are y, where gradients are taken. Evaluate and export x, which
-    `schedule_free_eval_params` gives. Nothing may scale the updates afterwards.
+    `schedule_free_eval_params` gives. It must be the last link of a chain.
 
     Args:
         learning_rate: γ, a number or a schedule. It needs no decay.

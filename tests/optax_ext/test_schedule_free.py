@@ -101,9 +101,32 @@ def test_a_state_or_a_tree_that_does_not_fit_is_refused():
         optax_ext.per_layer(sgd(), {"w": 0}).init(params)
     with pytest.raises(ValueError, match="rounding must be one of compensated, nearest"):
         sgd(rounding="stochastic")
-    scaled, half = optax.chain(sgd(), optax.scale(0.5)), jnp.ones(3, jnp.bfloat16)
-    with pytest.raises(ValueError, match="would spoil it"):
-        scaled.update(half, scaled.init(half), half)
+
+
+def test_a_later_link_is_refused_unless_both_are_masked():
+    params = {"a": jnp.ones(3), "b": jnp.ones(3)}
+    a, b = {"a": True, "b": False}, {"a": False, "b": True}
+
+    def traced(*links):
+        tx = optax.chain(*links)
+        return jax.eval_shape(lambda p: tx.update(p, tx.init(p), p)[0], params)
+
+    for first, second in [
+        (sgd(), optax.scale(0.5)),
+        (sgd(), optax.freeze(b)),
+        (optax.partition({True: sgd(), False: sgd()}, a), optax.freeze(b)),
+        (optax.masked(sgd(), a), optax.add_decayed_weights(0.1)),
+    ]:
+        with pytest.raises(ValueError, match=r"must be last in optax\.chain"):
+            traced(first, second)
+    assert traced(optax.masked(sgd(), a), optax.masked(sgd(), b)).keys() == params.keys()
+
+
+def test_a_step_that_is_skipped_leaves_the_average_alone(x64):
+    tx, start = optax.apply_if_finite(sgd(), 1), jnp.linspace(1, 2, 3)
+    params, state = step(tx, *run(tx, start, 2), jnp.full(3, jnp.nan))
+    params, state = run(tx, params, 2, state)
+    assert_same_path(eval_params(state, params), average_of_z(np.asarray(start), 4), start)
 
 
 @pytest.mark.real_compiler
