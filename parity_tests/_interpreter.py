@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-_CALLS = {"jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"}
-_CALLS |= {"custom_jvp_call", "custom_vjp_call"}
+CALLS = {"jit", "pjit", "closed_call", "core_call", "eval_jaxpr", "remat2", "checkpoint"}
+CALLS |= {"custom_jvp_call", "custom_vjp_call"}
 _IDENTITIES = {"copy", "name", "stop_gradient", "sharding_constraint", "reshard", "device_put"}
 _IDENTITIES |= {"reduce_precision", "pvary"}
 _SCATTERS = {
@@ -58,7 +58,27 @@ def _as_traced(value: Any, aval: Any) -> Any:
     return value.astype(aval.dtype) if is_array and value.dtype != aval.dtype else value
 
 
-def _bind(equation: Any, inputs: list[Any]) -> Any:
+def bind(primitive: Any, inputs: list[Any], params: Any) -> Any:
+    """Have JAX do one operation, given the parameters that its equation has."""
+    bound = primitive.get_bind_params(params)
+    functions, params = bound if isinstance(bound, tuple) else ((), bound)  # A pair in older JAX.
+    return primitive.bind(*functions, *inputs, **params)
+
+
+def scan_inputs(params: Any, inputs: list[Any]) -> tuple[list[Any], ...]:
+    """Split the inputs of a `scan` into its constants, its carry, and those that it runs along."""
+    if "num_carry" not in params:  # Later versions of JAX describe the three groups by a tree.
+        return tuple(map(list, params["ft_in"].update(inputs).unpack()))
+    first, second = params["num_consts"], params["num_consts"] + params["num_carry"]
+    return inputs[:first], inputs[first:second], inputs[second:]
+
+
+def manual_axes(params: Any) -> frozenset[str]:
+    """Return the axes of the mesh over which a `shard_map` maps."""
+    return params.get("newly_manual_axes", params.get("manual_axes"))  # As in older JAX.
+
+
+def _bind_wide(equation: Any, inputs: list[Any]) -> Any:
     """Have JAX do one operation: in float64, unless it holds code traced for its own dtypes."""
     name, params = equation.primitive.name, equation.params
     if name in _SCATTERS and inputs[0].dtype == np.float64:
@@ -71,10 +91,8 @@ def _bind(equation: Any, inputs: list[Any]) -> Any:
         params = {k: wide(v) if isinstance(v, np.dtype) else v for k, v in params.items()}
         # Neither a mesh nor a product's algorithm, such as "BF16_BF16_F32", applies here.
         params |= dict.fromkeys(params.keys() & {"sharding", "out_sharding", "precision"})
-    bound = equation.primitive.get_bind_params(params)
-    functions, params = bound if isinstance(bound, tuple) else ((), bound)  # A pair in older JAX.
     with equation.ctx.manager, jax.sharding.use_abstract_mesh(_NO_MESH):
-        return equation.primitive.bind(*functions, *inputs, **params)
+        return bind(equation.primitive, inputs, params)
 
 
 class Interpreter:
@@ -83,14 +101,18 @@ class Interpreter:
     A `path` is an equation, after the equations that enclose it.
     """
 
+    def load(self, value: Any) -> Any:
+        """Return an argument, a constant or a literal in the form in which it is computed with."""
+        return widened(value)
+
     def run(self, program: Any, arguments: Sequence[Any], within: tuple[Any, ...]) -> list[Any]:
         jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
         names = [*jaxpr.constvars, *jaxpr.invars]
-        known = dict(zip(names, map(widened, [*constants, *arguments]), strict=True))
+        known = dict(zip(names, map(self.load, [*constants, *arguments]), strict=True))
 
         def read(atom: Any) -> Any:
             if isinstance(atom, core.Literal):
-                return widened(np.asarray(atom.val, getattr(atom.aval, "dtype", None)))
+                return self.load(np.asarray(atom.val, getattr(atom.aval, "dtype", None)))
             return known[atom]
 
         # Each array is freed after its last use.
@@ -109,11 +131,11 @@ class Interpreter:
         name, params = equation.primitive.name, equation.params
         if name in _IDENTITIES:
             return inputs
-        if name in _CALLS:
+        if name in CALLS:
             return self.run(params.get("jaxpr") or params["call_jaxpr"], inputs, path)
         return self.compute(equation, inputs, path)
 
     def compute(self, equation: Any, inputs: list[Any], path: tuple[Any, ...]) -> list[Any]:
         """Likewise, for one that is no call and no identity."""
-        result = _bind(equation, inputs)
+        result = _bind_wide(equation, inputs)
         return list(map(widened, result if equation.primitive.multiple_results else [result]))

@@ -10,7 +10,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from parity_tests._calls import function_name, map_instances
 
-_WIDER = {
+WIDER = {
     torch.float16: torch.float64,
     torch.bfloat16: torch.float64,
     torch.float32: torch.float64,
@@ -57,20 +57,21 @@ class InFloat64(TorchFunctionMode):
 
     Args:
         dtype: That of the tensors in the real run, in which a cast to it makes no copy.
+        wider: What each dtype becomes, for a run in something other than float64.
     """
 
-    def __init__(self, dtype: torch.dtype = torch.float64) -> None:
+    def __init__(self, dtype: torch.dtype = torch.float64, wider: Any = WIDER) -> None:
         super().__init__()
-        self._dtype = dtype
+        self._dtype, self.wider = dtype, wider
         self.copies = WeakTensorKeyDictionary()  # For a tensor, its values and its `stand_in`.
 
     def stand_in(self, x: Tensor) -> Tensor:
         """Return the tensor that operations get in place of `x`."""
-        return x.to(_WIDER[x.dtype]) if x.dtype in _WIDER else x
+        return x.to(self.wider[x.dtype]) if x.dtype in self.wider else x
 
     def _widened(self, x: Any) -> Any:
         if isinstance(x, torch.dtype):
-            return _WIDER.get(x, x)
+            return self.wider.get(x, x)
         # A copy may have been written to, so it is kept, unless NumPy has changed the original.
         values, copy = self.copies.get(x, (None, None))
         if copy is None or not torch.allclose(x, values, rtol=0, atol=0, equal_nan=True):
@@ -86,13 +87,13 @@ class InFloat64(TorchFunctionMode):
             return function, args, kwargs
         target = cast_target(name, args, kwargs)
         args, kwargs = map_instances(self._widened, (args, kwargs), Tensor | torch.dtype)
-        if name == "grouped_mm" and args[1].ndim == 3:
+        if name == "grouped_mm" and self.wider and args[1].ndim == 3:
             return _grouped_mm, args, kwargs
-        if target not in _WIDER:
+        if target not in self.wider:
             return function, args, kwargs
 
         def cast(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-            result = function(x, *args, **kwargs) if name == "to" else x.to(_WIDER[target])
+            result = function(x, *args, **kwargs) if name == "to" else x.to(self.wider[target])
             # The real cast makes a copy, which may then be written to.
             makes_copy = target != self._dtype or x.requires_grad
             return result.clone() if makes_copy and result is x else result

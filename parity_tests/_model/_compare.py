@@ -25,6 +25,14 @@ def _check_functions(**losses: Any) -> None:
             raise TypeError(f"{name} must be a function of (model, batch), got {loss!r}")
 
 
+def _check_update(optimizer: Any, *, float64: bool) -> None:
+    if optimizer is not None and not float64:
+        raise ValueError(
+            "the update stage needs float64. With float64=False give no optimizer, and check that "
+            "by itself with parity_tests.compare"
+        )
+
+
 def _check_tx(tx: Any) -> None:
     if tx is not None and not hasattr(tx, "init"):
         raise TypeError(f"tx must be an Optax transformation, got {tx!r}")
@@ -86,12 +94,14 @@ def compare_models(
     layouts: Mapping[Any, Any] | None = None,
     stack: Mapping[str, int] | None = None,
     ignore: Any = None,
+    float64: bool = True,
     progress: Callable[[str], Any] | None = None,
 ) -> ModelReport:
     """Run a PyTorch model and its JAX port on the same weights, and find where they differ.
 
     It works on copies, in float64, with dropout off but compared. The stages are `forward`,
-    `backward`, `buffers` and, given the optimizers, `update`.
+    `backward`, `buffers`, `precision` if a side uses half precision, and `update` if the
+    optimizers are given.
 
     Args:
         torch_model: A `torch.nn.Module`, in the mode that it is trained in.
@@ -118,6 +128,8 @@ def compare_models(
         layouts: Likewise.
         stack: Likewise.
         ignore: Likewise. What it names is not copied or compared.
+        float64: False is for a model too large to widen. The port then runs only as it trains,
+            on its own devices, against PyTorch in float32. That places a fault, but finds no cause.
         progress: Called with a few words as each part of the work begins. By default they are
             shown if there is a terminal.
 
@@ -140,9 +152,11 @@ def compare_models(
     require("parity_tests", "torch")
     import torch
 
+    from ._as_trained import record_precision
     from ._explain import LiveSearch
+    from ._precision import AsTrained, trials_as_trained
     from ._runs import ModelPair, first_batches
-    from ._stages import run_stages
+    from ._stages import run_as_trained, run_stages
     from ._torch import Loop, TorchSide
     from ._update import LiveUpdate
 
@@ -150,21 +164,29 @@ def compare_models(
     if (make_torch is None) != (tx is None):
         raise ValueError("make_torch and tx go together: give both or neither")
     _check_tx(tx)
+    _check_update(make_torch, float64=float64)
     options = make_torch, named, accumulate, max_grad_norm, torch_hook
     steps = _checked_steps(batches, steps, horizon, *options)
 
     with torch.inference_mode(False), torch.random.fork_rng([]):  # A DataLoader draws a seed.
-        chosen, update = first_batches(batches, steps), None
+        shardings: dict[Any, Any] = {}
+        chosen, update = first_batches(batches, steps, shardings), None
         naming = {"rename": rename, "layouts": layouts, "stack": stack, "ignore": ignore}
-        side = TorchSide(torch_model, torch_loss)
+        side = TorchSide(torch_model, torch_loss, torch.float64 if float64 else torch.float32)
         models = ModelPair(side, jax_model, jax_loss, chosen[0], **naming)
         if make_torch is not None:
             loop = Loop(make_torch, named, accumulate, max_grad_norm, torch_hook)
             update = LiveUpdate(
                 models, tx, _each_step(chosen, steps), side=side, loop=loop, horizon=horizon
             )
+        as_trained = AsTrained(
+            models, chosen, lambda _, i, bits: record_precision(side, chosen[i], bits), shardings
+        )
         with side.settings(), terminal_progress(progress) as show:
-            report = run_stages(models, chosen, LiveSearch, update, show)
+            if float64:
+                report = run_stages(models, chosen, LiveSearch, update, as_trained, show)
+            else:
+                report = run_as_trained(as_trained, trials_as_trained(len(chosen)), show)
     if _has_more(batches, chosen, steps):
         report.notes.append(_UNREAD.format(steps))
     return report
@@ -186,6 +208,7 @@ def record_model(
     ignore: Any = None,
     own_weights: bool = False,
     seed: int = 0,
+    float64: bool = True,
     progress: Callable[[str], Any] | None = None,
 ) -> None:
     """Save PyTorch's side of `compare_models` in one file, for `compare_recording`.
@@ -199,17 +222,20 @@ def record_model(
             the port has its own copy of them.
         own_weights: Use the model's own weights, and store them and its buffers.
         seed: Of the weights.
+        float64: False is for a model too large to widen. The file then serves only checks with
+            `float64=False`.
     """
     require("record_model", "torch", "safetensors")
     import torch
 
-    from ._record import SeededSide, description, runs, training, weights_of
+    from ._record import SeededSide, description, machine, precision, runs, training, weights_of
     from ._recording import write_file
     from ._runs import first_batches, without_absolute_paths
     from ._torch import Loop, TorchSource, check_model
 
     _check_functions(torch_loss=torch_loss)
     check_model(torch_model)
+    _check_update(make_torch, float64=float64)
     check_number("seed", seed, 0)
     options = make_torch, named, accumulate, max_grad_norm, torch_hook
     steps, file = _checked_steps(batches, steps, horizon, *options), Path(path)
@@ -220,11 +246,18 @@ def record_model(
         chosen, source = first_batches(batches, steps), TorchSource(torch_model, torch_loss)
         weights = weights_of(source, int(seed), ignore, own=own_weights)
         data = description(source, weights, chosen)
-        data |= {"has_more_batches": _has_more(batches, chosen, steps), "precision": []}
+        data |= {
+            "has_more_batches": _has_more(batches, chosen, steps),
+            "trials": [],
+            "training": None,
+        }
         file.parent.mkdir(parents=True, exist_ok=True)
-        side = SeededSide(weights, torch_model, torch_loss)
+        side = SeededSide(
+            weights, torch_model, torch_loss, torch.float64 if float64 else torch.float32
+        )
         with side.settings(), terminal_progress(progress) as show:
-            data |= runs(side, chosen, show) | {"training": None}
+            data |= {"torch": machine(side), **(runs(side, chosen, show) if float64 else {})}
+            data["precision"] = precision(side, chosen, show, float64=float64)
             if make_torch is not None:
                 show("recording the optimizer")
                 loop = Loop(make_torch, named, accumulate, max_grad_norm, torch_hook)
@@ -242,6 +275,7 @@ def compare_recording(
     layouts: Mapping[Any, Any] | None = None,
     stack: Mapping[str, int] | None = None,
     ignore: Any = None,
+    float64: bool | None = None,
     progress: Callable[[str], Any] | None = None,
 ) -> ModelReport:
     """Do `compare_models` with a file from `record_model` in place of PyTorch.
@@ -253,18 +287,24 @@ def compare_recording(
         path: The recording.
         jax_model: The model, or a converter from a dict of NumPy arrays by PyTorch's names.
         tx: The Optax transformation, if the recording was given `make_torch`.
+        float64: By default, as the recording was made. Any recording can be checked with False.
 
     Raises:
         ValueError: If the file is damaged, or if the models cannot be compared.
     """
     require("compare_recording", "safetensors")
+    from ._precision import AsTrained, trials_as_trained
     from ._recording import RecordedSearch, RecordedSide, RecordedUpdate, read_file
-    from ._runs import ModelPair
-    from ._stages import run_stages
+    from ._runs import GIVEN, ModelPair
+    from ._stages import run_as_trained, run_stages
 
     _check_functions(jax_loss=jax_loss)
     _check_tx(tx)
     side = RecordedSide(data := read_file(Path(path)))
+    if float64 and not data["trials"]:
+        raise ValueError(f"{path} was recorded with float64=False, so check it with that too")
+    float64 = bool(data["trials"]) if float64 is None else float64
+    _check_update(tx, float64=float64)
     if tx is not None and not data["training"]:
         raise ValueError(f"{path} holds no optimizer to compare tx with. Record with make_torch")
     naming = {"rename": rename, "layouts": layouts, "stack": stack, "ignore": ignore}
@@ -274,16 +314,23 @@ def compare_recording(
         batches = _each_step(side.batches, data["training"]["steps"])
         update = RecordedUpdate(models, tx, batches, side=side)
     search = functools.partial(RecordedSearch, side, given_only=bool(unshared))
+    as_trained = AsTrained(models, side.batches, side.precision_record)
     with terminal_progress(progress) as show:
-        report = run_stages(models, side.batches, search, update, show)
+        if float64:
+            report = run_stages(models, side.batches, search, update, as_trained, show)
+        else:
+            trials = trials_as_trained(len({x["batch"] for x in data["precision"]}))
+            report = run_as_trained(as_trained, [(GIVEN, 0)] if unshared else trials, show)
     if unshared:
         report.notes.append(
             f"Only the given weights were tried, since the others vary {some(unshared)}, which the "
             "JAX model does not get. To try all, name that in the ignore of record_model."
         )
-    if tx is None and data["training"]:
+    if tx is None and data["training"] and float64:
         report.notes.append("The recording holds an optimizer too. To check it, give tx.")
-    if data["has_more_batches"]:
+    if report.batches < len(side.batches):
+        report.notes.append("Only the first batch was checked. For all, record with float64=False.")
+    elif data["has_more_batches"]:
         report.notes.append(_UNREAD.format(len(side.batches)))
     return report
 

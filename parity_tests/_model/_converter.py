@@ -1,21 +1,23 @@
 """What is wrong with a port's converter, and what is worth knowing about it."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from _optax_ext_common import some
+from optax_ext._mapping import Matched
 from parity_tests._report import Finding, Kind
 
-from ._runs import ModelPair, ModelTrial
+from ._runs import ModelPair
 
 
-def converter_findings(trial: ModelTrial) -> Iterator[Finding]:
+def converter_findings(
+    mapping: Matched, bear_on_loss: Callable[[list[str]], list[str]]
+) -> Iterator[Finding]:
     """Yield the leaves that it leaves unfilled, and the trained tensors that JAX cannot train."""
-    mapping = trial.models.jax.mapping
     if paths := mapping.unfilled:
         text = f"it leaves {some(paths)} unfilled. If that is meant, name the leaf in ignore."
         yield Finding(Kind.CONVERTER, text, leaves=paths, stage="forward", module="", modules=[""])
-    used = trial.torch_run.bear_on_loss(list(mapping.not_held))
+    used = bear_on_loss(list(mapping.not_held))
     if names := [name for name in used if not mapping.not_held[name]]:
         text = f"it puts {some(names)} in no leaf, though PyTorch's loss depends on that."
         yield _finding(Kind.CONVERTER, "forward", text, names)

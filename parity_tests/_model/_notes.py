@@ -7,6 +7,7 @@ import numpy as np
 
 from _optax_ext_common import some
 
+from ._precision import half_weights
 from ._runs import ModelPair, ModelTrial, joined, norm
 
 
@@ -31,16 +32,20 @@ def _initialisation(models: ModelPair) -> Iterator[str]:
         )
 
 
-def _half_precision(trial: ModelTrial, *, is_match: bool) -> Iterator[str]:
+def half_precision(trial: ModelTrial) -> str | None:
+    """Return a sentence on where each side first asks for it, if one does."""
+    side = trial.models.jax
+    in_torch = half_weights(x.dtype for x in trial.torch.tensors if not x.is_buffer)
+    in_jax = half_weights(str(x.dtype) for x in jax.tree.leaves(side.model.params))
+    in_torch = in_torch or trial.torch_run.half_precision
+    in_jax = in_jax or next(iter(side.programs.values())).half_precision()
+    if not (in_torch or in_jax):
+        return None
+    return f"PyTorch asks for {in_torch or 'none'}, and JAX for {in_jax or 'none'}."
+
+
+def _rounded_constants(trial: ModelTrial, *, is_match: bool) -> Iterator[str]:
     program = next(iter(trial.models.jax.programs.values()))
-    dtypes = (x.dtype for x in trial.torch.tensors if not x.is_buffer)
-    stored = next((f"weights in {x}" for x in dtypes if "float16" in x or "float8" in x), None)
-    in_torch, in_jax = stored or trial.torch_run.half_precision, program.half_precision()
-    if in_torch or in_jax:
-        yield (
-            "Half precision was replaced by float64, so the error that it adds is not checked. "
-            f"PyTorch asks for {in_torch or 'none'}, and JAX for {in_jax or 'none'}."
-        )
     if not is_match and (constants := program.rounded_constants()):
         yield (
             f"JAX rounds constants to half precision: {some(constants)}. PyTorch does not, and "
@@ -57,6 +62,12 @@ def _not_compared(trial: ModelTrial) -> Iterator[str]:
             f"Not checked: PyTorch updates {some(names)}, which can show only on a later batch. "
             "For the state of Linen or Equinox, have jax_loss return (loss, new state)."
         )
+
+
+def left_out(models: ModelPair) -> Iterator[str]:
+    """Say what no stage compares."""
+    if paths := models.jax.filled:
+        yield f"Abstract, so filled from PyTorch's buffers and not checked: {some(paths)}."
     if models.torch.drop_path:
         yield "Stochastic depth was switched off, and is not checked."
     if names := models.jax.left_out():
@@ -85,8 +96,9 @@ def notes_on(trial: ModelTrial, *, is_match: bool) -> list[str]:
     trial.load()
     return [
         *_initialisation(trial.models),
-        *_half_precision(trial, is_match=is_match),
+        *_rounded_constants(trial, is_match=is_match),
         *_not_compared(trial),
+        *left_out(trial.models),
         *trial.models.jax.model.notes,
         *matmul_precision(trial.torch.tf32, jax.default_backend()),
     ]

@@ -15,7 +15,9 @@ from parity_tests._float64 import Lifting
 from parity_tests._optimizer import shortened, steps_alone
 from parity_tests._torch_objects import optimizers_and_schedulers
 
+from ._as_trained import record_precision
 from ._explain import backward_causes, forward_causes
+from ._precision import NotRunnableError, trials_as_trained
 from ._recording import (
     QUANTILES,
     SKETCH_LENGTH,
@@ -82,6 +84,8 @@ class SeededSide(TorchSide):
 
     def __init__(self, weights: Weights, *args: Any) -> None:
         super().__init__(*args)
+        if not any(x.requires_grad and not x.is_buffer for x in self.tensors):
+            raise ValueError("no parameter of torch_model requires a gradient")
         self.weights, self.params, self.buffers = weights, [], []
         for x in self.tensors:
             if x.name == x.first_name and (x.is_statistic or not x.is_buffer):
@@ -125,8 +129,6 @@ def runs(
     side: SeededSide, batches: Sequence[Any], progress: Callable[[str], Any]
 ) -> dict[str, Any]:
     """Return the part of the tree that holds the trials and the causes."""
-    if not any(x.requires_grad and not x.is_buffer for x in side.tensors):
-        raise ValueError("no parameter of torch_model requires a gradient")
     given: list[TorchTrial] = []
     for index, batch in enumerate(batches):
         given.append(TorchTrial(side, GIVEN, batch, index, before=given[-1] if given else None))
@@ -150,9 +152,32 @@ def runs(
         data.append(trial_data(trial, run, errors, graphs))
     progress("recording causes")
     causes = {"backward": backward_causes([trials[0], given[0]]), **forward_causes(trials[:2])}
-    facts: dict[str, Any] = {"version": side.version, "device": side.device, "tf32": side.tf32}
-    facts["drop_path"] = [x for x in side.drop_path if isinstance(x, int | float | None)]
-    return {"torch": facts, "graphs": graphs, "trials": data, "causes": causes}
+    return {"graphs": graphs, "trials": data, "causes": causes}
+
+
+def machine(side: SeededSide) -> dict[str, Any]:
+    """Return the part of the tree on where and how PyTorch ran."""
+    rates = [x for x in side.drop_path if isinstance(x, int | float | None)]
+    return {"version": side.version, "device": side.device, "tf32": side.tf32, "drop_path": rates}
+
+
+def precision(
+    side: SeededSide, batches: Sequence[Any], progress: Callable[[str], Any], *, float64: bool
+) -> list[dict[str, Any]]:
+    """Return the runs as trained. Beside those in float64, they are only on the first batch."""
+    found = []
+    for weights, index in trials_as_trained(1 if float64 else len(batches)):
+        progress(f"recording as trained on {weights.name}, batch {index + 1}")
+        side.load(weights)
+        entry: dict[str, Any] = {"weights": list(weights), "batch": index}
+        try:
+            entry["record"] = record_precision(side, batches[index]).to_data()
+        except NotRunnableError as error:
+            if weights == GIVEN and not float64:
+                raise
+            entry["error"] = str(error)
+        found.append(entry)
+    return found
 
 
 def training(

@@ -27,6 +27,9 @@ def draw_depth(axes: Axes, title: str, report: ModelResults) -> None:
 
     modules = {point.module: place(point) for point in reversed(points)}
     owned = [(name.rpartition(".")[0], error) for name, error in report.gradient_errors.items()]
+    if not points:  # Without float64, only the gradients have errors.
+        modules = {module: i for i, (module, _) in reversed(list(enumerate(owned)))}
+        ranks = list(modules.values())
     gradients = [(modules[module], error) for module, error in owned if module in modules]
     draw(list(map(place, points)), [point.error for point in points], "values", ".-", "C0")
     draw([x for x, _ in gradients], [error for _, error in gradients], "gradients", "x", "C1")

@@ -49,6 +49,9 @@ class ModelReport(ModelResults, Shown):
             `operation` and `error`, which is against the nearest value in JAX.
         explained_errors: The same with the causes in place, if they explain everything.
         update_errors: The worst error of a weight after each step, against the distance travelled.
+        precision_errors: For each gradient as it is really computed, JAX's error against PyTorch in
+            float32, and the error that PyTorch's own rounding gives. Empty if that was not run.
+        float64: Whether the other errors were measured in float64, or else as the port trains.
         trial: The weights and the batch that `forward_errors` come from.
         batches: The number of batches that were read.
         device: Where each side ran.
@@ -58,12 +61,16 @@ class ModelReport(ModelResults, Shown):
     def _summary(self) -> str:
         worst = max(self.gradient_errors.values())
         stages = {x.stage for x in self.findings if x.kind is not Kind.DROPOUT}  # That was off.
-        if not stages & {"forward", "backward"}:
+        if not stages & {"forward", "backward"} and (self.float64 or self.ok):
             text = f"The loss agrees to {self.loss_error:.0e}, and every gradient to {worst:.0e}."
             if self.ok and self.update_errors:
                 count, error = len(self.update_errors), max(self.update_errors)
                 text += f" Over {count} steps the weights agree to {error:.0e}"
                 text += " of the distance travelled."
+            if self.float64 and self.precision_errors:
+                in_jax, in_torch = map(max, zip(*self.precision_errors.values(), strict=True))
+                text += f" In half precision the worst gradient is off by {in_jax:.0e} in JAX,"
+                text += f" and by {in_torch:.0e} in PyTorch."
             return text
         text = f"The loss is off by {self.loss_error:.0e}, and the worst gradient by {worst:.0e}."
         if self.is_complete:
@@ -72,8 +79,9 @@ class ModelReport(ModelResults, Shown):
 
     def _setting(self) -> list[str]:
         batches = f"{self.batches} batch{'es' if self.batches > 1 else ''}"
+        dtype, device = "float64" if self.float64 else "as trained", self.device
         return [
-            f"{batches}, float64, PyTorch on {self.device['torch']}, JAX on {self.device['jax']}",
+            f"{batches}, {dtype}, PyTorch on {device['torch']}, JAX on {device['jax']}",
             ", ".join(f"{name} {version}" for name, version in self.versions.items()),
         ]
 

@@ -28,6 +28,8 @@ class ModelResults:
     forward_errors: list[Point]
     explained_errors: list[Point]
     update_errors: list[float]
+    precision_errors: dict[str, tuple[float, float]] = dataclasses.field(default_factory=dict)
+    float64: bool = True
     trial: str
     batches: int
     device: dict[str, str]

@@ -55,6 +55,7 @@ class Kind(enum.StrEnum):
     OPERATION = "Operation"
     LOSS = "Loss"
     GRADIENT = "Gradient"
+    PRECISION = "Precision"
     DROPOUT = "Dropout"
     FROZEN = "Frozen weight"
     CONVERTER = "Converter"
@@ -76,8 +77,8 @@ class Finding:
         step: The step, counted from 1, if the finding is about one.
         offset: For "Schedule off", the steps by which Optax's schedule is ahead.
         cause: The finding as text if it names a cause, and None if it only says what was seen.
-        stage: "forward", "backward", "buffers" or "update". This and the rest are set by
-            `compare_models` alone.
+        stage: "forward", "backward", "buffers", "precision" or "update". This and the rest are set
+            by `compare_models` alone.
         module: PyTorch's dotted name for the first module with the fault. It is "" for the model's
             own `forward` and for the loss.
         modules: Every module that has it.

@@ -9,6 +9,7 @@ import numpy as np
 from _optax_ext_common import some
 from optax_ext._mapping import Fill, Match, TensorSpec, Trace, filled_arrays, trace_converter
 
+from .._precision import NotRunnableError, PrecisionRecord
 from .._runs import (
     FLOAT32_BITS,
     GIVEN,
@@ -87,7 +88,17 @@ class RecordedSide(Reference):
                 error.add_note(f"Only with own_weights=True would that hold {some(names)}.")
             raise
 
+    def precision_record(self, weights: WeightSet, index: int, *_: Any) -> PrecisionRecord:
+        """Return the runs as trained on a set of weights and a batch."""
+        key = list(weights), index
+        entry = next(x for x in self.data["precision"] if (x["weights"], x["batch"]) == key)
+        if "error" in entry:
+            raise NotRunnableError(entry["error"])
+        return PrecisionRecord.from_data(entry["record"])
+
     def use_order(self, batch: Any) -> list[str]:
+        if not self.data["trials"]:
+            return list(filter(None, self.precision_record(GIVEN, 0).first_uses))
         inputs = (x for operation in self.data["graphs"][0] for x in operation["inputs"])
         return list(dict.fromkeys(x for x in inputs if isinstance(x, str)))
 
@@ -138,9 +149,15 @@ class RecordedSide(Reference):
         links = (*self.params, *self.buffers)
         names = (name for link in links for name in (link.name, link.second_name) if name)
         entries, linked = self._weights.entries, {self.specs[x].first_name for x in names}
-        run, used = self._run(PERTURBED, 0, False)[0], set(self.use_order(None))
-        counts = {*run.bear_on_loss(list(run.gradients)), *(used - run.gradients.keys())}
-        counts |= {name for name, steps in run.averages.items() if not steps}
+        run: Any
+        if self.data["trials"]:
+            run = self._run(PERTURBED, 0, False)[0]
+            counts = {name for name, steps in run.averages.items() if not steps}
+        else:
+            first = next(x["record"] for x in self.data["precision"] if "record" in x)
+            run, counts = PrecisionRecord.from_data(first), set()
+        counts.update(run.bear_on_loss(list(run.gradients)))
+        counts |= set(self.use_order(None)) - run.gradients.keys()
         found = [x for x in entries if entries[x].get("varied") and x in counts - linked]
         held = {*(x.name for x in port.mapping.placed), *port.mapping.not_held}
         held |= {x for path in port.filled for x in (path, path.partition(".")[2])}

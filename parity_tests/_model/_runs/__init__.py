@@ -21,7 +21,7 @@ from ._fingerprints import (
     without_last,
 )
 from ._jax_side import JaxSide, joined
-from ._jaxpr import Site, host, host_platform
+from ._jaxpr import REARRANGING_PRIMITIVES, Site, host, host_platform, sites
 from ._last_position import aligned, sequence_length
 from ._operations import (
     REARRANGING,

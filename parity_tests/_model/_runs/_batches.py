@@ -51,16 +51,19 @@ def is_numeric(leaf: Any) -> bool:
     return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc"
 
 
-def first_batches(batches: Any, count: int) -> list[Any]:
-    """Return up to `count` batches, in NumPy."""
+def first_batches(batches: Any, count: int, shardings: Any = None) -> list[Any]:
+    """Return up to `count` batches, in NumPy. Add how they were sharded, by shape, to a dict."""
+
+    def copied(leaf: Any) -> Any:
+        if shardings is not None and isinstance(leaf, jax.Array) and leaf.committed:
+            shardings[leaf.shape] = leaf.sharding
+        return copy.copy(_as_numpy(leaf))
+
     if isinstance(batches, Mapping) or hasattr(batches, "shape") or isinstance(batches, str):
         raise TypeError("batches must be an iterable of batches; put a single one in a list")
     if isinstance(batches, tuple) and len({x.ndim for x in batches if hasattr(x, "shape")}) > 1:
         raise TypeError("batches seems to be one batch, as (inputs, labels) is; put it in a list")
-    chosen = [
-        map_batch(lambda leaf: copy.copy(_as_numpy(leaf)), batch)
-        for batch in itertools.islice(batches, count)
-    ]
+    chosen = [map_batch(copied, batch) for batch in itertools.islice(batches, count)]
     if not chosen:
         raise ValueError("batches is empty")
     return chosen

@@ -1,7 +1,7 @@
 """The JAX model with PyTorch's weights in it, and its loss and gradients as one program."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -137,8 +137,8 @@ class JaxSide:
             copied(self.mapping.buffers, self.model.statistics),
         )
 
-    def _program(self, params: Any, statistics: Any, batch: Any) -> tuple[JaxProgram, list[Any]]:
-        """Return the loss and its gradient, traced for this batch's shapes, and the arguments."""
+    def loss_function(self, batch: Any) -> tuple[Callable[..., Any], list[Any], str]:
+        """Return the loss as a function of arrays, the batch's arrays, and a key for its trace."""
         arrays: list[Any] = []
         outline = map_batch(lambda x: arrays.append(x) if is_numeric(x) else x, batch)
 
@@ -151,7 +151,12 @@ class JaxSide:
                 raise ValueError(f"jax_loss must return a scalar array, got {found}")
             return jnp.reshape(value, ()), new
 
-        signature = repr((outline, list(self.state), [(x.shape, x.dtype) for x in arrays]))
+        return loss, arrays, repr((outline, [(x.shape, x.dtype) for x in arrays]))
+
+    def _program(self, params: Any, statistics: Any, batch: Any) -> tuple[JaxProgram, list[Any]]:
+        """Return the loss and its gradient, traced for this batch's shapes, and the arguments."""
+        loss, arrays, signature = self.loss_function(batch)
+        signature += repr(list(self.state))
         arguments = [params, statistics, self.state, arrays]
         if signature not in self.programs:
             program = JaxProgram(jax.value_and_grad(loss, has_aux=True), *arguments)

@@ -18,12 +18,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from parity_tests._interpreter import Interpreter, inner_jaxprs, is_float, wide, widened
+from parity_tests._interpreter import (
+    Interpreter,
+    inner_jaxprs,
+    is_float,
+    manual_axes,
+    scan_inputs,
+    wide,
+    widened,
+)
 
 from ._shards import Axes, Shards, assembled, collective, mesh_axes, on_each, split
 from ._source_lines import users_line
 
-_REARRANGING = {"reshape", "transpose", "squeeze", "broadcast_in_dim", "convert_element_type"}
+REARRANGING_PRIMITIVES = {
+    "reshape",
+    "transpose",
+    "squeeze",
+    "broadcast_in_dim",
+    "convert_element_type",
+}
 
 
 def _dot(a: Any, b: Any, *, dimension_numbers: Any, **_: Any) -> Any:
@@ -126,7 +140,13 @@ class _NumPyInterpreter(Interpreter):
     flip_random_bits: bool
     backward: set[Any]  # The outermost equations that come after the loss.
     feeding: set[Any]  # The equations, at any depth, from which the loss is computed.
+    exact: dict[float, float]  # What some constants in half precision stand for.
     mesh: Axes = dataclasses.field(default_factory=dict)  # Inside a `shard_map`.
+
+    def load(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray) and not value.ndim and _is_half(value):
+            return np.asarray(self.exact.get(float(value), float(value)))
+        return widened(value)
 
     def apply(self, equation: Any, inputs: list[Any], path: tuple[Any, ...]) -> list[Any]:
         if equation.primitive.name == "name":
@@ -158,13 +178,13 @@ class _NumPyInterpreter(Interpreter):
             outputs = self._while(params, inputs, path)
         else:
             outputs = self._primitive(equation, inputs, path)
-        if not (name in _REARRANGING and _holds_floats(inputs[0])):
+        if not (name in REARRANGING_PRIMITIVES and _holds_floats(inputs[0])):
             self._watch(outputs, inputs, path)
         return outputs
 
     def _shard_map(self, equation: Any, inputs: list[Any], path: tuple[Any, ...]) -> list[Any]:
         params = equation.params
-        names = params.get("newly_manual_axes", params.get("manual_axes"))  # As in older JAX.
+        names = manual_axes(params)
         mesh = {name: size for name, size in params["mesh"].shape.items() if name in names}
         inputs = [split(x, spec, mesh) for x, spec in zip(inputs, params["in_specs"], strict=True)]
         outputs = dataclasses.replace(self, mesh=mesh).run(params["jaxpr"], inputs, path)
@@ -193,11 +213,7 @@ class _NumPyInterpreter(Interpreter):
 
     def _scan(self, equation: Any, inputs: list[Any], path: tuple[Any, ...]) -> list[Any]:
         params = equation.params
-        if "num_carry" in params:
-            first, second = params["num_consts"], params["num_consts"] + params["num_carry"]
-            constants, carry, rows = inputs[:first], inputs[first:second], inputs[second:]
-        else:  # Later versions of JAX describe the three groups by a tree.
-            constants, carry, rows = map(list, params["ft_in"].update(inputs).unpack())
+        constants, carry, rows = scan_inputs(params, inputs)
         length, columns = params["length"], dict[int, Any]()
         for i in range(length)[:: -1 if params["reverse"] else 1]:
             row = on_each(functools.partial(_row, i), rows)
@@ -223,7 +239,7 @@ def _holds_floats(x: Any) -> bool:
 
 
 def _is_half(atom: Any) -> bool:
-    dtype = getattr(atom.aval, "dtype", np.dtype(bool))
+    dtype = getattr(getattr(atom, "aval", atom), "dtype", np.dtype(bool))
     return wide(dtype) == np.float64 and dtype.itemsize < 4
 
 
@@ -239,11 +255,38 @@ def _stacked(rows: np.ndarray | dict[int, Any]) -> Any:
     return on_each(_stack, [rows[i] for i in sorted(rows)])[0] if isinstance(rows, dict) else rows
 
 
-def _sites(jaxpr: Any, within: tuple[Any, ...] = ()) -> Iterator[Site]:
+def sites(jaxpr: Any, within: tuple[Any, ...] = ()) -> Iterator[Site]:
     for equation in jaxpr.eqns:
         yield Site((*within, equation))
         for inner in inner_jaxprs(equation.params):
-            yield from _sites(inner, (*within, equation))
+            yield from sites(inner, (*within, equation))
+
+
+def _rounded_literals(jaxpr: Any) -> Iterator[tuple[Any, Site]]:
+    """Yield the numbers that tracing seems to have rounded to half precision."""
+    for site in sites(jaxpr):
+        for x in site.equations[-1].invars:
+            if isinstance(x, core.Literal) and _is_half(x):
+                value = float(x.val)
+                is_round = value == float(f"{value:.3g}") or abs(math.frexp(value)[0]) == 0.5
+                if not is_round and abs(value) < 1e4:  # A larger one is for a mask.
+                    yield np.asarray(x.val, x.aval.dtype), site
+
+
+def _exact_constants(jaxpr: Any) -> dict[float, float]:
+    """Return the usual constants by their roundings: GELU's, an eps, and the root of a width.
+
+    A port in half precision cannot help rounding those, and the `precision` stage sees the effect.
+    """
+    if not (literals := [x for x, _ in _rounded_literals(jaxpr)]):
+        return {}
+    results = (x for site in sites(jaxpr) for x in site.equations[-1].outvars)
+    sizes = {n for x in results for n in getattr(x.aval, "shape", ()) if n and not n % 2}
+    widths = sorted(sizes, key=lambda n: n & -n)  # Of two that round alike, the rounder wins.
+    usual = [n**power for n in widths for power in (0.5, -0.5)]
+    usual += [0.5**0.5, (2 / math.pi) ** 0.5, 0.044715, -2 / math.pi**0.5]  # The last is erfc's.
+    usual += [10.0**-k for k in range(5, 13)]
+    return {float(x): c for x in literals for c in usual if np.asarray(c, x.dtype) == x}
 
 
 def _feeding(jaxpr: Any, results: Iterable[Any]) -> set[Any]:
@@ -311,22 +354,23 @@ class JaxProgram:
         ends = [i for i, each in enumerate(jaxpr.eqns) if jaxpr.outvars[0] in each.outvars]
         self._backward = set(jaxpr.eqns[max(ends, default=-1) + 1 :])
         self._feeding = _feeding(jaxpr, jaxpr.outvars[:1])
+        self._exact = _exact_constants(jaxpr)
 
     def constants(self) -> list[np.ndarray]:
         """Return the arrays that the function closes over, such as tables that it made earlier."""
-        sites = _sites(self._closed.jaxpr)
-        programs = [self._closed, *(x for s in sites for x in s.equations[-1].params.values())]
+        every = sites(self._closed.jaxpr)
+        programs = [self._closed, *(x for s in every for x in s.equations[-1].params.values())]
         arrays = (widened(x) for each in programs for x in getattr(each, "consts", ()))
         return [x for x in arrays if isinstance(x, np.ndarray) and x.dtype.kind in "biuf"]
 
     def random_site(self) -> Site | None:
         """Return the first operation that draws random numbers."""
-        sites = _sites(self._closed.jaxpr)
-        return next((s for s in sites if s.equations[-1].primitive.name == "random_bits"), None)
+        every = sites(self._closed.jaxpr)
+        return next((s for s in every if s.equations[-1].primitive.name == "random_bits"), None)
 
     def half_precision(self) -> str | None:
         """Return the first precision below float32 that the program asks for, and where."""
-        for site in _sites(self._closed.jaxpr):
+        for site in sites(self._closed.jaxpr):
             equation = site.equations[-1]
             asked = [v.aval.dtype for v in equation.outvars if _is_half(v)]
             if "16" in str(algorithm := equation.params.get("precision")):
@@ -336,15 +380,9 @@ class JaxProgram:
         return None
 
     def rounded_constants(self) -> list[str]:
-        """Return the numbers that tracing seems to have rounded to half precision, and where."""
-        found = {}
-        for site in _sites(self._closed.jaxpr):
-            for x in site.equations[-1].invars:
-                if isinstance(x, core.Literal) and _is_half(x):
-                    value = float(x.val)
-                    if value != float(f"{value:.3g}") and abs(value) < 1e4:  # Not 0.5, or a mask.
-                        found[value] = f"{value:.6g} at {site.line}"
-        return list(found.values())
+        """Return the numbers that stay rounded to half precision, and where they are."""
+        found = {float(x): site for x, site in _rounded_literals(self._closed.jaxpr)}
+        return [f"{x:.6g} at {site.line}" for x, site in found.items() if x not in self._exact]
 
     def __call__(
         self, *arguments: Any, watcher: Watcher | None = None, flip_random_bits: bool = False
@@ -354,7 +392,7 @@ class JaxProgram:
         inputs = [np.asarray(x, wide(traced.dtype)) for x, traced in pairs]
         with host(), np.errstate(all="ignore"):
             interpreter = _NumPyInterpreter(
-                watcher, flip_random_bits, self._backward, self._feeding
+                watcher, flip_random_bits, self._backward, self._feeding, self._exact
             )
             results = interpreter.run(self._closed, inputs, ())
         return jax.tree.unflatten(self._results, results)

@@ -203,7 +203,7 @@ class Recorder(InFloat64):
     def stand_in(self, x: Tensor) -> Tensor:
         x = self.copy_of.get(x, x)
         value, copy = self.values.get(x), super().stand_in(x)
-        if self._round_to and copy.dtype == torch.float64 and not x.requires_grad:
+        if self._round_to and copy.is_floating_point() and not x.requires_grad:
             # What was computed before the run has missed the rounding of each result.
             maker = value.operation if value else None
             if not value or (maker and maker.name in ("tensor", "as_tensor", "asarray")):

@@ -7,8 +7,9 @@ from torch import Tensor
 
 def rounded(x: Tensor, bits: int) -> Tensor:
     """Round the significand to `bits` bits. The result has the gradient of `x`."""
-    half = 2 ** (52 - bits)
-    result = ((x.detach().contiguous().view(torch.int64) + half) & -2 * half).view(torch.float64)
+    integer, stored = (torch.int64, 52) if x.dtype == torch.float64 else (torch.int32, 23)
+    half = 2 ** (stored - bits)
+    result = ((x.detach().contiguous().view(integer) + half) & -2 * half).view(x.dtype)
     return x + (result - x.detach()).nan_to_num(0, 0, 0)
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.backends import cudnn
 
-from parity_tests._float64 import InFloat64
+from parity_tests._float64 import WIDER, InFloat64
 from parity_tests._torch_objects import forked_rng, seed_torch
 
 from .._runs import (
@@ -39,19 +39,19 @@ from ._source import TorchSource, check_model
 from ._torch_state import TorchState
 
 
-def _float64_copy(model: nn.Module) -> nn.Module:
+def _copy(model: nn.Module, dtype: torch.dtype) -> nn.Module:
     """Copy a model without first making a copy of its weights in their own dtype."""
     memo: dict[int, Any] = {}  # `deepcopy` takes these in place of the originals.
     for p in model.parameters():
         device = p.device if p.device.type == "cuda" else "cpu"  # Others may lack float64.
-        memo[id(p)] = nn.Parameter(p.detach().to(device, torch.float64, copy=True), p.requires_grad)
+        memo[id(p)] = nn.Parameter(p.detach().to(device, dtype, copy=True), p.requires_grad)
     for module in model.modules():
         for x in (*module.buffers(recurse=False), *vars(module).values()):
             if isinstance(x, Tensor) and id(x) not in memo:
-                x64 = x.detach().to(x.device if x.is_cuda else "cpu", copy=True)
-                memo[id(x)] = x64.double() if x.is_floating_point() else x64
+                own = x.detach().to(x.device if x.is_cuda else "cpu", copy=True)
+                memo[id(x)] = own.to(dtype) if x.is_floating_point() else own
     with torch.no_grad():  # TorchScript ignores the memo, and would link its copies to the user's.
-        result = copy.deepcopy(model, memo).double()
+        result = copy.deepcopy(model, memo).to(dtype)
     for p, given in zip(result.parameters(), model.parameters(), strict=True):
         p.requires_grad_(given.requires_grad)
     return result
@@ -70,12 +70,23 @@ def tf32_uses(device: torch.device) -> list[str] | None:
     return [name for name, x in kinds.items() if x.fp32_precision == "tf32"]
 
 
+def random_loss_error(place: str) -> ValueError:
+    return ValueError(
+        f"torch_loss depends on random numbers, from {place}, which JAX cannot draw alike. "
+        "Switch that off, as with eval() on its module, or put the noise in the batch"
+    )
+
+
 class TorchSide(TorchSource, Reference):
     """The copy, whose weights can be set to the user's or to others near them."""
 
-    def __init__(self, model: nn.Module, loss: Callable[[Any, Any], Any]) -> None:
+    def __init__(
+        self, model: nn.Module, loss: Callable[[Any, Any], Any], dtype: torch.dtype = torch.float64
+    ) -> None:
         check_model(model)
-        super().__init__(model, loss, _float64_copy(model))
+        super().__init__(model, loss, _copy(model, dtype))
+        kind = self.torch_device.type  # The user's autocast, which `settings` switches off.
+        self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         self.device, self.tf32 = str(self.torch_device), tf32_uses(self.torch_device)
         self.version, self.drop_path = str(torch.__version__), set()
         for module in self.model.modules():
@@ -86,12 +97,12 @@ class TorchSide(TorchSource, Reference):
         self.loaded: WeightSet | None = None
 
     @contextmanager
-    def settings(self) -> Iterator[None]:
-        """Work in float64 with gradients on, and then put back what the user had."""
+    def settings(self, dtype: torch.dtype = torch.float64) -> Iterator[None]:
+        """Work in this dtype with gradients on, and then put back what the user had."""
         no_autocast = torch.autocast(self.torch_device.type, enabled=False)
         with forked_rng(self.torch_device), torch.enable_grad(), no_autocast, ExitStack() as undo:
             undo.callback(torch.set_default_dtype, torch.get_default_dtype())
-            torch.set_default_dtype(torch.float64)
+            torch.set_default_dtype(dtype)
             if self.torch_device.type == "cuda":
                 # cuDNN's recurrent layers give no gradient in eval().
                 undo.callback(setattr, cudnn, "enabled", cudnn.enabled)
@@ -126,13 +137,16 @@ class TorchSide(TorchSource, Reference):
                 start = weights.statistic(start, draw)
             self.state.start[x] = start
 
-    def loss(self, recorder: Recorder, batch: Any, seed: int = 0) -> Tensor:
+    def loss(
+        self, recorder: Recorder, batch: Any, seed: int = 0, dtype: torch.dtype = torch.float64
+    ) -> Tensor:
         """Run the user's loss on the recorder's model, which is this one or a copy of it."""
 
         def tensor(leaf: Any) -> Any:
             if not is_numeric(leaf):
                 return leaf
             x = torch.tensor(leaf.copy(), device=self.torch_device)
+            x = x.to(dtype) if x.is_floating_point() else x
             recorder.values[x] = Value(None, leaf.shape, uses_params=False, is_weight=False)
             return x
 
@@ -154,7 +168,11 @@ class TorchSide(TorchSource, Reference):
         return loss
 
     def gradients(
-        self, model: nn.Module, loss: Tensor, keep: Callable[[Tensor, Tensor], Any] = lambda _, x: x
+        self,
+        model: nn.Module,
+        loss: Tensor,
+        keep: Callable[[Tensor, Tensor], Any] = lambda _, x: x,
+        wider: Any = WIDER,
     ) -> dict[Tensor, Any]:
         """Return `keep(parameter, gradient)` for each that the loss uses, after the user's hooks.
 
@@ -177,7 +195,7 @@ class TorchSide(TorchSource, Reference):
 
         # Given edges and not tensors, `grad` keeps the context on in hooks and custom backwards.
         start, ends = get_gradient_edge(loss.sum()), list(map(get_gradient_edge, hooks))
-        with ExitStack() as stack, InFloat64(torch.float32):
+        with ExitStack() as stack, InFloat64(torch.float32, wider):
             for p in hooks:
                 stack.enter_context(p.register_hook(functools.partial(take, p)))
             torch.autograd.grad([start], ends, allow_unused=True)
@@ -223,6 +241,8 @@ class TorchSide(TorchSource, Reference):
             raise EditedRunError(f"{type(error).__name__}: {error}") from error
         run.loss, run.loss_value = loss.item(), recorder.values.get(loss)
         run.first_random, run.half_precision = recorder.first_random, recorder.half_precision
+        if self.autocast:
+            run.half_precision = f"autocast to {self.autocast}"
         run.state = self.state.changes()
         self.state.reset(run.state)  # The run may have replaced a link's tensor.
         for name in (link.name for link in self.buffers):
@@ -241,11 +261,7 @@ class TorchSide(TorchSource, Reference):
     def refuse_random_loss(self, trial: TorchTrial) -> None:
         run, again = trial.torch_run, trial.run_torch({}, None, backward=False, seed=1).loss
         if run.is_finite and relative_error(run.loss, again) > 1e-12:
-            place = run.first_random or "TorchScript or Python"
-            raise ValueError(
-                f"torch_loss depends on random numbers, from {place}, which JAX cannot draw alike. "
-                "Switch that off, as with eval() on its module, or put the noise in the batch"
-            )
+            raise random_loss_error(run.first_random or "TorchScript or Python")
 
     def _forward(self, batch: Any) -> None:
         with self.settings():
