@@ -13,6 +13,7 @@ import numpy as np
 from jax import P, lax
 
 from parity_tests._interpreter import CALLS, Interpreter, bind, manual_axes, scan_inputs
+from parity_tests._optimizer import quick_options
 
 from .._runs import REARRANGING_PRIMITIVES, Site
 from ._programs import bits_of
@@ -53,10 +54,13 @@ def _evaluated(x: Any) -> Any:
         return bind(primitive, inputs, dict(params))
 
 
-_computed = jax.jit(_evaluated)
+@functools.cache
+def _jitted(function: Any, *static: int, is_nested: bool) -> Any:
+    """Each of these runs too briefly to repay an optimizing compiler."""
+    options = quick_options() if jax.default_backend() == "cpu" and not is_nested else None
+    return jax.jit(function, static_argnums=static, compiler_options=options)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
 def _summary(x: Any, axes: tuple[str, ...], trim: int) -> Any:
     """Summarise the shares of all devices along `axes`, less the last of each `trim` entries."""
     with jax.sharding.use_abstract_mesh(jax.typeof(x).sharding.mesh):
@@ -89,34 +93,43 @@ class _OnDevices(Interpreter):
         call = _Call(what, [x.array for x in inputs])
         if name in REARRANGING_PRIMITIVES or name == "iota":
             return [_Value(call, sources)]
-        results = _computed(call) if equation.primitive.multiple_results else [_computed(call)]
+        results = self._array(_Value(call))
+        results = results if equation.primitive.multiple_results else [results]
         if name in _KEEPING:
             return [_Value(x, sources) for x in results]
         return [
             self._summarised(x, JaxActivation(Site(path), bits_of(x), sources)) for x in results
         ]
 
+    def _array(self, value: _Value) -> Any:
+        compute = _jitted(_evaluated, is_nested=bool(self.axes))
+        return compute(value.array) if isinstance(value.array, _Call) else value.array
+
     def _summarised(self, x: Any, activation: JaxActivation) -> _Value:
         if not activation.bits or (x.size < FEWEST_ENTRIES and not self.axes):
             return _Value(x, activation.inputs)
         self.activations.append(activation)
+        summarise = _jitted(_summary, 1, 2, is_nested=bool(self.axes))
         # Without the wait, the results of many operations could be held at once.
-        self.summaries.append(jax.block_until_ready(_summary(x, self.axes, self.trim)))
+        self.summaries.append(jax.block_until_ready(summarise(x, self.axes, self.trim)))
         return _Value(x, frozenset([len(self.activations) - 1]))
 
     def _scan(self, equation: Any, inputs: list[Any], path: tuple[Any, ...]) -> list[Any]:
         params, steps = equation.params, []
         constants, carry, rows = scan_inputs(params, inputs)
-        arrays, order = [_array(x) for x in rows], slice(None, None, -1 if params["reverse"] else 1)
+        arrays, order = (
+            [self._array(x) for x in rows],
+            slice(None, None, -1 if params["reverse"] else 1),
+        )
         for i in range(params["length"])[order]:
             row = (lax.dynamic_index_in_dim(x, i, keepdims=False) for x in arrays)
             values = (_Value(x, whole.sources) for x, whole in zip(row, rows, strict=True))
             outputs = self.run(params["jaxpr"], [*constants, *carry, *values], path)
-            carry = [_Value(_array(x), x.sources) for x in outputs[: len(carry)]]
+            carry = [_Value(self._array(x), x.sources) for x in outputs[: len(carry)]]
             steps.append(outputs[len(carry) :])
         columns = []
         for column in zip(*steps[order], strict=True):
-            x = jnp.stack(list(map(_array, column)))
+            x = jnp.stack(list(map(self._array, column)))
             columns.append(self._summarised(x, JaxActivation(Site(path), bits_of(x), column[0][1])))
         return [*carry, *columns]
 
@@ -128,7 +141,7 @@ class _OnDevices(Interpreter):
             values = [_Value(x, old.sources) for x, old in zip(arrays, inputs, strict=True)]
             outputs = inner.run(params["jaxpr"], values, path)
             sources.extend(x.sources for x in outputs)
-            return tuple(map(_array, outputs)), inner.summaries
+            return tuple(map(inner._array, outputs)), inner.summaries
 
         mapped = jax.shard_map(
             body, mesh=params["mesh"], in_specs=tuple(params["in_specs"]), axis_names=names,
@@ -137,10 +150,6 @@ class _OnDevices(Interpreter):
         arrays, summaries = jax.jit(lambda xs: mapped(*map(_evaluated, xs)))([x[0] for x in inputs])
         self.summaries += summaries
         return list(map(_Value, arrays, sources))
-
-
-def _array(value: _Value) -> Any:
-    return _computed(value.array) if isinstance(value.array, _Call) else value.array
 
 
 def run_forward(program: Any, arguments: Any, trim: int) -> tuple[list[JaxActivation], np.ndarray]:

@@ -67,7 +67,9 @@ def placed(x, *axes):
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty:
         return x
-    return (jax.reshard if mesh.explicit_axes else lax.with_sharding_constraint)(x, P(*axes))
+    return (jax.sharding.reshard if mesh.explicit_axes else lax.with_sharding_constraint)(
+        x, P(*axes)
+    )
 
 
 def rotate(x, faults):

@@ -7,10 +7,11 @@ import torch
 from flax import nnx
 from torch import nn
 
-from parity_tests import assert_models_match, compare_models
+from parity_tests import assert_models_match, compare_models, compare_recording
 
 from ..ports import mixed
 from ..ports.small import Does, mlp
+from ..recording.recorded import of_jax, record
 
 slow = pytest.mark.slow
 
@@ -45,6 +46,7 @@ def lookup(dtype):
     )
 
 
+@pytest.mark.real_compiler
 def test_an_embedding_in_bfloat16_is_found():
     (finding,) = (report := compare_models(**lookup(jnp.bfloat16))).findings
     assert (finding.stage, finding.module, finding.kind) == ("precision", "embed", "Precision")
@@ -58,12 +60,17 @@ def test_an_embedding_in_bfloat16_is_found():
     assert report.to_dict()["precision_errors"]["embed.weight"] == [in_jax, in_torch]
 
 
-def test_the_sums_of_a_cpu_are_noted_and_no_fault():
-    report = assert_models_match(**lookup(None))
-    assert report.stages == ["forward", "backward", "precision"]
-    in_jax, in_torch = report.precision_errors["head.bias"]
-    assert in_jax > 5 * in_torch
-    assert "head.bias" in note(report, "Sums on a CPU")
+def test_one_in_float32_passes():
+    assert assert_models_match(**lookup(None)).stages == ["forward", "backward", "precision"]
+
+
+@slow
+def test_a_recording_has_the_stage_too(tmp_path):
+    path = record(tmp_path / "file", lookup(None))
+    assert "precision" in assert_models_match(path, **of_jax(lookup(None))).stages
+    for float64 in (True, False):
+        (finding,) = compare_recording(path, **of_jax(lookup("bfloat16")), float64=float64).findings
+        assert (finding.stage, finding.module) == ("precision", "embed")
 
 
 @slow
@@ -73,8 +80,11 @@ def test_a_right_port_in_bfloat16_passes(seed):
 
 
 @slow
-def test_a_narrower_place_that_does_no_harm_is_listed():
+def test_a_narrower_place_and_the_sums_of_a_cpu_are_only_noted():
     report = assert_models_match(**mixed.port("narrow residual", depth=1))
+    in_jax, in_torch = report.precision_errors["head.bias"]
+    assert in_jax > 5 * in_torch
+    assert "head.bias" in note(report, "Sums on a CPU")
     assert "no harm was measured" in note(report, "Narrower")
     assert "add in blocks.0 (tests/parity_tests/model/ports/mixed.py" in note(report, "Narrower")
 

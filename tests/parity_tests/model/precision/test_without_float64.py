@@ -10,11 +10,12 @@ from flax import nnx
 from jax import P, lax
 from jax.sharding import AxisType
 
-from parity_tests import assert_models_match, compare_models
+from parity_tests import assert_models_match, compare_models, compare_recording
 from parity_tests._model._precision import _activations, _port
 
 from ..ports import cnn, mixed, recurrent, transformer
 from ..ports.small import Does, mlp
+from ..recording.recorded import of_jax, record
 
 slow = pytest.mark.slow
 
@@ -28,7 +29,7 @@ def only_finding(arguments):
     return finding
 
 
-def test_the_report_claims_only_what_ran(tmp_path):
+def test_the_report_claims_only_what_ran():
     report = assert_models_match(**mlp(), float64=False)
     assert (report.stages, report.float64) == (["forward", "backward"], False)
     assert 0 < report.max_error < 1e-5
@@ -53,6 +54,15 @@ def test_a_fault_is_placed(port, stage, operation):
     assert (finding.stage, finding.operation, finding.cause) == (stage, operation, None)
     assert "small.py" in finding.torch_source
     assert finding.jax_source.startswith("tests/parity_tests/model/")
+
+
+def test_a_recording_without_float64_is_checked_so(tmp_path):
+    path = record(tmp_path / "file", mlp(), float64=False)
+    report = assert_models_match(path, **of_jax(mlp()))
+    assert (report.float64, report.batches) == (False, 2)
+    assert compare_recording(path, **of_jax(mlp(jnp.sin))).findings[0].operation == "tanh"
+    with pytest.raises(ValueError, match="was recorded with float64=False"):
+        compare_recording(path, **of_jax(mlp()), float64=True)
 
 
 def test_a_random_loss_is_refused():
@@ -102,23 +112,32 @@ def test_other_kinds_of_model(port, fault, module):
 @slow
 @pytest.mark.parametrize("side", ["torch", "jax"])
 def test_one_side_may_compute_the_last_position(side):
-    arguments = mixed.port("gelu", dtype="float32", depth=1, width=8, shape=(2, 7))
+    arguments = mixed.port("base", dtype="float32", depth=1, width=8, shape=(2, 7))
     arguments["torch_loss"] = lambda net, ids: net(ids)[:, :-1].sin().mean()
     arguments["jax_loss"] = lambda model, ids: jnp.sin(model(ids[:, :-1])).mean()
     if side == "jax":
         arguments["torch_loss"] = lambda net, ids: net(ids[:, :-1]).sin().mean()
         arguments["jax_loss"] = lambda model, ids: jnp.sin(model(ids)[:, :-1]).mean()
-    assert only_finding(arguments).module == "blocks.0.act"
+    assert only_finding(arguments).module == "blocks.0.attn"
 
 
 @slow
 @pytest.mark.parametrize(
     ("kind", "dtype"), [(AxisType.Auto, "bfloat16"), (AxisType.Explicit, "float32")]
 )
-def test_a_sharded_port(kind, dtype):
+def test_a_sharded_port(kind, dtype, tmp_path):
+    """The one in bfloat16 is checked against a recording."""
+
+    def check(*faults):
+        arguments = mixed.port(*faults, dtype=dtype, depth=1)
+        if dtype == "float32":
+            return compare_models(**arguments, float64=False)
+        return compare_recording(tmp_path / "file", **of_jax(arguments))
+
+    record(tmp_path / "file", mixed.port(dtype=dtype, depth=1), float64=False)
     with mesh(kind):
-        assert_models_match(**mixed.port(dtype=dtype, depth=1), float64=False)
-        psum, base = (only_finding(mixed.port(x, dtype=dtype, depth=1)) for x in ("psum", "base"))
+        assert check().ok
+        (psum,), (base,) = check("psum").findings, check("base").findings
     assert (psum.module, base.module) == ("blocks.0.down", "blocks.0.attn")
     assert psum.jax_source == line_with("part = hidden @")
     assert base.jax_source == line_with("return x * cos")
@@ -153,7 +172,13 @@ def test_a_device_holds_little_more_than_in_the_ports_own_step(monkeypatch):
     jitted, project = _port.Port._jitted, _port.Port._project.func
     monkeypatch.setattr(_port.Port, "_jitted", lambda *x: watched(jitted(*x)))
     monkeypatch.setattr(_port.Port, "_project", property(lambda x: watched(project(x))))
-    monkeypatch.setattr(_activations, "_summary", watched(_activations._summary))
+    monkeypatch.setattr(
+        _activations,
+        "_jitted",
+        lambda *x, is_nested, make=_activations._jitted: (
+            make(*x, is_nested=True) if is_nested else watched(make(*x, is_nested=False))
+        ),
+    )
     before = held_by_a_device()
     with mesh():
         arguments = mixed.port("base", dtype="float32", depth=1, width=256)
