@@ -91,4 +91,4 @@ class PrecisionRecord:
         """The inverse of `to_data`."""
         first_uses = {name: Call(*call) for name, call in data["first_uses"].items()}
         activations = [Activation(Call(*call), *rest) for call, *rest in data["activations"]]
-        return cls(**data | {"first_uses": first_uses, "activations": activations})
+        return dataclasses.replace(cls(**data), first_uses=first_uses, activations=activations)

@@ -270,7 +270,7 @@ def _rounded_literals(jaxpr: Any) -> Iterator[tuple[Any, Site]]:
                 value = float(x.val)
                 is_round = value == float(f"{value:.3g}") or abs(math.frexp(value)[0]) == 0.5
                 if not is_round and abs(value) < 1e4:  # A larger one is for a mask.
-                    yield np.asarray(x.val, x.aval.dtype), site
+                    yield np.asarray(x.val, getattr(x.aval, "dtype", None)), site
 
 
 def _exact_constants(jaxpr: Any) -> dict[float, float]:

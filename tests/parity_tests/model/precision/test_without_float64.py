@@ -152,7 +152,8 @@ def line_with(text):
 
 def held_by_a_device():
     """The bytes of the live arrays on the first device."""
-    shards = (x.addressable_shards[0].data for x in jax.live_arrays())
+    every = (shard for x in jax.live_arrays() for shard in x.addressable_shards)
+    shards = (shard.data for shard in every if shard.device == jax.devices()[0])
     return sum({x.unsafe_buffer_pointer(): x.nbytes for x in shards}.values())
 
 
@@ -187,12 +188,5 @@ def test_a_device_holds_little_more_than_in_the_ports_own_step(monkeypatch):
         step = jax.jit(jax.grad(lambda state, ids: mixed.jax_loss(nnx.merge(graph, state), ids)))
         own = peak_of(step, state, arguments["batches"][0])
         assert only_finding(arguments | {"jax_model": nnx.merge(graph, state)}).stage == "forward"
-    print(
-        "RATIO",
-        (max(peaks) - before) / (own - before),
-        len(peaks),
-        [round(x / own, 2) for x in peaks[:2]],
-        max(peaks[2:]) / own,
-    )
     assert len(peaks) > 20
     assert max(peaks) - before <= 1.5 * (own - before)
