@@ -13,11 +13,15 @@ import optax_ext
 from optax_ext import schedule_free_eval_params as eval_params
 from parity_tests.suite.older_versions import multi_steps
 from tests.optax_ext.problem import (
+    SPECS,
     alike_params,
     assert_identical,
     assert_same_path,
+    both_axis_types,
     descend,
     gradient,
+    make_mesh,
+    make_params,
     run,
     step,
 )
@@ -155,3 +159,19 @@ def test_the_sum_of_the_weights_keeps_growing_in_float32():
     late = tx._replace(init=lambda p: tx.init(p)._replace(weight_sum=jnp.float32(2**25)))
     _, state = descend(late, jnp.ones(()), 1000, gradient)
     assert state.weight_sum == 2**25 + 1000
+
+
+@both_axis_types
+@pytest.mark.slow
+def test_bfloat16_weights_on_a_mesh_have_the_average_of_one_device_and_stay_sharded(kind):
+    def average(params):
+        # The gradient is the weight, since XLA may skip the rounding of one that is computed.
+        tx = optax_ext.schedule_free_sgd(2**-8, momentum=0.5)
+        params, state = descend(tx, params, 2, lambda p: p)
+        return jax.jit(eval_params)(state, params)
+
+    wanted = average(params := make_params("bfloat16"))
+    with jax.set_mesh(make_mesh(kind)):
+        found = average(params := jax.device_put(params, SPECS))
+    assert_identical(found, wanted)
+    assert all(found[k].sharding.is_equivalent_to(p.sharding, 2) for k, p in params.items())
