@@ -17,13 +17,13 @@ PYTEST = -m pytest --numprocesses 2 --dist worksteal
 
 .PHONY: parity parity-check parity-digits test test-types test-quick test-slow test-all test-latest test-oldest test-ports accelerators bench claims docs
 
-# The check's tensors are too small for threads, so it keeps to one core and the example trains beside it.
+# The check's tensors are too small for threads, so it uses two processes. The example trains beside them.
 parity: .venv/.examples
 	@$(MAKE) --no-print-directory --jobs 2 parity-check parity-digits
 	@echo; cat out/digits.txt
 
 parity-check: .venv/.examples
-	OMP_NUM_THREADS=1 $(BIN)/optax-parity check
+	OMP_NUM_THREADS=1 $(BIN)/optax-parity check --jobs 2
 
 parity-digits: .venv/.examples
 	@mkdir -p out

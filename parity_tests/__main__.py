@@ -55,6 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--tolerance", type=float, help="default: 1e-9 in float64, otherwise measured")
     add("--seed", type=int, help="of the problem (default: 0)")
     add("--device", help="a PyTorch device (default: cpu)")
+    add("--jobs", type=_positive, default=1, metavar="N", help="processes for built-in pairs")
     add("--json", type=Path, metavar="FILE", help="save every report")
     add("--plot", type=Path, metavar="FILE", help="save a plot of error against step")
     return parser
@@ -74,6 +75,8 @@ def _withdraw_verdict(args: argparse.Namespace) -> None:
 def _run(args: argparse.Namespace) -> bool:
     if args.command == "check":
         _withdraw_verdict(args)
+        if args.jobs > 1 and (args.config or any(":" in name for name in args.names)):
+            raise ValueError("--jobs is only for the built-in pairs")
     require("parity_tests", "rich")
     from parity_tests import _cli  # It loads the frameworks, which takes a while.
 
@@ -83,7 +86,7 @@ def _run(args: argparse.Namespace) -> bool:
     targets = _cli.find_targets(args.names, args.config, args.total_steps)
     settings = {key: value for key in _SETTINGS if (value := getattr(args, key)) is not None}
     is_all = not args.names and not args.config
-    return _cli.check(targets, settings, args.json, args.plot, fold=is_all)
+    return _cli.check(targets, settings, args.json, args.plot, fold=is_all, jobs=args.jobs)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,9 @@
 """What `optax-parity check` and `optax-parity list` do and print."""
 
 import functools
-from collections.abc import Mapping
+import multiprocessing
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,7 @@ from parity_tests._report import (
 
 from ._result import Result
 from ._table import folded, footnotes, plain_table, table
-from ._targets import Target
+from ._targets import Target, find_targets
 
 
 def _console() -> Console:
@@ -55,7 +57,7 @@ def _show_under(title: str, show: Progress, work: str) -> None:
 def _run(
     targets: Mapping[str, Target], settings: Mapping[str, Any]
 ) -> tuple[list[Result], dict[str, ModelReport], list[str]]:
-    """Return the results of the optimizers, the reports of the models, and the errors."""
+    """Return the results of the optimizers, the reports of the models, and the models' errors."""
     results, models, errors = [], {}, []
     for number, (name, (value, modules)) in enumerate(targets.items(), 1):
         title = f"{number}/{len(targets)} {name}"
@@ -71,7 +73,22 @@ def _run(
                 models[name] = checker_for(given)(**given)
             except (Exception, SystemExit) as error:
                 errors.append(f"{name}: {type(error).__name__}: {error}")
-    return results, models, errors + [result.error for result in results if result.error]
+    return results, models, errors
+
+
+def _run_built_in(settings: Mapping[str, Any], name: str) -> Result:
+    pair: Any = find_targets([name])[name].value
+    return _run_pair(name, pair, {**settings, "progress": lambda work: None})
+
+
+def _run_in_processes(names: list[str], settings: Mapping[str, Any], jobs: int) -> Iterator[Result]:
+    """Run built-in pairs. Each process finds them by name, since they cannot be pickled."""
+    spawn = multiprocessing.get_context("spawn")  # JAX's threads do not survive a fork.
+    with ProcessPoolExecutor(min(jobs, len(names)), spawn) as pool, terminal_progress() as show:
+        show("starting")
+        for n, result in enumerate(pool.map(functools.partial(_run_built_in, settings), names), 1):
+            show(f"{n}/{len(names)} {result.name}")
+            yield result
 
 
 def _run_pair(name: str, pair: Pair, settings: Mapping[str, Any]) -> Result:
@@ -114,10 +131,12 @@ def check(
     plot: Path | None,
     *,
     fold: bool = False,
+    jobs: int = 1,
 ) -> bool:
     """Compare every target, and return whether all match. Raise if one cannot run.
 
-    `fold` is for a run of all our own pairs, whose twins then share a row.
+    `fold` is for a run of all our own pairs, whose twins then share a row. With more than one of
+    `jobs`, all the targets must be our own pairs.
     """
     has_pairs = any(isinstance(target.value, Pair) for target in targets.values())
     if not has_pairs and (unused := settings.keys() - {"steps"}):
@@ -126,7 +145,10 @@ def check(
     if "steps" in settings and any(is_recorded):
         raise ValueError("--steps does not apply to a recording, which has its own")
     _prepare(json, plot)
-    results, models, errors = _run(targets, settings)
+    results, models, errors = _run(targets if jobs == 1 else {}, settings)
+    if jobs > 1:
+        results += _run_in_processes(list(targets), settings, jobs)
+    errors += [result.error for result in results if result.error]
     for name, report in models.items():
         _print_report(name, report)
     ok = not errors and not any(result.failures for result in results)

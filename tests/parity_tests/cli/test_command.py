@@ -194,6 +194,22 @@ def test_the_command_starts_before_the_frameworks_load():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+@pytest.mark.slow
+def test_several_processes_give_the_reports_of_one(run):
+    line = "check lion torch_optim.sgd torch_optim.step_lr --steps 5 --horizon 0"
+    assert run(f"{line} --json one.json")[0] == run(f"{line} --json two.json --jobs 2")[0] == 0
+    one, two = (json.loads(Path(x).read_text())["reports"] for x in ("one.json", "two.json"))
+    assert [(x["case"], x["steps"]) for x in one] == [(x["case"], 5) for x in two]
+
+
+def test_a_user_s_pair_is_not_run_in_several_processes(run):
+    assert run("check ports:good --jobs 2") == (
+        2,
+        "",
+        "optax-parity: --jobs is only for the built-in pairs\n",
+    )
+
+
 def test_pair_that_crashes_does_not_stop_the_others(run):
     code, out, err = run("check ports:crashes ports:built --steps 2")
     assert code == 2
