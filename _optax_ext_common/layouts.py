@@ -17,10 +17,15 @@ ADAMW = "adamw"  # Stands for a layout where Muon does not take the parameter.
 Layouts = str | Mapping[str, str] | None
 
 _LAYOUT = re.compile(r"(?=.*i)(?=.*o)[bio]+(\.\.\.[bio]*)?")
-_EMBEDDING = re.compile(r"embed|(^|_)(emb|wte|wpe|token|tokens)(_|$)", re.IGNORECASE)
+_EMBEDDING = re.compile(r"embed|(^|_)(emb|wte|wpe)(_|$)", re.IGNORECASE)
 _GAIN = re.compile(r"(^|_)(bias|scale|gamma|beta)(_|$)|norm", re.IGNORECASE)
-_HEAD = re.compile(r"(\w*head|classifier|logits\w*|readout|unembed\w*|embed_out)(_\d+)?", re.I)
-_ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
+_HEAD = re.compile(
+    r"((?!multi)\w*head|classifier|logits\w*|readout|unembed\w*|embed_out)(_\d+)?", re.IGNORECASE
+)
+_ATTENTION = re.compile(
+    r"\b(query|key|value)\.|(attn|attention)\w*\.(\w*(proj|qkv|attn)\w*|out|w?[qkvo])\b",
+    re.IGNORECASE,
+)
 
 
 def checked_layout(name: str, layout: Any) -> str:
@@ -62,8 +67,8 @@ def choose_layouts(
     shapes: Mapping[str, tuple[int, ...]],
     known: Mapping[str, str | None],
     given: Mapping[str, str],
-    stacked: Collection[str] = (),
-    untrained: Collection[str] = (),
+    stacked: Mapping[str, int],
+    untrained: Collection[str],
 ) -> dict[str, str]:
     """The layout of each parameter.
 
@@ -71,7 +76,7 @@ def choose_layouts(
         shapes: Those of the parameters to train.
         known: The layouts that the framework's conventions tell. ADAMW marks an embedding.
         given: The user's layouts, by name or glob pattern. The first that matches holds.
-        stacked: The parameters that hold several layers.
+        stacked: The axis of the layers, in each parameter that holds several.
         untrained: The names of the model's other parameters.
     """
     paths = [*shapes, *untrained]
@@ -80,16 +85,16 @@ def choose_layouts(
             raise ValueError(f"layouts has {pattern!r}, which matches none of {some(paths)}")
     blocks = Counter(map(_in_any_block, paths))
     outside = {x for x in paths if x not in stacked and blocks[_in_any_block(x)] == 1}
-    heads = set(filter(_is_head, outside))
+    heads = set(filter(_is_head, paths))
     embeddings = {x for x in paths if known.get(x) == ADAMW or _is_named(_EMBEDDING, x)}
 
     chosen, hidden, unknown = {}, [], []
     for path, shape in shapes.items():
         matching = (x for pattern, x in given.items() if fnmatchcase(path, pattern))
-        is_vector = sum(size != 1 for size in shape) < 2 + (path in stacked)
+        is_vector = sum(n != 1 for axis, n in enumerate(shape) if axis != stacked.get(path)) < 2
         if layout := given.get(path) or next(matching, None):
             chosen[path] = spelled_out(layout, len(shape), path)
-            if layout == ADAMW and known.get(path) and path not in embeddings:
+            if layout == ADAMW and known.get(path) and path in outside and path not in embeddings:
                 heads.add(path)
         elif is_vector or path in heads or path in embeddings or _is_gain(path, known):
             chosen[path] = ADAMW
@@ -101,13 +106,14 @@ def choose_layouts(
 
     if unknown:
         raise ValueError(
-            f"Muon cannot tell the inputs from the outputs in "
+            "Muon cannot tell the inputs from the outputs in "
             f"{some([f'{path} {shapes[path]}' for path in unknown])}. Pass layouts="
             f"{{{unknown[0]!r}: LAYOUT}}, where LAYOUT is 'adamw' or has a letter for each axis: i "
             "for inputs, o for outputs, and b for layers or experts. A key may hold *"
         )
     # With an embedding, and every matrix in a block that repeats, the head is that embedding.
-    unsure = [path for path in hidden if path in outside and not _ATTENTION.search(path)]
+    unsure = [x for x in hidden if x in outside and "b" not in chosen[x]]
+    unsure = [x for x in unsure if not _ATTENTION.search(x)]
     if not heads and hidden and (unsure or not (embeddings or given)):
         unsure = unsure or hidden
         raise ValueError(
@@ -127,8 +133,8 @@ def _in_any_block(path: str) -> str:
 
 def _is_head(path: str) -> bool:
     *layers, _ = path.removeprefix("params.").split(".")
-    is_named = any(map(_HEAD.fullmatch, layers)) and not _ATTENTION.search(path)
-    return is_named or layers == ["output"] or bool(_HEAD.fullmatch(last_names(path)[1]))
+    is_named = any(map(_HEAD.fullmatch, path.split("."))) and not _ATTENTION.search(path)
+    return is_named or layers == ["output"]
 
 
 def _is_gain(path: str, known: Mapping[str, str | None]) -> bool:

@@ -195,9 +195,11 @@ TABLE: dict[str, Row] = {
         torch_options=_UNROUNDED | dict(lr=0.02, adam_lr_scale=0.5, normuon_beta=0.9),
         move=Move(_UNROUNDED | dict(adam_lr_scale=0.5, normuon_beta=0.9), in_layout=True),
         bounds=Bounds(
-            temporaries=4.05,
+            temporaries=2.05,
             exchange=1.0,
-            reason="As for torch_optim.muon, with buffers in float32.",
+            gpu_fusions=48,
+            reason="Its products need buffers and whole matrices, as the twin's do. In float32 "
+            "its five iterations are written out, whereas stock's loop is counted once.",
         ),
         whole_leaves=True,
         matrices_only=True,

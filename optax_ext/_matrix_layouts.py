@@ -42,10 +42,9 @@ def muon_layouts(
     for path, axis in axes.items():
         known[path] = (own := known[path]) and f"{own[:axis]}b{own[axis:]}"
     known |= _equinox_layouts(params)
-    stacked = {*axes, *(path for path, own in known.items() if own and "b" in own)}
     nodes = jax.tree.leaves_with_path(unbox(params), lambda x: isinstance(x, optax.MaskedNode))
     masked = [dotted(path) for path, x in nodes if isinstance(x, optax.MaskedNode)]
-    return choose_layouts(shapes, known, checked_layouts(layouts), stacked, masked)
+    return choose_layouts(shapes, known, checked_layouts(layouts), axes, masked)
 
 
 def _without(shape: Shape, axis: int | None) -> Shape:

@@ -33,6 +33,7 @@ from optax_ext._core import (
     integer,
     is_zero,
     newton_schulz,
+    newton_schulz_in_bfloat16,
     normalized,
     number,
     optimizer,
@@ -212,19 +213,21 @@ def muon(
     layouts, mesh = checked_layouts(layouts), checked_mesh(mesh)
     stack = None if stack is None else checked_stack(stack)
 
-    def orthogonalized(x: jax.Array) -> jax.Array:
+    def orthogonalized(x: jax.Array, inputs: int) -> jax.Array:
         if equal_rows:
-            x = x * (_norm(x) / math.sqrt(len(x)) / jnp.maximum(_norm(x, 1), 1e-6))
+            wanted = _norm(x) / math.sqrt(x.shape[1 - inputs])
+            x = x * (wanted / jnp.maximum(_norm(x, inputs), 1e-6))
         size = safety_factor * _norm(x)
         x = x / (jnp.maximum(size, ns_eps) if clamp_norm else size + ns_eps)
-        x = newton_schulz(x, coefficients, steps, jnp.bfloat16 if is_rounded else x.dtype)
+        x = (newton_schulz_in_bfloat16 if is_rounded else newton_schulz)(x, coefficients, steps)
         return x * (math.sqrt(min(x.shape)) / jnp.maximum(_norm(x), 1e-6)) if exact_norm else x
 
     def direction(layout: str, x: jax.Array, *nu: jax.Array) -> Leaves:
         """X, and the new v if there is one, for one matrix in a leaf's own layout."""
-        order = sorted(range(x.ndim), key=lambda axis: layout[axis] == "i")
+        order = sorted(range(x.ndim), key=lambda axis: layout[axis] != layout[0])
         arranged = x.transpose(order)
-        matrix = orthogonalized(arranged.reshape(_size(x.shape, layout, "o"), -1))
+        matrix = arranged.reshape(_size(x.shape, layout, layout[0]), -1)
+        matrix = orthogonalized(matrix, inputs=0 if layout[0] == "i" else 1)
         x = matrix.reshape(arranged.shape).transpose(np.argsort(order))
         if beta is None:
             return [x]
@@ -240,7 +243,11 @@ def muon(
                 return p
             if beta is None or not p.size:
                 return placeholder()
-            return jnp.sum(p, _averaged_axes(p.shape, layout), keepdims=True)
+            # It is small, so it is sharded only along "b", and each device has what it needs.
+            each = jnp.sum(p, [k for k in range(p.ndim) if layout[k] != "b"], keepdims=True)
+            averaged = _averaged_axes(p.shape, layout)
+            shape = [1 if k in averaged else n for k, n in enumerate(p.shape)]
+            return jnp.broadcast_to(each, shape)
 
         nu = storage.unsigned(state_like(like_nu, params))
         return MuonState(counter(), storage.signed(params), nu)
@@ -258,7 +265,7 @@ def muon(
                 updates[k] = adam_lr_scale * _decayed(u, step.params[k], step.decays[k])
             elif g.size:
                 (mu[k],) = ema(mu[k], [g], decay)
-                (x,) = ema(mu[k], [g], decay) if nesterov else (mu[k],)
+                (x,) = ema(mu[k], [g], decay) if nesterov else [mu[k]]
                 inputs[k] = [x] if beta is None else [x, nu[k]]
 
         results = batched(direction, [*inputs.values()], [chosen[k] for k in inputs], mesh)

@@ -42,7 +42,7 @@ def muon_layouts(model: nn.Module, layouts: Layouts = None) -> dict[str, str]:
                 known[names[param]] = _layout(module)
     shapes = {name: tuple(param.shape) for param, name in names.items() if param.requires_grad}
     frozen = [name for name in names.values() if name not in shapes]
-    return choose_layouts(shapes, known, checked_layouts(layouts), untrained=frozen)
+    return choose_layouts(shapes, known, checked_layouts(layouts), {}, frozen)
 
 
 def _layout(module: nn.Module) -> str | None:

@@ -40,7 +40,7 @@ from ._leaves import (
     zeros,
 )
 from ._masks import Mask, decay_mask, is_function, selected
-from ._newton_schulz import newton_schulz, rate_adjustment
+from ._newton_schulz import newton_schulz, newton_schulz_in_bfloat16, rate_adjustment
 from ._noise import Key, Stream, first_key, key_words, next_key
 from ._options import check_state, choice, flag, integer, number, scheduled, static, transformation
 from ._packing import Pack, Packed, Packing, is_packed, members

@@ -71,7 +71,8 @@ def _over_axes(function: _Function, stacks: Leaves, axes: list[int], mesh: AnyMe
         x = jnp.moveaxis(x, order, range(len(order)))
         rest = x.shape[len(order) :]
         x = x.reshape(*sizes[:depth], count, *rest)
-        x = jnp.pad(x, [(0, padded - count if axis == depth else 0) for axis in range(x.ndim)])
+        if padded > count:
+            x = jnp.pad(x, [(0, padded - count if axis == depth else 0) for axis in range(x.ndim)])
         return x.reshape(*sizes[:depth], *grid, share, *rest)
 
     def joined(x: jax.Array) -> jax.Array:
@@ -98,5 +99,8 @@ def _resharded(function: _Function, sharding: NamedSharding, *arrays: jax.Array)
         spec = jax.P(*[None] * first, *[jax.P.UNCONSTRAINED] * (x.ndim - first))
         return lax.with_sharding_constraint(x, sharding.update(spec=spec))
 
-    results = function(*(lax.with_sharding_constraint(as_found(x), sharding) for x in arrays))
-    return [as_found(lax.with_sharding_constraint(x, sharding)) for x in results]
+    found = [as_found(x) for x in arrays]
+    results = function(*lax.with_sharding_constraint(found, sharding))
+    pairs = zip(lax.with_sharding_constraint(results, sharding), found, strict=True)
+    # Depending on the old array gives the new one its sharding.
+    return [jnp.where(False, old, as_found(new)) for new, old in pairs]

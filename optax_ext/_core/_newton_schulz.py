@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from ._leaves import rounded
 from ._options import choice
 from ._scalars import Scalar
 
+_Coefficients = Sequence[Sequence[Scalar]]
 _ADJUSTMENTS = {
     "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
     "match_rms_adamw": lambda rows, columns: 0.2 * math.sqrt(max(rows, columns)),
@@ -25,42 +26,52 @@ def rate_adjustment(name: str) -> Callable[[int, int], float]:
     return _ADJUSTMENTS[choice("adjust_lr_fn", name, _ADJUSTMENTS)]
 
 
-def newton_schulz(
-    matrix: jax.Array,
-    coefficients: Sequence[Sequence[Scalar]],
-    steps: int | jax.Array,
-    dtype: DTypeLike,
-) -> jax.Array:
-    """X ← aX + (bA + cA²)X, where A is the smaller Gram matrix of X. The last (a, b, c) repeats.
+def newton_schulz(x: jax.Array, coefficients: _Coefficients, steps: int) -> jax.Array:
+    """X ← (aI + bA + cA²)X, where A is the smaller Gram matrix of X. The last (a, b, c) repeats.
 
-    X, A and the polynomial are rounded to `dtype`, where PyTorch stores them. The coefficients and
-    the sums are not.
+    Where X is long, three steps at a time are taken on A alone, which saves products. Each one
+    magnifies the rounding of A, so float32 bears no more than that, and bfloat16 none.
     """
-    tall = matrix.shape[0] > matrix.shape[1]
-    x = rounded(matrix.T if tall else matrix, dtype)
+    product, is_tall = partial(jnp.matmul, precision="highest"), x.shape[0] > x.shape[1]
+    span = 3 if max(x.shape) >= 2 * min(x.shape) else 1
+    identity = jnp.eye(min(x.shape), dtype=x.dtype)
+    rows = [coefficients[min(k, len(coefficients) - 1)] for k in range(steps)]
+    for first in range(0, steps, span):
+        gram = product(x.T, x) if is_tall else product(x, x.T)
+        factors: list[jax.Array] = []
+        for a, b, c in rows[first : first + span]:
+            if factors:  # All these matrices are symmetric, and commute.
+                gram = product(factors[-1], product(factors[-1], gram))
+            factors.append(a * identity + (b * gram + c * product(gram, gram)))
+        factor = reduce(product, factors)
+        x = product(x, factor) if is_tall else product(factor, x)
+    return x
+
+
+def newton_schulz_in_bfloat16(
+    matrix: jax.Array, coefficients: _Coefficients, steps: int | jax.Array
+) -> jax.Array:
+    """`newton_schulz`, rounded wherever PyTorch stores a matrix. Coefficients and sums are not."""
+    is_tall, wide = matrix.shape[0] > matrix.shape[1], matrix.dtype
 
     def iterate(x: jax.Array, held: DTypeLike) -> jax.Array:
-        def stored(y: jax.Array) -> jax.Array:
-            return rounded(y, dtype).astype(held)
+        product = partial(jnp.matmul, preferred_element_type=wide)
 
-        precision = "highest" if held == x.dtype else None
-        product = partial(jnp.matmul, precision=precision, preferred_element_type=x.dtype)
+        def stored(y: jax.Array) -> jax.Array:
+            return rounded(y, jnp.bfloat16).astype(held)
 
         def once(k: jax.Array, y: jax.Array) -> jax.Array:
             a, b, c = coefficients[0]
             if len(coefficients) > 1:
-                a, b, c = jnp.array(coefficients, x.dtype).at[k].get(mode="clip")
-            gram = stored(product(y, y.T))
-            polynomial = stored(b * gram.astype(x.dtype) + c * product(gram, gram))
-            return stored(a * y.astype(x.dtype) + product(polynomial, y))
+                a, b, c = jnp.array(coefficients, wide)[jnp.minimum(k, len(coefficients) - 1)]
+            gram = stored(product(y.T, y) if is_tall else product(y, y.T))
+            z = stored(b * gram.astype(wide) + c * product(gram, gram))
+            return stored(a * y.astype(wide) + (product(y, z) if is_tall else product(z, y)))
 
-        return lax.fori_loop(0, steps, once, x.astype(held)).astype(x.dtype)
+        return lax.fori_loop(0, steps, once, stored(x)).astype(wide)
 
-    if x.dtype == jnp.float32 and x.dtype != dtype:
-        # For speed, the rounded values are held in the dtype that the device multiplies faster.
-        x = lax.platform_dependent(
-            x, cpu=partial(iterate, held=x.dtype), default=partial(iterate, held=dtype)
-        )
-    else:
-        x = iterate(x, x.dtype)
-    return x.T if tall else x
+    # For speed, the rounded values are held in the dtype that the device multiplies faster.
+    narrow = jnp.bfloat16 if wide == jnp.float32 else wide
+    return lax.platform_dependent(
+        matrix, cpu=partial(iterate, held=wide), default=partial(iterate, held=narrow)
+    )

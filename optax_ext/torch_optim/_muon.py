@@ -23,7 +23,7 @@ from optax_ext._core import (
     ema,
     flag,
     integer,
-    newton_schulz,
+    newton_schulz_in_bfloat16,
     number,
     optimizer,
     rate_adjustment,
@@ -121,7 +121,7 @@ def muon(
             return [matrix]
         x = _narrow(matrix)
         x = x / _narrow(jnp.maximum(sqrt(jnp.sum(x * x)), eps))
-        x = newton_schulz(x, [coefficients], ns_steps, jnp.bfloat16)
+        x = newton_schulz_in_bfloat16(x, [coefficients], ns_steps)
         return [adjustment(*matrix.shape) * x.astype(matrix.dtype)]
 
     def update(step: Step, state: MuonState) -> tuple[Leaves, MuonState]:

@@ -285,7 +285,7 @@ SCENARIOS = {
         reshard: resuming.BUILDERS,
         rounding: itertools.product(("lion", "sophia_g", "prodigy", "soap"), (False, True)),
         xadam_owners_resume: ("sharded", "flat", "broadcast"),
-        fsdp1: ("adafactor_bv", "soap", "xadam", "adamw_scale", "sam_sophia_g"),
+        fsdp1: ("adafactor_bv", "muon", "soap", "xadam", "adamw_scale", "sam_sophia_g"),
     }.items()
     for case in cases
 }

@@ -63,7 +63,8 @@ class SchedulerAdapter:
     def locate(self, count: int | None, step: int | None, problems: Problems) -> Timing:
         """`count` is the optimizer's steps, if known, and `step` is the user's argument."""
         # A group's first rate is not kept, so the optimizer's default is the only sign of a change.
-        first, rates = plain(self.optimizer.defaults["lr"]), [plain(g["lr"]) for g in self.groups]
+        first = plain(self.optimizer.defaults.get("lr"))  # A class may have none.
+        rates = [plain(group["lr"]) for group in self.groups]
         is_kept = not first or any(math.isclose(x, first, rel_tol=1e-6) for x in rates)
         if self.check_rates and not is_kept:
             problems.append(

@@ -55,8 +55,9 @@ class Plateau(SchedulerObject):
 
     def locate(self, count: int | None, step: int | None, problems: Problems) -> Timing:
         rates, noted = plain([g["lr"] for g in self.groups]), plain(self.scheduler.get_last_lr())
-        first = plain(self.optimizer.defaults["lr"])
-        is_cut = any(self._after_cuts(i, first, x, 1e-6) is not None for i, x in enumerate(rates))
+        first = plain(self.optimizer.defaults.get("lr"))
+        cuts = (self._after_cuts(i, first, x, 1e-6) for i, x in enumerate(rates))
+        is_cut = first is None or any(x is not None for x in cuts)  # A class may have no default.
         if self.check_rates and (rates[: len(noted)] != noted or not is_cut):
             problems.append(
                 f"{_SET_BY_ANOTHER}, or only half of a checkpoint was loaded. {UNLESS_FINAL}"

@@ -139,7 +139,9 @@ def _is_cycled(group: dict[str, Any]) -> bool:
 def _fixed_keys(group: dict[str, Any], optimizer: torch.optim.Optimizer) -> list[str]:
     """The options that get no schedule."""
     schedules = ("lr", "betas", "momentum") if _is_cycled(group) else ("lr",)
-    return [key for key in optimizer.defaults if key in group and key not in schedules]
+    # muon-optimizer keeps its options in its groups alone.
+    options = {*optimizer.defaults, "betas", "eps", "momentum", "weight_decay"}
+    return [key for key in group if key in options and key not in schedules]
 
 
 @contextlib.contextmanager
