@@ -77,6 +77,8 @@ def _run(args: argparse.Namespace) -> bool:
         _withdraw_verdict(args)
         if args.jobs > 1 and (args.config or any(":" in name for name in args.names)):
             raise ValueError("--jobs is only for the built-in pairs")
+    if args.command == "list" or not any(":" in name for name in args.names):
+        require("parity_tests", "torch")  # Only a user's own target can be a recording.
     require("parity_tests", "rich")
     from parity_tests import _cli  # It loads the frameworks, which takes a while.
 

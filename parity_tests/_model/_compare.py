@@ -217,7 +217,7 @@ def record_model(
     a seed. It needs no JAX model. The arguments that are not listed are those of `compare_models`.
 
     Args:
-        path: The file to write, such as "model.safetensors". It is replaced all at once.
+        path: The file to write, such as "recording.safetensors". It is replaced all at once.
         ignore: The names of tensors or modules that keep their values and are not varied, because
             the port has its own copy of them.
         own_weights: Use the model's own weights, and store them and its buffers.
@@ -229,7 +229,7 @@ def record_model(
     import torch
 
     from ._record import SeededSide, description, machine, precision, runs, training, weights_of
-    from ._recording import write_file
+    from ._recording import check_destination, write_file
     from ._runs import first_batches, without_absolute_paths
     from ._torch import Loop, TorchSource, check_model
 
@@ -239,8 +239,7 @@ def record_model(
     check_number("seed", seed, 0)
     options = make_torch, named, accumulate, max_grad_norm, torch_hook
     steps, file = _checked_steps(batches, steps, horizon, *options), Path(path)
-    if file.is_dir():
-        raise ValueError(f"cannot write a recording to {file}: it is a folder")
+    check_destination(file)
 
     with torch.inference_mode(False), torch.random.fork_rng([]), without_absolute_paths():
         chosen, source = first_batches(batches, steps), TorchSource(torch_model, torch_loss)

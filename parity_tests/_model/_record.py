@@ -151,7 +151,7 @@ def runs(
         errors += [side.rounding_errors(trial, again, FLOAT32_BITS - fewer) for fewer in (1, 2)]
         data.append(trial_data(trial, run, errors, graphs))
     progress("recording causes")
-    causes = {"backward": backward_causes([trials[0], given[0]]), **forward_causes(trials[:2])}
+    causes = {"backward": backward_causes([trials[0], given[0]]), **forward_causes(trials)}
     return {"graphs": graphs, "trials": data, "causes": causes}
 
 

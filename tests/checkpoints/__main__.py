@@ -2,11 +2,18 @@
 
 import jax
 
-from tests.checkpoints import format_2_runs, moved_runs, optax_states, saved_runs, torch_states
+from tests.checkpoints import (
+    format_2_runs,
+    moved_runs,
+    optax_states,
+    recordings,
+    saved_runs,
+    torch_states,
+)
 
 
 def write_missing():
-    for side in (optax_states, torch_states, moved_runs, saved_runs, format_2_runs):
+    for side in (optax_states, torch_states, moved_runs, saved_runs, format_2_runs, recordings):
         for name in side.CASES:
             if not (path := side.path(name)).exists():
                 with jax.enable_x64(True):

@@ -25,7 +25,7 @@ from .._locate import (
     routed_block,
     window_of,
 )
-from .._recording import summary
+from .._recording import draws_of, summary
 from .._runs import (
     WHOLE_RUN,
     Operation,
@@ -40,7 +40,7 @@ from .._runs import (
     without_last,
 )
 from ._budget import alone, work
-from ._causes import Variant, backward_variants, eps_variants, forward_variants
+from ._causes import Variant, backward_variants, constants, eps_variants, forward_variants
 from ._proof import ATTENTION, size_of_change
 
 # Work, as `_budget` counts it, and with as much again for each call as takes the same time.
@@ -73,14 +73,27 @@ def _distinct(pairs: Iterable[tuple[Region, Variant]]) -> list[tuple[Region, Var
     return list(found.values())
 
 
+def _is_kept(variant: Variant) -> bool:
+    if variant.kind is not Kind.OPERATION:
+        return True
+    # A table of zeros in the port would pass for a missing term, and only a live check can tell.
+    tables = (x for each in variant.edits if "add" in each.name for _, x in constants(each))
+    # Any activation function might be added anywhere, which is too many guesses to keep.
+    return not variant.adds_a_step and not any(x.numel() > 1 for x in tables)
+
+
+def _vagueness(variant: Variant) -> tuple[bool, bool]:
+    replaces_module = variant.kind is Kind.ACTIVATION and len(variant.edits) > 1
+    return variant.layers > 0, variant.adds_a_step or replaces_module
+
+
 def _forward_variants(run: TorchRun) -> list[tuple[Region, Variant]]:
     """Return the variants with their regions, the most specific first."""
     found = []
     for region in _regions(run):
         variants = *eps_variants(region._replace(jax_scalars=_USUAL_EPS)), *forward_variants(region)
-        # Any activation function might be added anywhere, which is too many guesses to keep.
-        found += [(region, x) for x in variants if not (x.adds_a_step and x.kind is Kind.OPERATION)]
-    return sorted(_distinct(found), key=lambda pair: (pair[1].layers > 0, pair[1].adds_a_step))
+        found += [(region, variant) for variant in variants if _is_kept(variant)]
+    return sorted(_distinct(found), key=lambda pair: _vagueness(pair[1]))
 
 
 def _cost(operations: list[Operation]) -> float:
@@ -132,7 +145,7 @@ def _affordable(run: TorchRun, variants: list[tuple[Region, Variant]]) -> list[t
         windows.append(WHOLE_RUN[window.start :] if is_routed else window)
     costs = list(itertools.accumulate(_cost([each]) for each in run.operations))
     ranked = sorted(
-        (variant.layers > 0, variant.adds_a_step, costs[min(window.stop, len(costs)) - 1], i)
+        (_vagueness(variant), costs[min(window.stop, len(costs)) - 1], i)
         for i, ((_, variant), window) in enumerate(zip(variants, windows, strict=True))
     )
     chosen, left = [], _FORWARD_WORK
@@ -205,39 +218,39 @@ def _cause_data(variant: Variant, what: str, operations: Iterable[Operation]) ->
     }
 
 
-def forward_causes(draws: Sequence[TorchTrial]) -> dict[str, Any]:
+def forward_causes(trials: Sequence[TorchTrial]) -> dict[str, Any]:
     """Return the tree of the causes in the forward pass, with the tables of their witnesses."""
-    plain = draws[0].torch_run
+    draws, plain = draws_of(trials), trials[0].torch_run
     variants = _forward_variants(plain)
     defaults = _defaults(plain, (variant for _, variant in variants))
     planned = [(_Outcome(x), region, window) for region, x, window in _affordable(plain, variants)]
-    for trial in draws:  # Changing the weights is slow, so each draw has its turn.
-        _run_defaults(trial, defaults)
-        for each in planned:
+
+    def runs_of(outcome: _Outcome) -> int:  # A factor might be a count of one batch's tokens.
+        return len(draws) if outcome.variant.kind is Kind.SCALE else 2
+
+    for number, trial in enumerate(draws):  # Changing the weights is slow, so each has its turn.
+        if number < 2:
+            _run_defaults(trial, defaults)
+        for each in (x for x in planned if number < runs_of(x[0])):
             _run_variant(trial, *each)
         planned = [each for each in planned if each[0].results or each[0].losses]
 
     numbers = {key: number for number, key in enumerate(plain.activations)}
     causes, whole, trimmed = [], list[Any](), list[Any]()
-    for outcome in (*defaults, *(each[0] for each in planned)):
+    for outcome in (x for x in (*defaults, *(y[0] for y in planned)) if len(x.sizes) == runs_of(x)):
         variant, witnesses = outcome.variant, []
         for key, results in outcome.results.items():
-            if len(results) == len(draws) and all(x is not None for x, _ in results):
-                witnesses.append([numbers[key], len(whole)])
-                whole.append([x for x, _ in results])
-                trimmed.append([x if other is None else other for x, other in results])
-        if len(outcome.sizes) == len(draws) and (witnesses or outcome.losses):
-            place = [variant.place.position] if variant.place else []
-            data = {"place": place, "witnesses": witnesses, "losses": outcome.losses}
-            causes.append(
-                _cause_data(variant, "result", variant.edits) | data | {"sizes": outcome.sizes}
-            )
-    has_trim = sequence_length(draws[0].batch)
-    return {
-        "forward": causes,
-        "witnesses": np.array(whole),
-        "trimmed": np.array(trimmed if has_trim else []),
-    }
+            if len(results) == runs_of(outcome) and all(x is not None for x, _ in results):
+                witnesses.append([numbers[key], len(whole)])  # It has a row for each draw.
+                whole += [x for x, _ in results]
+                trimmed += [x if other is None else other for x, other in results]
+        if witnesses or outcome.losses:
+            data = _cause_data(variant, "result", variant.edits)
+            data["place"] = [variant.place.position] if variant.place else []
+            data |= {"sizes": outcome.sizes, "witnesses": witnesses, "losses": outcome.losses}
+            causes.append(data)
+    trimmed = trimmed if sequence_length(draws[0].batch) else []
+    return {"forward": causes, "witnesses": np.array(whole), "trimmed": np.array(trimmed)}
 
 
 def backward_causes(draws: Sequence[TorchTrial]) -> list[dict[str, Any]]:

@@ -10,8 +10,8 @@ The keys of these trees are a stored format, and so is whatever they rely on: th
 """
 
 from ._batches import batch_data
-from ._causes import RecordedSearch, summary
-from ._file import read_file, write_file
+from ._causes import RecordedSearch, draws_of, summary
+from ._file import check_destination, read_file, write_file
 from ._side import RecordedSide, tensor_data
 from ._trials import QUANTILES, SKETCH_LENGTH, is_kept_whole, trial_data
 from ._update import RecordedUpdate, StandIns

@@ -5,7 +5,7 @@ on two draws of the weights. It is proven if JAX has one of them, on both draws.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,13 +23,24 @@ from .._locate import (
     place_of,
     region_of,
 )
-from .._runs import GIVEN, ModelTrial, Operation, Value, is_nontrivial, norm, relative_error, sketch
+from .._runs import (
+    GIVEN,
+    ModelTrial,
+    Operation,
+    TorchTrial,
+    Value,
+    is_nontrivial,
+    norm,
+    relative_error,
+    sketch,
+)
 from ._side import RecordedSide
 from ._trials import is_kept_whole
 
 _SUMMARY_LENGTH = 3
 # The most error that constants in float32 may leave. One number can agree by chance more easily.
 _MOST_LEFT, _MOST_LEFT_OF_LOSS = 1e-5, 1e-6
+Trial = TypeVar("Trial", bound=TorchTrial)
 Cause = Mapping[str, Any]
 
 
@@ -37,6 +48,11 @@ def summary(values: np.ndarray) -> np.ndarray:
     """Return a sketch of a few numbers, for arrays of which a recording has very many."""
     short = sketch(values, _SUMMARY_LENGTH)
     return np.pad(short, (0, _SUMMARY_LENGTH - len(short)))
+
+
+def draws_of(trials: Sequence[Trial]) -> list[Trial]:
+    """Return the trials on which causes are run: two of the first batch, and one of the second."""
+    return [*trials[:2], *(x for x in trials[2:3] if x.batch_index)]
 
 
 def _kind(cause: Cause) -> Kind:
@@ -60,7 +76,11 @@ class RecordedSearch(Search):
     ) -> None:
         given = [x for x in trials if x.weights == GIVEN]
         super().__init__(given if given_only else trials, progress)
-        self._side, self._draws, self._gradient_draws = side, trials[:2], (trials[0], given[0])
+        self._side, self._draws, self._gradient_draws = (
+            side,
+            draws_of(trials),
+            (trials[0], given[0]),
+        )
         self._forward = [] if given_only else side.data["causes"]["forward"]
         self._backward = [] if given_only else side.data["causes"]["backward"]
         # Causes number the operations and the activations as the first trial does.
@@ -76,20 +96,21 @@ class RecordedSearch(Search):
         table = self._side.data["causes"]["trimmed" if self._draws[0].torch_trim else "witnesses"]
         for number, row in cause["witnesses"]:
             if value := matching.activations.get(self._keys[number]):
-                yield value, table[row]
+                yield value, table[row : row + len(cause["sizes"])]
 
-    def _order(self, matching: Matching) -> tuple[int, int]:
-        """Return the draws' indices, beginning with the one in which the fault has shown."""
-        return (1, 0) if matching.comparison.trial is self._draws[1] else (0, 1)
+    def _order(self, matching: Matching, cause: Cause) -> list[int]:
+        """Return the indices of a cause's draws, first any in which the fault has shown."""
+        trial = matching.comparison.trial
+        return sorted(range(len(cause["sizes"])), key=lambda i: self._draws[i] is not trial)
 
     def _fault(self, matching: Matching, cause: Cause, place: Operation, position: int) -> Fault:
-        size, line = cause["sizes"][self._order(matching)[0]], matching.jax_line(position)
+        size, line = cause["sizes"][self._order(matching, cause)[0]], matching.jax_line(position)
         return fault_at(place, "forward", _kind(cause), cause["text"], size, line)
 
     def _explain_eps(self, matching: Matching, operation: Operation, goal: float) -> Fault | None:
-        if matching.comparison.trial not in self._draws:
+        if matching.comparison.trial not in self._draws[:2]:
             return None
-        (i, j), fits = self._order(matching), []
+        (i, j), fits = (0, 1) if matching.comparison.trial is self._draws[0] else (1, 0), []
         one, other = self._draws[i], self._draws[j]
         for cause in (x for x in self._forward if x["kind"] == "eps"):
             if self._found_in(matching, cause["operations"]) == [operation]:
@@ -111,25 +132,23 @@ class RecordedSearch(Search):
 
     def _is_proven(self, matching: Matching, first: Value, cause: Cause, later: set[Value]) -> bool:
         """Whether JAX has a witness that is computed from the suspect, or else the loss."""
-        order = self._order(matching)
+        order = self._order(matching, cause)
         one, claimed = self._draws[order[0]], {x.jax_position for x in matching.matches.values()}
         for value, results in self._witnesses(matching, cause):
-            if (
-                value in later
-                and value not in matching.matches
-                and is_nontrivial(results[order[0]])
-            ):
-                (position, error), (_, other) = (
-                    _nearest(self._draws[i], results[i]) for i in order
-                )
-                was = one.torch_run.activations.get(value.key)
-                gap = _nearest(one, was.fingerprint if was else None)[1]
-                is_new = position not in claimed or one is not matching.comparison.trial
-                if is_new and self._closes_gap(matching, first, gap, (error, other), _MOST_LEFT):
-                    return True
+            is_suspect = value in later and value not in matching.matches
+            if not is_suspect or not is_nontrivial(results[order[0]]):
+                continue
+            positions, errors = zip(
+                *(_nearest(self._draws[i], results[i]) for i in order), strict=True
+            )
+            was = one.torch_run.activations.get(value.key)
+            gap = _nearest(one, was.fingerprint if was else None)[1]
+            is_new = positions[0] not in claimed or one is not matching.comparison.trial
+            if is_new and self._closes_gap(matching, first, gap, errors, _MOST_LEFT):
+                return True
         if not (losses := cause["losses"]):
             return False
-        errors = [relative_error(losses[i], self._draws[i].jax_run.loss) for i in order]
+        errors = tuple(relative_error(losses[i], self._draws[i].jax_run.loss) for i in order)
         gap = relative_error(one.torch_run.loss, one.jax_run.loss)
         return self._closes_gap(matching, first, gap, errors, _MOST_LEFT_OF_LOSS)
 

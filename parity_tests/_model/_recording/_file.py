@@ -1,5 +1,6 @@
 """One safetensors file that holds a tree of JSON values and arrays."""
 
+import contextlib
 import hashlib
 import json
 import math
@@ -22,6 +23,16 @@ def _checksum(contents: str, arrays: Mapping[str, np.ndarray]) -> str:
         digest.update(json.dumps([name, x.dtype.name, x.shape]).encode())
         digest.update(x.data)
     return digest.hexdigest()
+
+
+def check_destination(path: Path) -> None:
+    """Refuse a folder, and a checkpoint that has the name by mistake."""
+    if path.is_dir():
+        raise ValueError(f"cannot write a recording to {path}: it is a folder")
+    unreadable = contextlib.suppress(FileNotFoundError, safetensors.SafetensorError)
+    with unreadable, safetensors.safe_open(path, "numpy") as file:
+        if (file.metadata() or {}).get("format") != _FORMAT:
+            raise ValueError(f"{path} holds other tensors than a recording, so choose another name")
 
 
 def write_file(path: Path, tree: Mapping[str, Any]) -> None:

@@ -23,6 +23,7 @@ from ._fingerprints import (
 from ._jax_side import JaxSide, joined
 from ._jaxpr import REARRANGING_PRIMITIVES, Site, host, host_platform, sites
 from ._last_position import aligned, sequence_length
+from ._memory import free_memory
 from ._operations import (
     REARRANGING,
     RECURRENT,

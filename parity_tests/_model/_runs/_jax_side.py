@@ -18,6 +18,7 @@ from ._batches import is_numeric, map_batch
 from ._constants import differing, fillings
 from ._jax_models import Loss, taken_apart
 from ._jaxpr import JaxProgram, Watcher
+from ._memory import free_memory
 from ._reference import Source
 from ._use_order import use_order
 
@@ -132,6 +133,7 @@ class JaxSide:
                     layers[stacks.paths(whole).index(path)] = leaf
             return self.tree(leaves, like)
 
+        free_memory(sum(link.size for link in self.mapping.params))
         return (
             copied(self.mapping.params, self.model.params),
             copied(self.mapping.buffers, self.model.statistics),

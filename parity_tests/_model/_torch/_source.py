@@ -34,6 +34,10 @@ def check_model(model: Any) -> None:
     for name, p in model.named_parameters():
         if nn.parameter.is_lazy(p) or p.is_meta or not p.is_floating_point():
             raise ValueError(f"the PyTorch parameter {name} holds no real floating-point values")
+        if (kind := type(p.detach())) is not Tensor:
+            raise ValueError(
+                f"the PyTorch parameter {name} is a {kind.__name__}. Give plain tensors"
+            )
         if p._post_accumulate_grad_hooks:  # Such a hook often steps the user's own optimizer.
             raise ValueError(
                 f"the PyTorch parameter {name} has a hook that runs after its gradient is stored. "

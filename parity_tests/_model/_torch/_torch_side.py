@@ -28,6 +28,7 @@ from .._runs import (
     TorchTrial,
     Value,
     WeightSet,
+    free_memory,
     is_numeric,
     link_part,
     map_batch,
@@ -199,6 +200,7 @@ class TorchSide(TorchSource, Reference):
             for p in hooks:
                 stack.enter_context(p.register_hook(functools.partial(take, p)))
             torch.autograd.grad([start], ends, allow_unused=True)
+        free_memory(sum(p.numel() for p in hooks))
         return found
 
     def sketch(self, name: str, values: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ from . import (
     _resampling,
     _structure,
 )
-from ._variant import Variant, arguments, on_result, rounding_advice
+from ._variant import Variant, arguments, constants, on_result, rounding_advice
 
 
 def forward_variants(region: Region) -> list[Variant]:

@@ -130,6 +130,9 @@ def test_bad_arguments_are_refused(recording, tmp_path):
     with pytest.raises(ValueError, match="is a folder"):
         record(tmp_path, mlp())
     assert not list(tmp_path.iterdir())
+    save_file({"weight": np.ones(2)}, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="holds other tensors"):
+        record(tmp_path / "model.safetensors", mlp())
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):

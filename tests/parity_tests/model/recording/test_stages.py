@@ -2,18 +2,20 @@
 
 from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 import torch
+from flax import nnx
 from torch import nn
 
 import optax_ext
 import torch_ref
 
 from ..ports import recurrent, transformer
-from ..ports.small import mlp
+from ..ports.small import block, mlp
 from .recorded import check, record
 
 pytestmark = pytest.mark.slow
@@ -130,3 +132,29 @@ def test_quantised_state_is_refused(tmp_path):
 
     with pytest.raises(ValueError, match="quantised"):
         record(tmp_path / "file", mlp(make_torch=Quantised, steps=1))
+
+
+@pytest.mark.parametrize(
+    ("factor", "is_named"), [(lambda _: 2, True), (lambda x: len(x) / 2.5, False)]
+)
+def test_a_factor_is_named_only_if_it_holds_for_another_batch(tmp_path, factor, is_named):
+    rng = np.random.default_rng(0)
+    arguments = mlp(
+        lambda x: factor(x) * jnp.tanh(x), batches=[rng.normal(size=(n, 3)) for n in (5, 7)]
+    )
+    (finding,) = check(record(tmp_path / "file", arguments), arguments).findings
+    assert (finding.kind, finding.module) == ("Scale" if is_named else "Unknown", "b")
+
+
+def test_an_abstract_leaf_is_filled_only_from_a_buffer_that_is_stored(tmp_path):
+    def recorded(**options):
+        arguments = block(
+            lambda m, x: m.b(m.a(x) + m.table), lambda m, x: m.b(m.a(x) + m.table[...])
+        )
+        arguments["torch_model"].register_buffer("table", torch.arange(3.0), **options)
+        arguments["jax_model"].table = nnx.Variable(jax.ShapeDtypeStruct((3,), "float32"))
+        return check(record(tmp_path / "file", arguments), arguments)
+
+    assert recorded(persistent=False).ok
+    with pytest.raises(ValueError, match="or record with own_weights=True"):
+        recorded()
