@@ -24,8 +24,8 @@ def fillings(leaves: Mapping[str, Any], source: Source) -> dict[str, Any]:
     abstract = {path: x for path, x in leaves.items() if isinstance(x, jax.ShapeDtypeStruct)}
     names = {path: _namesake(path, x, source) for path, x in abstract.items()}
     if missing := [path for path, name in names.items() if name is None]:
-        names = (name for path in missing for name in (path, path.partition(".")[2]))
-        is_unread = any(source.constants.get(name, ()) is None for name in names)
+        tried = (name for path in missing for name in (path, path.partition(".")[2]))
+        is_unread = any(source.constants.get(name, ()) is None for name in tried)
         raise ValueError(
             f"the JAX model has no values in {some(missing)}, and no buffer of PyTorch's with "
             "that name and shape is at hand. Give a concrete model, built without eval_shape"
