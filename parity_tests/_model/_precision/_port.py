@@ -108,7 +108,10 @@ class Port:
             program = with_wide_sums(self.step, wide_sums) if wide_sums else self.step
             shardings = [None, *(x.sharding for x in jax.tree.leaves(self._trees[0]))]
             function = core.jaxpr_as_fun(program)
-            self._compiled[wide_sums] = jax.jit(function, out_shardings=shardings)
+            # The user's model may hold weights too, so the gradients take the place of ours.
+            self._compiled[wide_sums] = jax.jit(
+                function, out_shardings=shardings, donate_argnums=range(len(shardings) - 1)
+            )
         return self._compiled[wide_sums]
 
     @functools.cached_property

@@ -160,7 +160,8 @@ def held_by_a_device():
 def peak_of(function, *arguments):
     """Those, and what XLA allocates on a device to run a jitted function."""
     memory = function.lower(*arguments).compile().memory_analysis()
-    return held_by_a_device() + memory.temp_size_in_bytes + memory.output_size_in_bytes
+    new = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return held_by_a_device() + new
 
 
 @slow
