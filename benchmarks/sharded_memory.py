@@ -5,7 +5,7 @@
     python -m benchmarks.sharded_memory check out/mlp.safetensors
 
 The port is sharded over 4 virtual devices, and holds weights of its own. Its check also finds a
-missing `psum`. Each step prints how far the resident memory rose after the imports. It is for Linux.
+missing `psum`. Each step prints its peak resident memory. It is for Linux.
 """
 
 import argparse

@@ -161,7 +161,9 @@ class JaxSide:
         signature += repr(list(self.state))
         arguments = [params, statistics, self.state, arrays]
         if signature not in self.programs:
-            program = JaxProgram(jax.value_and_grad(loss, has_aux=True), *arguments)
+            own = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), self.model.params)
+            function = jax.value_and_grad(loss, has_aux=True)
+            program = JaxProgram(function, *arguments, narrow=[own, *arguments[1:]])
             self._refuse_randomness(program, *arguments)
             self.programs[signature] = program
         return self.programs[signature], arguments

@@ -316,13 +316,15 @@ def host(*, x64: bool = True) -> Iterator[None]:
         yield
 
 
-def _traced(function: Callable[..., Any], arguments: Any) -> Any:
+def _traced(function: Callable[..., Any], arguments: Any, narrow: Any) -> Any:
     """Return a function's jaxpr and the shapes of its results, from the first way that works.
 
     Tracing in float32 rounds the constants, but a `scan` that starts from a float32 carry needs it.
+    One whose carry is in half precision needs the `narrow` arguments, in the port's own dtypes.
     Computing the constants at once rounds more of them, but `int(jnp.sqrt(n))` needs it.
     """
-    for at_once, x64 in itertools.product((False, True), (True, False)):
+    ways = (True, arguments), (False, arguments), (False, narrow or arguments)
+    for at_once, (x64, given) in itertools.product((False, True), ways):
         context: Any = jax.ensure_compile_time_eval if at_once else contextlib.nullcontext
 
         def call(*arrays: Any, context: Any = context) -> Any:
@@ -331,7 +333,7 @@ def _traced(function: Callable[..., Any], arguments: Any) -> Any:
 
         try:
             with host(x64=x64):
-                return jax.make_jaxpr(call, return_shape=True)(*arguments)
+                return jax.make_jaxpr(call, return_shape=True)(*given)
         except Exception as error:  # From the user's code.
             failure = error
     if isinstance(failure, jax.errors.JAXTypeError | jax.errors.JAXIndexError):
@@ -347,8 +349,8 @@ def _traced(function: Callable[..., Any], arguments: Any) -> Any:
 class JaxProgram:
     """A function of arrays, traced for their shapes. Its first result must be the loss."""
 
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
-        self._closed, shapes = _traced(function, arguments)
+    def __init__(self, function: Callable[..., Any], *arguments: Any, narrow: Any = None) -> None:
+        self._closed, shapes = _traced(function, arguments, narrow)
         self._results = jax.tree.structure(shapes)
         jaxpr = self._closed.jaxpr
         ends = [i for i, each in enumerate(jaxpr.eqns) if jaxpr.outvars[0] in each.outvars]

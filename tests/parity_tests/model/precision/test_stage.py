@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from flax import nnx
+from jax import lax
 from torch import nn
 
 from parity_tests import assert_models_match, compare_models, compare_recording
@@ -111,6 +112,22 @@ def test_a_port_is_not_held_to_the_errors_of_a_wider_pytorch(dtype):
     report = assert_models_match(**arguments | {"jax_loss": lambda p, x: plain(p, x.astype(dtype))})
     assert note(report, "Only JAX")
     assert 0.01 < report.precision_errors["a.weight"][0] / jnp.finfo(dtype).eps < 4
+
+
+def test_a_scan_may_carry_half_precision():
+    def jax_loss(p, x):
+        step = lambda h, _: (jnp.tanh(h @ p["kernel"]), None)  # noqa: E731
+        return lax.scan(step, x.astype("bfloat16"), length=2)[0].astype("float32").sum()
+
+    torch.manual_seed(0)
+    report = assert_models_match(
+        nn.Linear(3, 3, bias=False, dtype=torch.bfloat16),
+        {"kernel": jnp.ones((3, 3), "bfloat16")},
+        mlp()["batches"][:1],
+        torch_loss=lambda net, x: net(net(x).tanh()).tanh().float().sum(),
+        jax_loss=jax_loss,
+    )
+    assert "precision" in report.stages
 
 
 def test_autocast_around_the_call_counts():
