@@ -69,7 +69,7 @@ def _destinations(pieces: Sequence[Piece], operation: Operation) -> str:
         own = sorted((x for x in pieces if x.name == name), key=lambda x: positions(x.source)[0])
         if own:
             places.append(f"{name} in {' + '.join(x.path for x in own)}")
-    return f" Check the converter too, which puts {some(places, 4)}." if places else ""
+    return f" The converter puts {some(places, 4)}." if places else ""
 
 
 class Difference(NamedTuple):
