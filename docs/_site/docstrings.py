@@ -18,7 +18,9 @@ def as_prose(text: str) -> str:
 
 def as_rst(docstring: str) -> str:
     paragraphs, is_in_section = [], False
-    for paragraph in docstring.replace("\n\n::\n", "\n").split("\n\n"):
+    # A formula needs no "::" before it, whether alone or at the end of a sentence.
+    docstring = docstring.replace("\n\n::\n", "\n").replace("::\n\n", ":\n\n")
+    for paragraph in docstring.split("\n\n"):
         if not paragraph.startswith(" "):
             is_in_section = SECTION.match(paragraph) is not None
         elif not is_in_section:  # An indented paragraph is a formula, and keeps its lines.
