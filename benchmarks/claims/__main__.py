@@ -11,9 +11,12 @@ except ModuleNotFoundError as error:
     print(f"claims needs {error.name}: pip install 'optax-ext[examples]'", file=sys.stderr)
     raise SystemExit(2) from None
 
+PARTS = "papers", "memory"
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.claims", description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--steps", type=int, default=1200, help="on text; thrice that on digits")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--out", type=Path, default="out/claims", help="a folder (%(default)s)")
@@ -25,22 +28,21 @@ def main() -> None:
     except OSError as error:
         parser.exit(2, f"claims: --out must be a folder: {error}\n")
 
-    papers = _experiments.papers(args.steps, args.seeds)
-    memory = _experiments.saving_memory(args.steps, args.seeds)
-    trials = {measure: dict(runs) for measure, runs in (papers | memory).items()}
-    (args.out / "trials.json").write_text(json.dumps(trials, indent=1))
-    parts = [
-        *(_report.ranking(measure, runs) for measure, runs in papers.items()),
-        _report.sizes(_experiments.state_bytes()),
-        _report.costs(memory),
-        "Of this model's {:,} parameters, {:.1%} have 8-bit state.".format(
-            *_experiments.quantised()
-        ),
-    ]
+    parts, trials = [], {}
+    if "papers" in args.parts:
+        trials |= (papers := _experiments.papers(args.steps, args.seeds))
+        parts += [_report.ranking(measure, runs) for measure, runs in papers.items()]
+    if "memory" in args.parts:
+        trials |= (memory := _experiments.saving_memory(args.steps, args.seeds))
+        share = "Of this model's {:,} parameters, {:.1%} have 8-bit state."
+        parts += [_report.costs(memory), share.format(*_experiments.quantised())]
+    by_run = {measure: dict(runs) for measure, runs in trials.items()}
+    (args.out / "trials.json").write_text(json.dumps(by_run, indent=1))
     text = "\n\n".join(parts)
     (args.out / "table.md").write_text(text + "\n", encoding="utf-8")
-    _report.plot(papers, args.out / "claims.png")
-    print(f"{text}\n\nThe tables, the plot and every trial are in {args.out}")
+    if "papers" in args.parts:
+        _report.plot(papers, args.out / "claims.png")
+    print(f"{text}\n\nThe results and every trial are in {args.out}")
 
 
 if __name__ == "__main__":

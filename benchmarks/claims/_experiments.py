@@ -23,6 +23,9 @@ NEAREST_ADAMW = _decayed(optax_ext.adamw_scale, 0.1, scale_lr=False, rounding="n
 LION, PRODIGY = _decayed(optax_ext.lion, 0.5), _decayed(optax_ext.prodigy, 0.1)
 GUARDED_PRODIGY = _decayed(optax_ext.prodigy, 0.1, use_bias_correction=True, safeguard_warmup=True)
 SOPHIA_G = _decayed(optax_ext.sophia_g, 0.2, batch_size=tasks.BATCH * tasks.CONTEXT)
+MUON, SOAP = _decayed(optax_ext.muon, 0.1), _decayed(optax_ext.soap, 0.1)
+MATCHED_MUON = _decayed(optax_ext.muon, 0.1, adjust_lr_fn="match_rms_adamw")
+SCHEDULE_FREE = _decayed(optax_ext.schedule_free_adamw, 0.1)
 
 WIDE = 64  # The least width at which every matrix of the block gets 8-bit state.
 # The dtype of the weights, the optimizer's options, and whether `stochastic_rounding` is around it.
@@ -34,6 +37,14 @@ WAYS: dict[str, tuple[str, dict[str, str], bool]] = {
     "bfloat16 weights, rounded to the nearest": ("bfloat16", {"rounding": "nearest"}, False),
     "bfloat16 weights and 8-bit state": ("bfloat16", {"state_dtype": "8bit"}, False),
 }
+
+
+def cautious_adamw(rate: optax.Schedule) -> Any:
+    return optax.chain(
+        optax_ext.cautious(optax.scale_by_adam()),
+        optax.add_decayed_weights(0.1, optax_ext.decay_mask),
+        optax.scale_by_learning_rate(rate),
+    )
 
 
 def papers(steps: int, seeds: int) -> dict[str, list[Sweep]]:
@@ -53,6 +64,11 @@ def papers(steps: int, seeds: int) -> dict[str, list[Sweep]]:
     return {
         "Held-out loss": [
             tuned,
+            run("SOAP", tasks.prose(SOAP, steps), 0.02),
+            run("Muon", tasks.prose(MUON, steps), 0.02),
+            run("Muon, match_rms_adamw", tasks.prose(MATCHED_MUON, steps), 0.02),
+            run("Cautious AdamW", tasks.prose(cautious_adamw, steps), 0.02),
+            run("Schedule-free AdamW", tasks.prose(SCHEDULE_FREE, steps, schedule_free=True), 0.02),
             run("Prodigy, untuned", tasks.prose(PRODIGY, steps), 1.0, tune=False),
             run("Prodigy, warm-up options", tasks.prose(GUARDED_PRODIGY, steps), 1.0, tune=False),
             run("Lion", tasks.prose(LION, steps), 0.004),
@@ -97,22 +113,3 @@ def quantised() -> tuple[int, float]:
     state = jax.eval_shape(optax_ext.lion(state_dtype="8bit").init, params)
     size = optax.tree.size(params)
     return size, sum(x.size for x in jax.tree.leaves(state) if x.dtype == "uint8") / size
-
-
-def state_bytes() -> dict[str, float]:
-    """Bytes of optimizer state for each parameter of the transformer."""
-    _, params = tasks.language_model(0)
-
-    def measure(tx: Any, dtype: str = "float32") -> float:
-        state = jax.eval_shape(lambda: tx.init(optax.tree.cast(params, dtype)))
-        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
-        return size / optax.tree.size(params)
-
-    names = "adamw adamw_scale xadam sam_adamw sophia sophia_g lion prodigy adafactor_bv".split()  # noqa: SIM905
-    built = {n: optax_ext.get_optimizer({"optimizer": n, "learning_rate": 1}) for n in names}
-    return {name: measure(tx) for name, tx in built.items()} | {
-        "adafactor_bv, momentum=None": measure(optax_ext.adafactor_bv(momentum=None)),
-        "prodigy, slice_p=11": measure(optax_ext.prodigy(slice_p=11)),
-        "lion, state_dtype=bfloat16": measure(optax_ext.lion(state_dtype="bfloat16")),
-        "adamw, bfloat16 + master": measure(optax_ext.master_weights(built["adamw"]), "bfloat16"),
-    }

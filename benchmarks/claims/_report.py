@@ -3,10 +3,14 @@
 from pathlib import Path
 
 import numpy as np
+from matplotlib import color_sequences
 from matplotlib.figure import Figure
+from matplotlib.ticker import FormatStrFormatter, LogLocator
 
 from benchmarks._markdown import table
 from benchmarks.claims._sweeps import Sweep
+
+_COLORS = [*color_sequences["tab10"], "black", "navy", "darkgreen"]
 
 
 def _spread(values: np.ndarray, sign: str = "") -> str:
@@ -47,26 +51,28 @@ def costs(results: dict[str, list[Sweep]]) -> str:
     return table(["", *results], rows)
 
 
-def sizes(state_bytes: dict[str, float]) -> str:
-    rows = [[f"`{name}`", f"{size:.1f}"] for name, size in state_bytes.items()]
-    return table(["Optimizer", "Bytes of state per parameter"], rows)
-
-
 def plot(results: dict[str, list[Sweep]], path: Path) -> None:
-    figure = Figure(figsize=(11, 5.4), layout="constrained")
-    for axes, (measure, runs) in zip(figure.subplots(1, 2), results.items(), strict=True):
+    figure = Figure(figsize=(11, 6.2), layout="constrained")
+    for axes, (measure, runs) in zip(
+        figure.subplots(1, 2, width_ratios=(3, 2)), results.items(), strict=True
+    ):
         for index, run in enumerate(runs):
-            rates, style = sorted(run.trials), dict(color=f"C{index}", label=run.name)
+            rates, color = sorted(run.trials), _COLORS[index]
+            style = dict(color=color, label=run.name)
             scores = np.array([run.scores(rate) for rate in rates])
             if len(rates) > 1:
                 axes.plot(rates, scores.mean(1), marker=".", **style)
-                axes.fill_between(rates, scores.min(1), scores.max(1), fc=f"C{index}", alpha=0.15)
+                axes.fill_between(rates, scores.min(1), scores.max(1), fc=color, alpha=0.15)
             elif rates[0] in runs[0].trials:
                 axes.plot(rates, scores.mean(1), "x+"[index % 2], markersize=10, **style)
             else:  # Prodigy's rate is not on this scale.
                 axes.axhline(scores.mean(), linestyle="--", **style)
-        axes.set(xscale="log", xlabel="peak learning rate", title=measure)
-        axes.tick_params(which="minor", labelbottom=False)
+        axes.set(xscale="log", xlabel="peak learning rate", ylabel=measure)
+        axes.xaxis.set(
+            major_locator=LogLocator(subs=(1, 2, 5)), major_formatter=FormatStrFormatter("%g")
+        )
+        axes.minorticks_off()
+        axes.tick_params(labelsize="small")
         axes.legend(fontsize="small", ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.15))
     figure.suptitle("Lower is better. Lines are means over seeds, and bands their range.", size=10)
     figure.savefig(path, dpi=100)

@@ -18,7 +18,7 @@ import optax_ext
 transformer = importlib.import_module("examples._transformer")
 
 CONTEXT, BATCH, WIDTH, LAYERS = 16, 16, 32, 1
-Factory = Callable[[optax.Schedule], Any]  # Makes an optimizer from its schedule.
+Factory = Callable[..., Any]  # Makes an optimizer from its schedule.
 Trial = Callable[[float, int], dict[str, float]]  # (rate, seed) → "score" and diagnostics.
 
 
@@ -60,6 +60,7 @@ def prose(
     dtype: str = "float32",
     stochastic: bool = False,
     hessian: bool = False,
+    schedule_free: bool = False,
 ) -> Trial:
     """Train a one-block transformer on Python's reference. The score is its held-out loss."""
     tokens, held_out, _ = _text()
@@ -67,7 +68,10 @@ def prose(
 
     @jax.jit
     def train(rate: jax.Array, params: Any, batches: jax.Array, key: jax.Array) -> Any:
-        tx = factory(_schedule(rate, steps))
+        if schedule_free:
+            tx = factory(rate, warmup_steps=steps // 10)
+        else:
+            tx = factory(_schedule(rate, steps))
         if stochastic:
             tx = optax_ext.stochastic_rounding(tx, key)
 
@@ -88,6 +92,8 @@ def prose(
         params = optax.tree.cast(params, dtype)
         inputs = batches, jax.random.split(key, steps)
         (params, state), _ = jax.lax.scan(step, (params, tx.init(params)), inputs)
+        if schedule_free:
+            params = optax_ext.schedule_free_eval_params(state, params)
         return optax.tree.cast(params, jnp.float32), optax_ext.diagnostics(state)
 
     def trial(rate: float, seed: int) -> dict[str, float]:

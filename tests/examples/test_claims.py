@@ -36,8 +36,6 @@ def test_the_table_says_where_a_run_loses_or_its_sweep_ends(monkeypatch, tmp_pat
     table = " ".join((tmp_path / "table.md").read_text(encoding="utf-8").split())
     assert "| far | 128 (edge of the sweep) | 5.000 ± 1.000 | +4.000 ± 0.000 | 0 of 3 |" in table
     assert "| With less | +4.000 ± 0.000 | -4.000 ± 0.000 |" in table
-    assert "`adamw` | 8.0 |" in table
-    assert "`lion` | 4.0 |" in table
     assert _experiments.quantised()[1] > 0.95
     assert (tmp_path / "claims.png").stat().st_size > 0
 
@@ -48,6 +46,16 @@ def test_the_language_task_trains_at_the_rate_it_is_given():
     frozen, trained = trial(0.0, 0), trial(0.02, 0)
     assert trained["score"] < frozen["score"] - 1
     assert 0 < trained["sophia_unclipped"] < 1
+
+
+@pytest.mark.slow
+def test_a_schedule_free_run_is_scored_on_its_average(monkeypatch):
+    def score():
+        return tasks.prose(_experiments.SCHEDULE_FREE, 30, schedule_free=True)(0.02, 0)["score"]
+
+    averaged = score()
+    monkeypatch.setattr(optax_ext, "schedule_free_eval_params", lambda _, params: params)
+    assert 0 < abs(averaged - score()) < 0.2
 
 
 @pytest.mark.slow
