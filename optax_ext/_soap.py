@@ -37,10 +37,12 @@ from optax_ext._core import (
     refusing_stacks,
     rms,
     sqrt,
+    stored,
     unbox,
     zeros,
 )
 
+_LONG = 512  # An axis whose products outweigh the cost of more kernels.
 Shape = tuple[int, ...]
 Matrices = dict[int, jax.Array]  # One for each axis of a leaf that is preconditioned.
 
@@ -124,8 +126,21 @@ def _rotate(x: jax.Array, bases: Matrices, precision: Any, *, back: bool = False
 
 
 def _gram(g: jax.Array, k: int, precision: Any) -> jax.Array:
-    others = [axis for axis in range(g.ndim) if axis != k]
-    return jnp.tensordot(g, g, (others, others), precision=precision)
+    rows = jnp.moveaxis(g, k, 0).reshape(g.shape[k], -1)
+
+    def whole(rows: jax.Array) -> jax.Array:
+        return jnp.matmul(rows, rows.T, precision=precision)
+
+    if len(rows) < _LONG:
+        return whole(rows)
+    return lax.platform_dependent(rows, cpu=_gram_in_blocks, default=whole)
+
+
+def _gram_in_blocks(rows: jax.Array) -> jax.Array:
+    """For speed on a CPU. It is symmetric, so 10 blocks of the 16 are enough."""
+    parts = stored(jnp.array_split(rows, 4))  # XLA has a slower kernel for a transposed operand.
+    lower = [[x @ y.T for y in parts[: i + 1]] for i, x in enumerate(parts)]
+    return jnp.block([[*row, *(x[i].T for x in lower[i + 1 :])] for i, row in enumerate(lower)])
 
 
 def _orthonormal(columns: jax.Array, rank: Scalar) -> jax.Array:
