@@ -4,7 +4,6 @@ A PyTorch class is given by name, so that the JAX side can be tested with no PyT
 """
 
 import inspect
-import math
 import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
@@ -207,7 +206,7 @@ TABLE: dict[str, Row] = {
     "soap": Row(
         optax_ext.soap,
         "torch_ref.SOAP",
-        _beside_adamw(math.inf, None),  # Stock Optax has none, so its target is against PyTorch's.
+        _beside_adamw(0.8, None),  # Stock has no SOAP, so the target is over pytorch_optimizer's.
         # The first call moves nothing, so a test's second gradient is often its first again. In
         # that one's own basis most entries are rounding error, which a small eps would magnify.
         optax_options=dict(eps=0.1, precondition_frequency=2),

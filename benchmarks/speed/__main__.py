@@ -20,10 +20,11 @@ import torch
 from benchmarks._optimizers import MATCHES
 from benchmarks.speed import _measuring as measure
 from benchmarks.speed import _report
-from benchmarks.timing import GROWTH, MODELS, OTHERS, QUICK, Figures, Model
+from benchmarks.timing import GROWTH, MATRICES, MODELS, OTHERS, QUICK, Figures, Model
 
 PARTS = {
     "base": "large leaves, beside stock Optax",
+    "matrices": "Muon and SOAP in both frameworks, beside their peers",
     "memory": "8-bit state beside float32, and stochastic rounding beside nearest",
     "torch_ref": "its time and temporaries, beside its sources', and the cost of its rounding",
     "many": "small leaves, packed and not",
@@ -45,6 +46,9 @@ def parts(
             yield "rounding, Many leaves", measure.roundings(models["many"], names)
             for dtype in _report.BYTES:
                 yield f"temporaries, {dtype}", measure.temporaries(models["one leaf"], dtype, names)
+        elif part == "matrices":
+            for key in MATRICES:
+                yield f"matrices, {key}", measure.matrices(models[key], names)
         elif part == "memory":
             yield part, measure.less_memory(models["base"], names)
         elif part == "many":

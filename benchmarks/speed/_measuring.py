@@ -13,6 +13,9 @@ from benchmarks.timing import Figures, JaxSide, Model, Shape, Sides, measure, ti
 Measured = Iterator[tuple[str, dict[str, Figures]]]
 
 TIMED = [name for name, match in MATCHES.items() if match.ratio]
+# Their products are slow, so they have a part and models of their own.
+ON_MATRICES = list(_sources.FOR_MATRICES)
+ON_LARGE_LEAVES = [name for name in TIMED if name not in ON_MATRICES]
 ON_MANY_LEAVES = [
     n for n, row in TABLE.items() if (row.packs and not row.is_twin) or n == "torch_optim.adamw"
 ]
@@ -26,8 +29,9 @@ IN_LESS_MEMORY = ["lion", "torch_optim.adamw", "sophia_g", "prodigy_slice_11"]
 def large_leaves(model: Model, names: list[str], compiled: bool) -> Measured:
     """Ours beside stock Optax and an add. Muon's products are slow, so it gets four matrices."""
     matrices: list[Shape] = [shape for shape in model.shapes if len(shape) == 2]
+    names = [name for name in ON_LARGE_LEAVES if name in names]
     for shapes, matrices_only in (model.shapes, False), (matrices[-4:], True):
-        chosen = [n for n in TIMED if n in names and MATCHES[n].matrices_only == matrices_only]
+        chosen = [n for n in names if MATCHES[n].matrices_only == matrices_only]
         if not chosen:
             continue
         sides = Sides(shapes)
@@ -36,6 +40,16 @@ def large_leaves(model: Model, names: list[str], compiled: bool) -> Measured:
             if compiled and MATCHES[name].reference:
                 in_torch.append("torch.compile")
             yield name, time_optimizer(name, sides, in_torch, model.rounds)
+
+
+def matrices(model: Model, names: list[str]) -> Measured:
+    """Ours in both frameworks, the PyTorch source, and stock Optax's if it has one."""
+    for name in (name for name in ON_MATRICES if name in names):
+        match, side = MATCHES[name], JaxSide(model.shapes)
+        txs = {"ours": match.ours} if name == "soap" else {"ours": match.ours, "stock": match.stock}
+        contenders = side.contenders(**txs) | _sources.on_matrices(name, model.shapes)
+        # Each sample of SOAP's holds one refresh of its bases.
+        yield name, measure(contenders, model.rounds, burst=10 if name == "soap" else 1)
 
 
 def less_memory(model: Model, names: list[str]) -> Measured:
@@ -81,11 +95,12 @@ def references(model: Model, names: list[str]) -> Measured:
 
 def roundings(model: Model, names: list[str]) -> Measured:
     """`torch_ref` on bfloat16 weights, rounding stochastically and to the nearest."""
-    for name in (name for name, row in TABLE.items() if name in names and not row.is_twin):
-        yield name, measure(_sources.roundings(name, model.shapes), model.rounds)
+    for name in (name for name in ON_LARGE_LEAVES if name in names and name in TABLE):
+        if not TABLE[name].is_twin and "schedule_free" not in name:  # That rounds in another way.
+            yield name, measure(_sources.roundings(name, model.shapes), model.rounds)
 
 
 def temporaries(model: Model, dtype: str, names: list[str]) -> Measured:
     """The memory that those steps take, beyond the parameters, gradients and state."""
-    for name in (name for name in _sources.SOURCES if name in names):
+    for name in (name for name in _sources.WEIGHED if name in names):
         yield name, _sources.temporaries(name, model.shapes, dtype)

@@ -7,13 +7,14 @@ from statistics import median
 from benchmarks._markdown import table
 from benchmarks._optimizers import MATCHES
 from benchmarks.optimizer_table import TABLE
-from benchmarks.speed._sources import SOURCES
-from benchmarks.timing import ADD_TRAFFIC, GROWTH, Figures, Model
+from benchmarks.speed._sources import FOR_MATRICES, SOURCES
+from benchmarks.timing import ADD_TRAFFIC, GROWTH, MATRICES, Figures, Model
 
 Part = Mapping[str, Mapping[str, Figures]]  # By optimizer, then by contender.
 
 PACKED_STEP, PACKED_COMPILE, UNPACKED_COMPILE = 0.45, 0.3, 0.9
 MOST_GROWTH, OVER_FUSED, OVER_NEAREST = 5.0, 1.3, 2.0
+MUON_COMPILE = 0.5
 BYTES = {"float32": 4, "bfloat16": 2}
 
 
@@ -82,6 +83,30 @@ def _twins(part: Part) -> str:
             ratio = _judged(x["ours"].seconds / x["fused"].seconds, OVER_FUSED)
             rows.append([_label(name), "PyTorch's, fused", _ms(x["ours"]), ratio, str(OVER_FUSED)])
     return table(["Twin", "Peer", "ms", "Over the peer", "Target"], rows) if rows else ""
+
+
+def _matrices(parts: Mapping[str, Part]) -> str:
+    header = ["Ours", "Peer", "Model", "Ours, ms", "Over the peer", "Target"]
+    rows = []
+
+    def add(ours: str, peer: str, model: str, own: float, other: float, target: float) -> None:
+        rows.append(
+            [ours, peer, model, f"{1e3 * own:.0f}", _judged(own / other, target), str(target)]
+        )
+
+    for name, source in FOR_MATRICES.items():
+        label, target = _label(name), TABLE[name].peer.ratio
+        for model, x in ((model, part[name]) for model, part in parts.items() if name in part):
+            peer, theirs = (
+                (_stock(name), x["stock"]) if "stock" in x else (source.name, x["source"])
+            )
+            add(label, peer, model, x["ours"].seconds, theirs.seconds, target)
+            if "stock" in x and model == MATRICES[1]:
+                times = _compile(x["ours"]), _compile(theirs)
+                add(f"{label}, compiling", peer, model, *times, MUON_COMPILE)
+            times = x["torch_ref"].seconds, x["source"].seconds
+            add(_class(name), source.name, model, *times, source.ratio)
+    return table(header, rows)
 
 
 def _less_memory(part: Part, model: Model) -> str:
@@ -185,6 +210,7 @@ def markdown(parts: Mapping[str, Part], models: Mapping[str, Model], about: dict
     sections = {
         "Method": [table(list(about), [list(about.values())])],
         "Large leaves": large("base"),
+        "Muon and SOAP": each("matrices, ", _matrices),
         "The tenfold model": large("large"),
         "Less memory": [_less_memory(parts["memory"], models["base"])] if "memory" in parts else [],
         "Many small leaves": [_many(parts["many"])] if "many" in parts else [],

@@ -33,6 +33,15 @@ SOURCES = {
         "timm", partial(from_timm, "optim.adafactor_bv", "AdafactorBigVision"), 1.0
     ),
     "adamw_scale": _importable("`torch.optim.AdamW`", "torch.optim:AdamW", 1.15),
+    "schedule_free_adamw": _importable("schedulefree", "schedulefree:AdamWScheduleFree", 1.0),
+    "schedule_free_sgd": _importable("schedulefree", "schedulefree:SGDScheduleFree", 1.0),
+}
+# schedulefree takes the gradients for its scratch memory, and ours leaves them alone.
+WEIGHED = [name for name, source in SOURCES.items() if source.name != "schedulefree"]
+# SOAP's own source is in no package.
+FOR_MATRICES = {
+    "muon": _importable("muon-optimizer", "muon:SingleDeviceMuon", 1.0),
+    "soap": _importable("pytorch_optimizer", "pytorch_optimizer:SOAP", 1.0),
 }
 
 
@@ -69,6 +78,14 @@ def roundings(name: str, shapes: list[Shape]) -> dict[str, Contender]:
 
 def contenders(name: str, shapes: list[Shape]) -> dict[str, Contender]:
     return {key: eager(optimizer) for key, optimizer in optimizers(name, shapes)}
+
+
+def on_matrices(name: str, shapes: list[Shape]) -> dict[str, Contender]:
+    """The source and ours with their defaults, under which both Muons iterate in bfloat16."""
+    options = {"layouts": "oi"} if name == "muon" else {}
+    classes = FOR_MATRICES[name].load(), partial(TABLE[name].torch_class, **options)
+    source, ours = (make(_model(shapes, "float32"), lr=TABLE[name].peer.rate) for make in classes)
+    return {"source": eager(source), "torch_ref": eager(ours)}
 
 
 def peak_bytes(function: Callable[[], object]) -> int:

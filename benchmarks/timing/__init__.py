@@ -9,12 +9,13 @@ from ._clock import ADD_TRAFFIC, Contender, Figures, measure
 from ._driver import Sides, time_optimizer
 from ._jax_side import JaxSide
 from ._kernels import installed, kernels
-from ._models import GROWTH, MODELS, OTHERS, QUICK, Model, Shape
+from ._models import GROWTH, MATRICES, MODELS, OTHERS, QUICK, Model, Shape
 from ._torch_side import TorchSide, eager, wait
 
 __all__ = [
     "ADD_TRAFFIC",
     "GROWTH",
+    "MATRICES",
     "MODELS",
     "OTHERS",
     "QUICK",

@@ -34,11 +34,18 @@ def adapters(leaves: int) -> list[Shape]:
     return list(islice(cycle(layer), leaves))
 
 
+def hidden(layers: int, width: int) -> list[Shape]:
+    """The four matrices of each of a transformer's layers."""
+    return [shape for shape in transformer(layers, width, 1, 1)[2:] if len(shape) == 2]
+
+
 MODELS = {
     "base": Model(transformer(6, 512, 16384, 1024), rounds=9),
     "large": Model(transformer(6, 1600, 57344, 1024), rounds=3),
     "many": Model(adapters(560), rounds=21),
 }
+MATRICES = ("4 large matrices", "48 small matrices")
+MODELS |= {MATRICES[0]: Model(hidden(1, 512), 5), MATRICES[1]: Model(hidden(12, 128), 5)}
 
 # These are compiled or weighed, and no step on them is timed.
 GROWTH = ("before growth", "after growth")
@@ -52,6 +59,7 @@ QUICK = {
     "base": Model(transformer(0, 32, 64, 16), rounds=3),
     "large": Model(transformer(0, 32, 784, 34), rounds=3),
     "many": Model(adapters(4), rounds=3),
+    **dict.fromkeys(MATRICES, Model(hidden(1, 4), rounds=3)),
     GROWTH[0]: Model(adapters(1)),
     GROWTH[1]: Model(adapters(4)),
     "one leaf": Model([(64, 64)]),

@@ -5,7 +5,7 @@ import numpy as np
 import torch
 
 from benchmarks._optimizers import MATCHES
-from benchmarks.optimizer_table import TABLE
+from benchmarks.optimizer_table import TABLE, in_train_mode
 
 from ._clock import Contender, Figures
 from ._kernels import kernels
@@ -21,7 +21,7 @@ def wait() -> None:
 
 def eager(optimizer: torch.optim.Optimizer) -> Contender:
     """`optimizer.step`, once it has made its state."""
-    optimizer.step()
+    in_train_mode(optimizer).step()
     wait()
     states = [state for state in optimizer.state.values() if isinstance(state, dict)]
     size = sum(x.nbytes for state in states for x in state.values() if torch.is_tensor(x))

@@ -1,5 +1,6 @@
 """The logic of `make bench`. Nothing here depends on a time."""
 
+import copy
 import json
 import math
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 
 import torch_ref
 from benchmarks._optimizers import MATCHES
-from benchmarks.optimizer_table import TABLE
+from benchmarks.optimizer_table import TABLE, in_train_mode
 from benchmarks.speed import __main__ as speed
 from benchmarks.speed import _report, _sources
 from benchmarks.speed._measuring import TIMED
@@ -53,6 +54,15 @@ def test_a_quick_run_fills_the_tables_of_the_page(tmp_path):
     assert all(rows[0] in [table[0] for table in shown] for rows in found)
     data = json.loads((tmp_path / "speed.json").read_text())
     assert len(data["base"]["torch_optim.adamw"]["fused"]["samples"]) == 3
+
+
+@pytest.mark.slow
+def test_a_quick_run_sets_muon_and_soap_beside_their_peers(tmp_path):
+    arguments = ["--quick", "--parts", "matrices", "--optimizers", "muon", "soap"]
+    speed.main([*arguments, "--out", str(tmp_path)])
+    found = tables((tmp_path / "speed.md").read_text(encoding="utf-8"))[-1]
+    shown = tables(PAGE.read_text(encoding="utf-8"))
+    assert [row[:3] for row in found] in [[row[:3] for row in table] for table in shown]
 
 
 def test_contenders_take_turns():
@@ -101,18 +111,25 @@ def test_the_tables_follow_from_the_figures():
 def test_both_frameworks_are_timed_on_the_same_optimizer(name):
     match = MATCHES[name]
     assert_parity(
-        match.reference, match.ours, steps=5, horizon=0, leaves={"w": (17, 16)}, min_tolerance=1e-6
+        lambda params: in_train_mode(match.reference(params)),
+        match.ours,
+        steps=5,
+        horizon=0,
+        leaves={"w": (17, 16)},
+        min_tolerance=1e-6,
     )
 
 
-@pytest.mark.parametrize("name", ["lion", "prodigy", "adafactor_bv"])
+@pytest.mark.parametrize("name", ["lion", "prodigy", "adafactor_bv", "schedule_free_sgd"])
 def test_torch_ref_and_its_source_are_timed_on_the_same_steps(name):
     moves = []
     for _, optimizer in _sources.optimizers(name, [(17, 16), (5,)], "float64"):
         params = optimizer.param_groups[0]["params"]
         start = torch.nn.utils.parameters_to_vector(params)
+        grads = [param.grad for param in params]
         for _ in range(3):
-            optimizer.step()
+            params[0].grad, params[1].grad = copy.deepcopy(grads)  # schedulefree overwrites them.
+            in_train_mode(optimizer).step()
         moves.append(torch.nn.utils.parameters_to_vector(params) - start)
     torch.testing.assert_close(moves[1:], moves[:1] * 2, rtol=1e-9, atol=0)
 
@@ -124,7 +141,7 @@ def test_the_peak_counts_what_is_held_at_once():
 
 
 @pytest.mark.parametrize("dtype", _report.BYTES)
-@pytest.mark.parametrize("name", _sources.SOURCES)
+@pytest.mark.parametrize("name", _sources.WEIGHED)
 def test_torch_ref_s_temporaries_are_its_source_s_and_a_float32_leaf_for_half(name, dtype):
     found = _sources.temporaries(name, [(2048, 1024)], dtype)
     allowed = found.pop("source").temporary_bytes + (dtype != "float32") * 4 * 2048 * 1024
