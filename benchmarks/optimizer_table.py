@@ -212,6 +212,13 @@ TABLE: dict[str, Row] = {
         optax_options=dict(eps=0.1, precondition_frequency=2),
         torch_options=dict(lr=0.02, eps=0.1, precondition_frequency=4),
         move=Move(dict(precondition_frequency=7), in_layout=True),
+        bounds=Bounds(
+            temporaries=5.05,
+            exchange=2.0,
+            gpu_fusions=45,
+            reason="Its products need whole matrices and buffers of their own. Its fusions include "
+            "those of the first call and of a refresh, and are counted beside AdamW's.",
+        ),
         whole_leaves=True,
         matrices_only=True,
     ),

@@ -266,7 +266,8 @@ def soap(
         return m, v, *(_eigenvectors(x, m.size // len(x)) for x in ls), *ls
 
     def refresh(calls: jax.Array, m: jax.Array, v: jax.Array, *matrices: jax.Array) -> Any:
-        qs, ls = matrices[: len(matrices) // 2], lax.stop_gradient(matrices[len(matrices) // 2 :])
+        constants, half = lax.stop_gradient(matrices), len(matrices) // 2
+        qs, ls = constants[:half], constants[half:]
         shape, bases, v, new = v.shape, by_axis(v, qs), axes.merge(v), {}
         for (k, q), gram in zip(bases.items(), ls, strict=True):
             product = jnp.matmul(gram, q, precision=precision)
