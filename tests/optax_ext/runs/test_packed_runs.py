@@ -53,7 +53,7 @@ def assert_packs_and_goes_on(plain, tolerance=1e-9):
     [
         pytest.param(name, marks=() if name in QUICK else pytest.mark.slow)
         for name in SETUPS
-        if name != "prodigy_frozen_group"
+        if not name.startswith(("prodigy_frozen", "muon", "timm_muon", "soap"))  # None has a pack.
     ],
 )
 def test_a_packed_run_goes_on_and_comes_back(name):
