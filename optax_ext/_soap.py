@@ -143,16 +143,39 @@ def _gram_in_blocks(rows: jax.Array) -> jax.Array:
     return jnp.block([[*row, *(x[i].T for x in lower[i + 1 :])] for i, row in enumerate(lower)])
 
 
-def _orthonormal(columns: jax.Array, rank: Scalar) -> jax.Array:
-    """Q of a QR. Columns past the rank are rounding error, and the others decide Q without them."""
-    kept = jnp.where(jnp.arange(len(columns), dtype=float)[None] < rank, columns, 0)
-    reflectors, scales = jnp.linalg.qr(kept, mode="raw")  # Explicit axes fail in the making of R.
+def _in_turn_on_cpu(function: Callable[[jax.Array], jax.Array]) -> Callable[..., jax.Array]:
+    """Under `vmap`, give LAPACK one matrix at a time.
+
+    For a batch, jaxlib waits on XLA's own threads. As many batches at once as cores never end.
+    """
+    mapped = jax.custom_batching.custom_vmap(function)
+
+    @mapped.def_vmap
+    def _(size: int, in_batched: Any, stack: jax.Array) -> tuple[jax.Array, bool]:
+        in_turn = partial(lax.map, function)
+        return lax.platform_dependent(stack, cpu=in_turn, default=jax.vmap(function)), True
+
+    return mapped
+
+
+@_in_turn_on_cpu
+def _qr(matrix: jax.Array) -> jax.Array:
+    reflectors, scales = jnp.linalg.qr(matrix, mode="raw")  # Explicit axes fail in the making of R.
     return lax.linalg.householder_product(reflectors.T, scales)
 
 
+@_in_turn_on_cpu
+def _eigh(matrix: jax.Array) -> jax.Array:
+    return jnp.linalg.eigh(matrix)[1][:, ::-1]
+
+
+def _orthonormal(columns: jax.Array, rank: Scalar) -> jax.Array:
+    """Q of a QR. Columns past the rank are rounding error, and the others decide Q without them."""
+    return _qr(jnp.where(jnp.arange(len(columns), dtype=float)[None] < rank, columns, 0))
+
+
 def _eigenvectors(gram: jax.Array, rank: int) -> jax.Array:
-    vectors = jnp.linalg.eigh(gram)[1][:, ::-1]
-    return _orthonormal(vectors, rank) if rank < len(gram) else vectors
+    return _orthonormal(_eigh(gram), rank) if rank < len(gram) else _eigh(gram)
 
 
 def soap(

@@ -47,7 +47,10 @@ def matrices(model: Model, names: list[str]) -> Measured:
     for name in (name for name in ON_MATRICES if name in names):
         match, side = MATCHES[name], JaxSide(model.shapes)
         txs = {"ours": match.ours} if name == "soap" else {"ours": match.ours, "stock": match.stock}
-        contenders = side.contenders(**txs) | _sources.on_matrices(name, model.shapes)
+        contenders = side.contenders(**txs)
+        # On a CPU that lacks bfloat16, PyTorch's Muons take 20 s for a step on large matrices.
+        if name == "soap" or max(map(max, model.shapes)) < 1024:
+            contenders |= _sources.on_matrices(name, model.shapes)
         # Each sample of SOAP's holds one refresh of its bases.
         yield name, measure(contenders, model.rounds, burst=10 if name == "soap" else 1)
 

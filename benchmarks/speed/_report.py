@@ -104,8 +104,9 @@ def _matrices(parts: Mapping[str, Part]) -> str:
             if "stock" in x and model == MATRICES[1]:
                 times = _compile(x["ours"]), _compile(theirs)
                 add(f"{label}, compiling", peer, model, *times, MUON_COMPILE)
-            times = x["torch_ref"].seconds, x["source"].seconds
-            add(_class(name), source.name, model, *times, source.ratio)
+            if "source" in x:
+                times = x["torch_ref"].seconds, x["source"].seconds
+                add(_class(name), source.name, model, *times, source.ratio)
     return table(header, rows)
 
 

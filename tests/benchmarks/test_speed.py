@@ -62,7 +62,8 @@ def test_a_quick_run_sets_muon_and_soap_beside_their_peers(tmp_path):
     speed.main([*arguments, "--out", str(tmp_path)])
     found = tables((tmp_path / "speed.md").read_text(encoding="utf-8"))[-1]
     shown = tables(PAGE.read_text(encoding="utf-8"))
-    assert [row[:3] for row in found] in [[row[:3] for row in table] for table in shown]
+    (table,) = (rows for rows in shown if rows[0] == found[0])
+    assert {tuple(row[:3]) for row in table} <= {tuple(row[:3]) for row in found}
 
 
 def test_contenders_take_turns():

@@ -28,6 +28,18 @@ def draw(*shapes):
     return [jnp.asarray(rng.normal(size=shape)) for shape in shapes]
 
 
+def lapack_batches(program):
+    """How many matrices each call of LAPACK is given."""
+    found = re.findall(r"= \(?f\d+\[([\d,]+)\].* custom-call\(.*lapack_", program)
+    return {np.prod([int(n) for n in sizes.split(",")[:-2]]) for sizes in found}
+
+
+def test_a_cpu_decomposes_one_matrix_at_a_time_since_batches_can_deadlock():
+    params, tx = draw((4, 6), (4, 6)), soap()
+    lowered = jax.jit(partial(step, tx)).lower(params, jax.eval_shape(tx.init, params))
+    assert lapack_batches(lowered.as_text(dialect="hlo")) == {1}
+
+
 def test_a_kernel_and_its_transpose_take_the_same_steps_whatever_the_rounding():
     kernel, *grads = draw(*[(3, 16)] * 5)  # Even the refreshed L of the long side is singular.
     tx, params = soap(eps=1e-8), [kernel.T, kernel]
@@ -75,6 +87,7 @@ def test_each_device_of_a_mesh_decomposes_its_own_whole_matrices(kind):
         for _ in range(4):
             sharded, state = advance(sharded, state)
     assert_same_path(sharded, run(soap(), params, 4)[0], params)
-    decomposed = re.findall(r"f64\[([\d,]+),12,12\].* custom-call\(.*(?:geqrf|syevd)", program)
-    assert {np.prod([int(n) for n in sizes.split(",")]) for sizes in decomposed} == {2}
+    assert lapack_batches(program) == {1}
+    products = re.findall(r"f64\[([\d,]+),12,12\]\S* (?:dot|fusion)\(", program)
+    assert "2" in {sizes.removeprefix("1,") for sizes in products}  # Its share of 7, padded to 8.
     assert state.basis[0][0].sharding.shard_shape((8, 8)) == (2, 8)

@@ -20,7 +20,9 @@ from tests.optax_ext.interop.scanned import STACK
 from tests.optax_ext.interop.setups import SETUPS
 
 pytestmark = pytest.mark.usefixtures("x64")
-PER_TENSOR = [name for name in SETUPS if any(x in name for x in ("adafactor", ".muon", "cautious"))]
+PER_TENSOR = [
+    name for name in SETUPS if any(x in name for x in ("adafactor", "soap", ".muon", "cautious"))
+]
 QUICK = ("torch_optim.adamw", "torch_optim.adafactor")
 
 
