@@ -73,7 +73,7 @@ def map_model(
 ) -> ModelMapping:
     """`match_model` for a PyTorch module. It also checks that the tensors can be read."""
     check_module(model)
-    specs = list(describe(model, run_norms=params is not None and not options.get("is_check")))
+    specs = list(describe(model, run_norms=params is not None))
     found = match_model(specs, params, buffers, problems, **options)
     tensors: dict[Any, Tensor] = dict(model.named_buffers(remove_duplicate=False))
     tensors |= model.named_parameters(remove_duplicate=False)

@@ -29,12 +29,12 @@ it has a search of its own, which comes before step 5 and runs even after a matc
 
 Those are the stages `forward` and `backward`. `_stages` runs them, then `_buffers` for BatchNorm's
 running statistics, `_dropout` for its rates and places, `_precision` for the errors of half
-precision, and `_training` for the optimizers. It adds `_notes` on what is no fault.
+precision, and `_update_stage` for the optimizers. It adds `_notes` on what is no fault.
 
-A *recording* holds PyTorch's side of all this. `_record` makes one, and `_recording` reads it and
-stands where the live model would, with the same stages. It allows no edits, so the variants are run
-when it is made, and the search ends at the first fault. Only `_torch`, `_explain`, `_update`,
-`_as_trained` and `_record` need PyTorch.
+A *recording* holds PyTorch's side of all this. `_make_recording` makes one, and `_recording` reads
+it and stands where the live model would, with the same stages. It allows no edits, so the variants
+are run when it is made, and the search ends at the first fault. Only `_torch`, `_explain`,
+`_live_update`, `_as_trained` and `_make_recording` need PyTorch.
 """
 
 from ._compare import (

@@ -1,10 +1,8 @@
 """The public entry points."""
 
 import functools
-import itertools
-import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,67 +10,12 @@ from _optax_ext_common import require, some
 from parity_tests._optimizer import check_number
 from parity_tests._report import ModelReport, terminal_progress
 
+from ._options import check_functions, check_tx, check_update, checked_steps, each_step, has_more
+
 if TYPE_CHECKING:  # JAX loads late, so that the command can catch an interrupt meanwhile.
     import optax
 
-DEFAULT_STEPS = 5
 _UNREAD = "No batch after number {} was read. To check more, raise steps."
-
-
-def _check_functions(**losses: Any) -> None:
-    for name, loss in losses.items():
-        if not callable(loss):
-            raise TypeError(f"{name} must be a function of (model, batch), got {loss!r}")
-
-
-def _check_update(optimizer: Any, *, float64: bool) -> None:
-    if optimizer is not None and not float64:
-        raise ValueError(
-            "the update stage needs float64. With float64=False give no optimizer, and check that "
-            "by itself with parity_tests.compare"
-        )
-
-
-def _check_tx(tx: Any) -> None:
-    if tx is not None and not hasattr(tx, "init"):
-        raise TypeError(f"tx must be an Optax transformation, got {tx!r}")
-
-
-def _checked_steps(
-    batches: Any,
-    steps: int | None,
-    horizon: int | None,
-    make_torch: Any,
-    named: bool,
-    accumulate: int,
-    max_grad_norm: float | None,
-    torch_hook: Any,
-) -> int:
-    """Refuse bad options for PyTorch's loop, and return `steps` or its default."""
-    check_number("horizon", 0 if horizon is None else horizon, 0)
-    check_number("accumulate", accumulate, 1)
-    if steps is None:
-        listed = len(batches) if isinstance(batches, Sequence) else 0
-        steps = max(DEFAULT_STEPS * accumulate, listed)
-    check_number("steps", steps, accumulate)
-    is_loop = named or accumulate > 1 or horizon or torch_hook or max_grad_norm is not None
-    if make_torch is None and is_loop:
-        raise ValueError("horizon, named, torch_hook, accumulate and max_grad_norm need make_torch")
-    if torch_hook is not None and not callable(torch_hook):
-        raise TypeError(f"torch_hook must be a function of (step, optimizer), got {torch_hook!r}")
-    if make_torch is not None and not callable(make_torch):
-        raise TypeError(f"make_torch must be a function of the parameters, got {make_torch!r}")
-    if max_grad_norm is not None and not 0 < max_grad_norm < math.inf:
-        raise ValueError(f"max_grad_norm must be a positive number, got {max_grad_norm!r}")
-    return steps
-
-
-def _each_step(batches: list[Any], steps: int) -> list[Any]:
-    return list(itertools.islice(itertools.cycle(batches), steps))
-
-
-def _has_more(batches: Any, chosen: list[Any], steps: int) -> bool:
-    return len(chosen) == steps and not (isinstance(batches, Sized) and len(batches) <= steps)
 
 
 def compare_models(
@@ -154,19 +97,19 @@ def compare_models(
 
     from ._as_trained import record_precision
     from ._explain import LiveSearch
+    from ._live_update import LiveUpdate
     from ._precision import AsTrained, trials_as_trained
     from ._runs import ModelPair, first_batches
     from ._stages import run_as_trained, run_stages
     from ._torch import Loop, TorchSide
-    from ._update import LiveUpdate
 
-    _check_functions(torch_loss=torch_loss, jax_loss=jax_loss)
+    check_functions(torch_loss=torch_loss, jax_loss=jax_loss)
     if (make_torch is None) != (tx is None):
         raise ValueError("make_torch and tx go together: give both or neither")
-    _check_tx(tx)
-    _check_update(make_torch, float64=float64)
+    check_tx(tx)
+    check_update(make_torch, float64=float64)
     options = make_torch, named, accumulate, max_grad_norm, torch_hook
-    steps = _checked_steps(batches, steps, horizon, *options)
+    steps = checked_steps(batches, steps, horizon, *options)
 
     with torch.inference_mode(False), torch.random.fork_rng([]):  # A DataLoader draws a seed.
         shardings: dict[Any, Any] = {}
@@ -177,7 +120,7 @@ def compare_models(
         if make_torch is not None:
             loop = Loop(make_torch, named, accumulate, max_grad_norm, torch_hook)
             update = LiveUpdate(
-                models, tx, _each_step(chosen, steps), side=side, loop=loop, horizon=horizon
+                models, tx, each_step(chosen, steps), side=side, loop=loop, horizon=horizon
             )
         as_trained = AsTrained(
             models, chosen, lambda _, i, bits: record_precision(side, chosen[i], bits), shardings
@@ -187,7 +130,7 @@ def compare_models(
                 report = run_stages(models, chosen, LiveSearch, update, as_trained, show)
             else:
                 report = run_as_trained(as_trained, trials_as_trained(len(chosen)), show)
-    if _has_more(batches, chosen, steps):
+    if has_more(batches, chosen, steps):
         report.notes.append(_UNREAD.format(steps))
     return report
 
@@ -217,7 +160,7 @@ def record_model(
     a seed. It needs no JAX model. The arguments that are not listed are those of `compare_models`.
 
     Args:
-        path: The file to write, such as "recording.safetensors". It is replaced all at once.
+        path: The file to write, such as "recording.safetensors". It replaces only a recording.
         ignore: The names of tensors or modules that keep their values and are not varied, because
             the port has its own copy of them.
         own_weights: Use the model's own weights, and store them and its buffers.
@@ -228,17 +171,25 @@ def record_model(
     require("record_model", "torch", "safetensors")
     import torch
 
-    from ._record import SeededSide, description, machine, precision, runs, training, weights_of
+    from ._make_recording import (
+        SeededSide,
+        description,
+        machine,
+        precision,
+        runs,
+        training,
+        weights_of,
+    )
     from ._recording import check_destination, write_file
     from ._runs import first_batches, without_absolute_paths
     from ._torch import Loop, TorchSource, check_model
 
-    _check_functions(torch_loss=torch_loss)
+    check_functions(torch_loss=torch_loss)
     check_model(torch_model)
-    _check_update(make_torch, float64=float64)
+    check_update(make_torch, float64=float64)
     check_number("seed", seed, 0)
     options = make_torch, named, accumulate, max_grad_norm, torch_hook
-    steps, file = _checked_steps(batches, steps, horizon, *options), Path(path)
+    steps, file = checked_steps(batches, steps, horizon, *options), Path(path)
     check_destination(file)
 
     with torch.inference_mode(False), torch.random.fork_rng([]), without_absolute_paths():
@@ -246,7 +197,7 @@ def record_model(
         weights = weights_of(source, int(seed), ignore, own=own_weights)
         data = description(source, weights, chosen)
         data |= {
-            "has_more_batches": _has_more(batches, chosen, steps),
+            "has_more_batches": has_more(batches, chosen, steps),
             "trials": [],
             "training": None,
         }
@@ -260,7 +211,7 @@ def record_model(
             if make_torch is not None:
                 show("recording the optimizer")
                 loop = Loop(make_torch, named, accumulate, max_grad_norm, torch_hook)
-                data["training"] = training(side, loop, _each_step(chosen, steps), horizon)
+                data["training"] = training(side, loop, each_step(chosen, steps), horizon)
     write_file(file, data)
 
 
@@ -297,20 +248,20 @@ def compare_recording(
     from ._runs import GIVEN, ModelPair
     from ._stages import run_as_trained, run_stages
 
-    _check_functions(jax_loss=jax_loss)
-    _check_tx(tx)
+    check_functions(jax_loss=jax_loss)
+    check_tx(tx)
     side = RecordedSide(data := read_file(Path(path)))
     if float64 and not data["trials"]:
         raise ValueError(f"{path} was recorded with float64=False, so check it with that too")
     float64 = bool(data["trials"]) if float64 is None else float64
-    _check_update(tx, float64=float64)
+    check_update(tx, float64=float64)
     if tx is not None and not data["training"]:
         raise ValueError(f"{path} holds no optimizer to compare tx with. Record with make_torch")
     naming = {"rename": rename, "layouts": layouts, "stack": stack, "ignore": ignore}
     models, update = ModelPair(side, jax_model, jax_loss, side.batches[0], **naming), None
     unshared = side.unshared(models.jax)
     if tx is not None:
-        batches = _each_step(side.batches, data["training"]["steps"])
+        batches = each_step(side.batches, data["training"]["steps"])
         update = RecordedUpdate(models, tx, batches, side=side)
     search = functools.partial(RecordedSearch, side, given_only=bool(unshared))
     as_trained = AsTrained(models, side.batches, side.precision_record)

@@ -26,7 +26,7 @@ from ._runs import (
     norm,
     relative_error,
 )
-from ._training import UpdateStage
+from ._update_stage import UpdateStage
 
 
 def _all_trials(given: list[ModelTrial]) -> list[ModelTrial]:

@@ -26,13 +26,18 @@ def _checksum(contents: str, arrays: Mapping[str, np.ndarray]) -> str:
 
 
 def check_destination(path: Path) -> None:
-    """Refuse a folder, and a checkpoint that has the name by mistake."""
+    """Refuse to replace anything but a recording. A checkpoint may have the name by mistake."""
     if path.is_dir():
         raise ValueError(f"cannot write a recording to {path}: it is a folder")
-    unreadable = contextlib.suppress(FileNotFoundError, safetensors.SafetensorError)
+    if not path.exists() or not path.stat().st_size:
+        return
+    unreadable = contextlib.suppress(safetensors.SafetensorError)
     with unreadable, safetensors.safe_open(path, "numpy") as file:
-        if (file.metadata() or {}).get("format") != _FORMAT:
-            raise ValueError(f"{path} holds other tensors than a recording, so choose another name")
+        if (file.metadata() or {}).get("format") == _FORMAT:
+            return
+    raise ValueError(
+        f"{path} exists and is no readable recording. Delete it, or choose another name"
+    )
 
 
 def write_file(path: Path, tree: Mapping[str, Any]) -> None:
@@ -71,7 +76,7 @@ def _unreadable(path: Path, error: Exception) -> ValueError:
     if start.startswith(b"version https://git-lfs"):
         return ValueError(f"{path} is a Git LFS pointer. Fetch the recording with git lfs pull")
     if start[8:9] == b"{":  # As a safetensors file begins.
-        return ValueError(f"{path} is truncated or damaged ({error}). Copy or record it again")
+        return ValueError(f"{path} is truncated or damaged ({error}). Fetch another copy of it")
     return ValueError(f"{path} is not a recording from record_model")
 
 
@@ -94,7 +99,7 @@ def read_file(path: Path) -> dict[str, Any]:
         raise _unreadable(path, error) from None
     if metadata.get("sha256") != _checksum(contents := metadata.get("contents", ""), arrays):
         raise ValueError(
-            f"{path} does not match its checksum, so it was altered. Copy or record it again"
+            f"{path} does not match its checksum, so it was altered. Fetch another copy of it"
         )
 
     def restored(x: dict[str, Any]) -> Any:

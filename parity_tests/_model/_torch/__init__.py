@@ -8,4 +8,4 @@ from ._recorder import Recorder, tensors_in
 from ._rounding import round_in_place, rounded
 from ._source import TorchSource, check_model
 from ._torch_side import TorchSide, random_loss_error
-from ._train import train, unused_params
+from ._training_steps import train, unused_params

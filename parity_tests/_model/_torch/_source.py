@@ -3,18 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from optax_ext._mapping import Trace
 from optax_ext.interop import as_numpy, describe, run_converter
 from parity_tests._float64 import is_dense
-from parity_tests._torch_objects import forked_rng
-
-from .._runs import Source, is_numeric, map_batch
 
 
 def _constant_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -45,8 +40,8 @@ def check_model(model: Any) -> None:
             )
 
 
-class TorchSource(Source):
-    """The user's model, or else `model`, which is a copy of it. Nothing is copied here."""
+class TorchSource:
+    """Reads the tensors of the user's model, or else those of `model`, which is a copy of it."""
 
     def __init__(
         self, original: nn.Module, loss: Callable[[Any, Any], Any], model: nn.Module | None = None
@@ -64,33 +59,3 @@ class TorchSource(Source):
 
     def run_converter(self, convert: Any, split: Callable[[Any], Any]) -> tuple[Any, Trace]:
         return run_converter(convert, self.original, split)
-
-    def _forward(self, batch: Any) -> None:
-        def tensor(leaf: Any) -> Any:
-            if not is_numeric(leaf):
-                return leaf
-            x = torch.tensor(leaf.copy(), device=self.torch_device)
-            return x.to(next(self.model.parameters()).dtype) if x.is_floating_point() else x
-
-        # A copy of the buffers keeps the run from changing the user's running statistics.
-        saved = {x: x.clone() for x in self.model.buffers()}
-        with torch.no_grad(), forked_rng(self.torch_device):
-            try:
-                self.user_loss(self.model, map_batch(tensor, batch))
-            finally:
-                for x, values in saved.items():
-                    x.copy_(values)
-
-    def use_order(self, batch: Any) -> list[str]:
-        names, used = {id(x): name for name, x in self.model.named_parameters()}, list[str]()
-
-        class Watch(TorchFunctionMode):
-            def __torch_function__(self, call: Any, _: Any, args: Any = (), kw: Any = None) -> Any:
-                result = call(*args, **kw or {})
-                if any(isinstance(x, Tensor) for x in jax.tree.leaves(result)):  # Not `.shape`.
-                    used.extend(names[id(x)] for x in jax.tree.leaves((args, kw)) if id(x) in names)
-                return result
-
-        with Watch():
-            self._forward(batch)
-        return list(dict.fromkeys(used))

@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import jax
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.backends import cudnn
+from torch.overrides import TorchFunctionMode
 
 from parity_tests._float64 import WIDER, InFloat64
 from parity_tests._torch_objects import forked_rng, seed_torch
@@ -265,9 +267,19 @@ class TorchSide(TorchSource, Reference):
         if run.is_finite and relative_error(run.loss, again) > 1e-12:
             raise random_loss_error(run.first_random or "TorchScript or Python")
 
-    def _forward(self, batch: Any) -> None:
-        with self.settings():
+    def use_order(self, batch: Any) -> list[str]:
+        names, used = {id(x): name for name, x in self.model.named_parameters()}, list[str]()
+
+        class Watch(TorchFunctionMode):
+            def __torch_function__(self, call: Any, _: Any, args: Any = (), kw: Any = None) -> Any:
+                result = call(*args, **kw or {})
+                if any(isinstance(x, Tensor) for x in jax.tree.leaves(result)):  # Not `.shape`.
+                    used.extend(names[id(x)] for x in jax.tree.leaves((args, kw)) if id(x) in names)
+                return result
+
+        with self.settings(), Watch():
             self.loss(Recorder(self.model, {}, None), batch)
+        return list(dict.fromkeys(used))
 
     def plain_gradients(self, model: nn.Module, batch: Any, round_to: int = 0) -> dict[Tensor, Any]:
         """Likewise, from a run with no edits and no fingerprints."""

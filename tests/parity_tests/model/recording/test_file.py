@@ -131,8 +131,10 @@ def test_bad_arguments_are_refused(recording, tmp_path):
         record(tmp_path, mlp())
     assert not list(tmp_path.iterdir())
     save_file({"weight": np.ones(2)}, tmp_path / "model.safetensors")
-    with pytest.raises(ValueError, match="holds other tensors"):
-        record(tmp_path / "model.safetensors", mlp())
+    torch.save({}, tmp_path / "model.pt")
+    for checkpoint in tmp_path.iterdir():
+        with pytest.raises(ValueError, match="exists and is no readable recording"):
+            record(checkpoint, mlp())
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from parity_tests._report import Finding, Kind, Report
 
 from ._runs import GIVEN
 from ._torch import Loop, TorchSide, train, unused_params
-from ._training import Steps, UpdateStage, by_torch_name, whole_steps
+from ._update_stage import Steps, UpdateStage, by_torch_name, whole_steps
 
 # Optax accumulates gradients, and works out schedules and Adam's corrections, in float32.
 _SHARED_TOLERANCE = 1e-6

@@ -17,7 +17,7 @@ from parity_tests._lifting import OptaxLifting
 from parity_tests._report import Finding, Kind
 
 from .._runs import GIVEN, host, norm, uniform
-from .._training import Steps, UpdateStage, by_torch_name, whole_steps
+from .._update_stage import Steps, UpdateStage, by_torch_name, whole_steps
 from ._causes import summary
 from ._side import RecordedSide
 
