@@ -181,7 +181,7 @@ def record_model(
         weights_of,
     )
     from ._recording import check_destination, write_file
-    from ._runs import first_batches, without_absolute_paths
+    from ._runs import first_batches, free_memory, without_absolute_paths
     from ._torch import Loop, TorchSource, check_model
 
     check_functions(torch_loss=torch_loss)
@@ -202,16 +202,21 @@ def record_model(
             "training": None,
         }
         file.parent.mkdir(parents=True, exist_ok=True)
-        side = SeededSide(
-            weights, torch_model, torch_loss, torch.float64 if float64 else torch.float32
-        )
-        with side.settings(), terminal_progress(progress) as show:
-            data |= {"torch": machine(side), **(runs(side, chosen, show) if float64 else {})}
-            data["precision"] = precision(side, chosen, show, float64=float64)
-            if make_torch is not None:
-                show("recording the optimizer")
-                loop = Loop(make_torch, named, accumulate, max_grad_norm, torch_hook)
-                data["training"] = training(side, loop, each_step(chosen, steps), horizon)
+        with terminal_progress(progress) as show:
+            if float64:
+                side = SeededSide(weights, torch_model, torch_loss)
+                with side.settings():
+                    data |= runs(side, chosen, show)
+                    if make_torch is not None:
+                        show("recording the optimizer")
+                        loop = Loop(make_torch, named, accumulate, max_grad_norm, torch_hook)
+                        data["training"] = training(side, loop, each_step(chosen, steps), horizon)
+                del side  # The runs as trained need no copy in float64, so it makes way for them.
+                free_memory(sum(x.size for x in source.tensors))
+            side = SeededSide(weights, torch_model, torch_loss, torch.float32)
+            with side.settings():
+                data["precision"] = precision(side, chosen, show, float64=float64)
+            data["torch"] = machine(side)
     write_file(file, data)
 
 
