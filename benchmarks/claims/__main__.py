@@ -7,6 +7,7 @@ from pathlib import Path
 
 try:
     from benchmarks.claims import _experiments, _report
+    from benchmarks.claims._sweeps import Sweep
 except ModuleNotFoundError as error:
     print(f"claims needs {error.name}: pip install 'optax-ext[examples]'", file=sys.stderr)
     raise SystemExit(2) from None
@@ -28,7 +29,7 @@ def main() -> None:
     except OSError as error:
         parser.exit(2, f"claims: --out must be a folder: {error}\n")
 
-    parts, trials = [], {}
+    parts, trials = list[str](), dict[str, list[Sweep]]()
     if "papers" in args.parts:
         trials |= (papers := _experiments.papers(args.steps, args.seeds))
         parts += [_report.ranking(measure, runs) for measure, runs in papers.items()]
