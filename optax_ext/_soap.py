@@ -227,7 +227,7 @@ def soap(
         shampoo_beta: β. By default β₂.
         eps: Added to √v.
         weight_decay: λ, a number or a schedule.
-        precondition_frequency: f.
+        precondition_frequency: The steps between two refreshes of the bases, f.
         max_precond_dim: The longest axis that is rotated, by default 10,000. An axis of size d
             costs 2d² numbers of state.
         merge_dims: First merge neighbouring axes, up to that size.

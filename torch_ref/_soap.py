@@ -147,7 +147,7 @@ class SOAP(Reference):
         shampoo_beta: β. A negative one means β₂.
         eps: Added to √v.
         weight_decay: λ.
-        precondition_frequency: f.
+        precondition_frequency: The steps between two refreshes of the bases, f.
         max_precond_dim: The longest axis that is rotated. One of size d costs 2d² numbers of state.
         merge_dims: First merge neighbouring axes, up to that size.
         precondition_1d: Rotate vectors too. Otherwise they take Adam's steps.

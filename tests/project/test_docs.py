@@ -16,6 +16,7 @@ SLOW = {
     "docs/check/kinds.md",
     "docs/check/mismatch.md",
     "docs/check/optimizer.md",
+    "docs/check/recording.md",
     "docs/move/eight-bit.md",
     "docs/move/lightning.md",
     "docs/move/mapping.md",
@@ -26,6 +27,7 @@ SLOW = {
     "docs/recipes/muon.md",
     "docs/train/jax.md",
     "docs/train/memory.md",
+    "docs/train/schedule-free.md",
     "docs/train/trainers.md",
 }
 
