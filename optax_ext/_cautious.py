@@ -16,6 +16,7 @@ from optax_ext._core import (
     PyTree,
     Rule,
     Step,
+    callers,
     check_whole,
     counter,
     float_leaves,
@@ -111,6 +112,13 @@ def add_cautious_weight_decay(
     """
 
     def update(step: Step, state: CautiousDecayState) -> tuple[Leaves, CautiousDecayState]:
+        around = list(callers())
+        if any(x.before for x in around) and not any(x.after for x in around):
+            raise ValueError(
+                "add_cautious_weight_decay cannot end a chain, since after the rate it would grow "
+                "the weights. Put the rate last, as in optax.chain(optax.scale_by_adam(), "
+                "add_cautious_weight_decay(0.1), optax.scale_by_learning_rate(1e-3))"
+            )
         return list(map(with_cautious_decay, step.grads, step.params, step.decays)), state
 
     rule = Rule(lambda _: CautiousDecayState(counter()), update)

@@ -8,10 +8,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from _optax_ext_common.layouts import ADAMW, Layouts, checked_layouts, choose_layouts, last_names
+from _optax_ext_common.layouts import (
+    ADAMW,
+    Layouts,
+    Shape,
+    checked_layouts,
+    choose_layouts,
+    last_names,
+)
 from optax_ext._core import PyTree, Stack, apparent_stacks, by_path, dotted, layer_axes, unbox
 
-Shape = tuple[int, ...]
 _EQUINOX = ("Linear", "Conv", "ConvTranspose", "LSTMCell", "GRUCell", "Embedding")
 _INTO_HEADS = re.compile(r"query|key|value|w?[qkv](_?proj)?")
 _FROM_HEADS = re.compile(r"(out|output|w?o)(_?proj)?")
@@ -60,29 +66,39 @@ def _flax_layout(path: str, shapes: Mapping[str, Shape]) -> str | None:
     if ndim == 2:
         return "io"
     owner, _, number = path.rpartition(name)
-    named = None
+    named, may_be_stacked = None, True
     if "conv" in layer.lower():
         named = "i" * (ndim - 1) + "o"
     elif ndim == 3 and "expert" in path.lower():
         named = "bio"
-    elif ndim == 3 and _splits_heads(owner.rpartition(layer)[0], shapes):
-        named = "ioo" if _INTO_HEADS.fullmatch(layer) else None
-        named = "iio" if _FROM_HEADS.fullmatch(layer) else named
+    elif layer in (heads := _split_heads(owner.rpartition(layer)[0], shapes)):
+        # Each projection must begin or end in the model's width, or its axes are in another order.
+        widths = {x[0 if _INTO_HEADS.fullmatch(key) else -1] for key, x in heads.items()}
+        if len(widths) == 1:
+            named = "ioo" if _INTO_HEADS.fullmatch(layer) else "iio"
+        may_be_stacked = False
     if (bias := shapes.get(f"{owner}bias{number}")) is None:
         return named
     fitting = [
         "b" * start + "i" * (stop - start) + "o" * (ndim - stop)
         for stop in range(1, ndim)
-        for start in range(stop)
+        for start in range(stop if may_be_stacked else 1)
         if shape[:start] + shape[stop:] == bias
     ]
     return fitting[0] if len(fitting) == 1 else named if named in fitting else None
 
 
-def _splits_heads(owner: str, shapes: Mapping[str, Shape]) -> bool:
-    """Whether an attention's kernels begin with different axes, as a stack of layers cannot."""
-    kernels = (x for path, x in shapes.items() if path.startswith(owner) and len(x) == 3)
-    return len({shape[0] for shape in kernels}) > 1
+def _split_heads(owner: str, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+    """An attention's kernels by layer, if they begin with different axes, as a stack's cannot."""
+    kernels: dict[str, Shape] = {
+        layer: shape
+        for path, shape in shapes.items()
+        if len(shape) == 3 and path.startswith(owner)
+        for layer, name in [last_names(path)]
+        if name == "kernel" and path.startswith(f"{owner}{layer}.")
+        if _INTO_HEADS.fullmatch(layer) or _FROM_HEADS.fullmatch(layer)
+    }
+    return kernels if len({shape[0] for shape in kernels.values()}) > 1 else {}
 
 
 def _equinox_kind(node: Any) -> str | None:

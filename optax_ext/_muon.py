@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax.typing import DTypeLike
 
-from _optax_ext_common.layouts import ADAMW, Layouts, checked_layouts
+from _optax_ext_common.layouts import ADAMW, Layouts, checked_layouts, size_of
 from optax_ext._core import (
     AnyMesh,
     AxisName,
@@ -95,13 +95,9 @@ def _coefficients(value: Any) -> list[list[Scalar]]:
     return [[number("ns_coefficients", x, "(-inf, inf)") for x in row] for row in rows]
 
 
-def _size(shape: Sequence[int], layout: str, letter: str) -> int:
-    return math.prod(n for n, own in zip(shape, layout, strict=True) if own == letter)
-
-
 def shorter_side(shape: Sequence[int], layout: str) -> str:
     """NorMuon's mean is over the inputs, unless there are more of those than outputs."""
-    return "i" if _size(shape, layout, "o") >= _size(shape, layout, "i") else "o"
+    return "i" if size_of(shape, layout, "o") >= size_of(shape, layout, "i") else "o"
 
 
 def _averaged_axes(shape: Sequence[int], layout: str) -> list[int]:
@@ -226,7 +222,7 @@ def muon(
         """X, and the new v if there is one, for one matrix in a leaf's own layout."""
         order = sorted(range(x.ndim), key=lambda axis: layout[axis] != layout[0])
         arranged = x.transpose(order)
-        matrix = arranged.reshape(_size(x.shape, layout, layout[0]), -1)
+        matrix = arranged.reshape(size_of(x.shape, layout, layout[0]), -1)
         matrix = orthogonalized(matrix, inputs=0 if layout[0] == "i" else 1)
         x = matrix.reshape(arranged.shape).transpose(np.argsort(order))
         if beta is None:
@@ -271,7 +267,7 @@ def muon(
         results = batched(direction, [*inputs.values()], [chosen[k] for k in inputs], mesh)
         decayed = with_cautious_decay if cautious_decay else _decayed
         for k, (x, *v) in zip(inputs, results, strict=True):
-            s = adjustment(_size(x.shape, chosen[k], "o"), _size(x.shape, chosen[k], "i"))
+            s = adjustment(size_of(x.shape, chosen[k], "o"), size_of(x.shape, chosen[k], "i"))
             own_decay = s * step.decays[k] if adjust_decay else step.decays[k]
             updates[k], (nu[k],) = decayed(s * x, step.params[k], own_decay), v or (nu[k],)
         return step.descend(updates), state._replace(mu=mu, nu=nu)

@@ -1,7 +1,10 @@
 """Which axes of a parameter are inputs and outputs, by the class of its layer."""
 
+from collections import defaultdict
+
 from torch import nn
 
+from _optax_ext_common import packages_of
 from _optax_ext_common.layouts import ADAMW, Layouts, checked_layouts, choose_layouts
 
 _LAYOUTS = {
@@ -35,17 +38,25 @@ def muon_layouts(model: nn.Module, layouts: Layouts = None) -> dict[str, str]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got a {type(model).__name__}")
     names = {param: name for name, param in model.named_parameters()}
-    known: dict[str, str | None] = {}
+    uses = defaultdict(list)
     for module in model.modules():
         for key, param in module.named_parameters(recurse=False):
-            if "weight" in key and known.get(names[param]) != ADAMW:  # A tied embedding stays so.
-                known[names[param]] = _layout(module)
-    shapes = {name: tuple(param.shape) for param, name in names.items() if param.requires_grad}
-    frozen = [name for name in names.values() if name not in shapes]
-    return choose_layouts(shapes, known, checked_layouts(layouts), {}, frozen)
+            uses[names[param]].append(_layout(module, key))
+    known = {name: ADAMW if ADAMW in x else x[-1] for name, x in uses.items()}
+    is_tied = any(ADAMW in x and "oi" in x for x in uses.values())
+    shapes = {name: tuple(param.shape) for param, name in names.items()}
+    frozen = dict.fromkeys(name for param, name in names.items() if not param.requires_grad)
+    return choose_layouts(shapes, known, checked_layouts(layouts), {}, frozen, is_tied)
 
 
-def _layout(module: nn.Module) -> str | None:
-    if type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers."):
-        return "io"  # GPT-2's linear layer.
-    return next((x for classes, x in _LAYOUTS.items() if isinstance(module, classes)), None)
+def _layout(module: nn.Module, key: str) -> str | None:
+    if "transformers" in packages_of(module):
+        kind = type(module).__name__
+        if key == "weight" and kind == "Conv1D":  # GPT-2's linear layer.
+            return "io"
+        if key == "weight" and kind.lower().endswith("topkrouter"):
+            return "oi"
+        if key.endswith("_proj") and hasattr(module, "is_transposed"):  # Experts.
+            return "bio" if module.is_transposed else "boi"
+    layouts = (x for classes, x in _LAYOUTS.items() if isinstance(module, classes))
+    return next(layouts, None) if "weight" in key else None

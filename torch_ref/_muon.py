@@ -255,7 +255,9 @@ class Muon(Reference):
                     raise ValueError(
                         "Muon cannot tell hidden matrices from embeddings and the head among bare "
                         "parameters. Pass the model itself, or groups that each have use_muon, or "
-                        "layouts='oi...' if every matrix is a hidden one"
+                        "layouts='oi...' if every matrix is a hidden one. In parity_tests.compare, "
+                        "pass groups={name: {'layout': x} for name, x in layouts.items()} with "
+                        "layouts = torch_ref.muon_layouts(model), and give Optax those layouts too"
                     )
                 layout_of(param, param_group)
         except ValueError:

@@ -74,6 +74,11 @@ def test_torch_ref_takes_the_source_s_steps(name):
         assert np.linalg.norm(found[key] - wanted) < 1e-9 * np.linalg.norm(wanted - start[key])
 
 
+def test_an_optimizer_that_fails_on_the_built_in_leaves_is_told_of_them():
+    with pytest.raises(RuntimeError, match=r"conv \(17, 2, 1, 17\).* leaves= or model="):
+        compare(source.SingleDeviceMuon, optax.sgd(0.1), steps=1)
+
+
 @pytest.mark.parametrize("runner", [OptaxRunner, TorchRunner])
 def test_nanochat_s_recorded_run_is_reproduced(runner, device, x64):
     options = from_the_docs("NANOCHAT") | dict(weight_decay=0.2, layouts="oi", ns_dtype="float32")

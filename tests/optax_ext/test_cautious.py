@@ -53,3 +53,12 @@ def test_the_share_that_is_kept_is_counted_in_float32():
 def test_an_optimizer_in_place_of_a_direction_is_refused(whole):
     with pytest.raises(ValueError, match="direction must not hold the learning rate"):
         jax.jit(optax_ext.cautious(whole).init)({"w": jnp.ones((3, 2))})
+
+
+def test_cautious_decay_after_the_rate_is_refused():
+    params, decay = jnp.ones(2), optax_ext.add_cautious_weight_decay(0.5)
+    tx = optax.chain(optax.chain(optax.identity(), decay), optax.scale(-1.0))
+    np.testing.assert_array_equal(tx.update(params, tx.init(params), params)[0], [-1.5, -1.5])
+    tx = optax.chain(optax.adam(0.01), decay)
+    with pytest.raises(ValueError, match="cannot end a chain"):
+        tx.update(params, tx.init(params), params)

@@ -1,5 +1,6 @@
 """Muon on Flax's and Equinox's layouts, on a mesh, and in bfloat16."""
 
+import ast
 import math
 import re
 from functools import partial
@@ -102,20 +103,20 @@ BLOCKS = dict(h__0__up__kernel=(4, 8), h__1__up__kernel=(4, 8))
 @pytest.mark.parametrize(
     ("leaves", "message", "remedy"),
     [
-        (dict(HEAD, w=(4, 8)), r"inputs from the outputs in w \(4, 8\)", {"w": "io"}),
-        (dict(HEAD, up__weight=(4, 8)), "Pass layouts={'up.weight': LAYOUT}", {"up.*": "oi"}),
-        (dict(HEAD, up__kernel=(2, 4, 8)), "in up.kernel", {"up.*": "b...io"}),
-        (dict(HEAD, a__kernel=(4, 4, 8), a__bias=(4, 8)), "in a.kernel", {"a.kernel": "ioo"}),
+        (dict(HEAD, w=(4, 8)), r"'w': \.\.\.,  # \(4, 8\)", {"w": "io"}),
+        (dict(HEAD, up__weight=(4, 8)), "inputs from the outputs", {"up.*": "oi"}),
+        (dict(HEAD, up__kernel=(2, 4, 8)), "(?s)stack=.*'up.kernel'", {"up.*": "b...io"}),
+        (dict(HEAD, a__kernel=(4, 4, 8), a__bias=(4, 8)), "'a.kernel'", {"a.kernel": "ioo"}),
         (  # These may be stacked layers as well as split heads.
             dict(HEAD, query__kernel=(2, 4, 4), out__kernel=(2, 4, 4)),
-            r"in out.kernel \(2, 4, 4\), query",
+            "'out.kernel'.*\n.*'query.kernel'",
             {"head.*": "adamw", "*": "bio"},
         ),
-        (MLP, "layouts={'Dense_1.kernel': 'adamw'}", {"Dense_1.kernel": "adamw"}),
+        (MLP, "'Dense_1.kernel': 'adamw'", {"Dense_1.kernel": "adamw"}),
         (dict(MLP, embedding=(9, 4)), "last layer", {"*.kernel": "io"}),
         (  # The model's own name does not make its layers an attention's.
             dict(embedding=(9, 4), AttentionLM__Dense_0__kernel=(4, 9), **BLOCKS),
-            "whether that is AttentionLM.Dense_0.kernel",
+            "'AttentionLM.Dense_0.kernel': 'adamw'",
             {"Attention*": "adamw"},
         ),
         (BLOCKS, "last layer", {"h.1.*": "adamw"}),
@@ -127,8 +128,76 @@ def test_what_cannot_be_told_is_refused_with_its_remedy(leaves, message, remedy)
     assert for_muon(shapes(**leaves), remedy)
 
 
+def kernels(**layers):
+    return shapes(**{f"{name}__kernel": shape for name, shape in layers.items()})
+
+
+def proposed(params, layouts=None):
+    """What pasting the error's `layouts` would pass."""
+    with pytest.raises(ValueError, match="layouts=") as caught:
+        muon_layouts(params, layouts)
+    return ast.literal_eval(str(caught.value).rpartition("layouts=")[2])
+
+
+TABLE = shapes(embedding=(50, 16))
+UP_DOWN = dict(Block_0__Dense_0=(16, 32), Block_0__Dense_1=(32, 16))
+
+
+@pytest.mark.parametrize(
+    ("params", "heads"),
+    [
+        (TABLE | kernels(**UP_DOWN, Dense_0=(16, 50)), ["Dense_0"]),
+        (kernels(Conv_0=(3, 3, 3, 8), Dense_0=(32, 10), Dense_1=(128, 32)), ["Dense_0"]),
+        (TABLE | kernels(up=(16, 16), value_head=(16, 1), out_proj=(16, 50)), ["out_proj"]),
+        (TABLE | kernels(up=(16, 32), output=(32, 16), final=(16, 50)), ["final"]),
+        (kernels(up=(8, 16), policy_head=(16, 4), actor=(16, 6), q=(16, 32)), ["actor", "q"]),
+        (kernels(glu=(16, 64), down=(32, 16), router=(16, 4), last=(16, 5)), ["last"]),
+    ],
+)
+def test_the_error_proposes_the_heads_and_one_paste_is_enough(params, heads):
+    layouts = proposed(params)
+    assert layouts == {f"{name}.kernel": "adamw" for name in heads}
+    hidden = {x for x in muon_layouts(params, "i...o") if not re.search("head|embed", x)}
+    assert for_muon(params, layouts).keys() == hidden - layouts.keys()
+
+
+def test_one_paste_is_enough_for_a_tied_model_of_one_block():
+    params = TABLE | kernels(**UP_DOWN)
+    layouts = proposed(params, {"embedding": "adamw"})
+    assert muon_layouts(params, layouts) == layouts
+    assert list(layouts.values()) == ["adamw", "io", "io"]
+
+
+def test_no_head_is_proposed_where_the_shapes_show_none():
+    assert proposed(kernels(a=(8, 4), b=(4, 8))) == {"a.kernel": ..., "b.kernel": ...}
+    params = TABLE | kernels(a=(16, 50), b=(50, 16), c=(16, 50), value_head=(16, 1))
+    assert proposed(params) == {"a.kernel": ..., "c.kernel": ...}
+
+
+@pytest.mark.parametrize("name", ["fc", "output", "score", "to_logits"])
+def test_a_common_name_is_a_head_s_where_the_shapes_agree(name):
+    assert for_muon(kernels(up=(8, 16), **{name: (16, 5)})) == {"up.kernel": "io"}
+    assert for_muon(kernels(head=(16, 5), **{name: (8, 16)})) == {f"{name}.kernel": "io"}
+
+
+def test_a_patch_embedding_gets_adamw():
+    params = kernels(patch_embed__proj=(2, 2, 3, 8), up=(8, 8), head=(8, 5))
+    assert for_muon(params) == {"up.kernel": "io"}
+
+
+@pytest.mark.parametrize("bias", [{}, dict(q_proj__bias=(4, 8))])
+def test_projections_that_disagree_on_the_width_are_asked_about(bias):
+    layers = dict(q_proj__kernel=(4, 16, 8), k_proj__kernel=(16, 2, 8), o_proj__kernel=(4, 8, 16))
+    assert proposed(shapes(**layers, **bias, **HEAD))["q_proj.kernel"] is ...
+
+
+def test_repeated_layers_are_asked_about_once():
+    leaves = {f"layer_{k}__{name}": (2, 4, 8) for k in range(12) for name in ("w1", "w2")}
+    assert proposed(shapes(**leaves, **HEAD)) == {"layer_*.w1": ..., "layer_*.w2": ...}
+
+
 def test_an_override_inside_the_blocks_does_not_pass_for_the_head():
-    with pytest.raises(ValueError, match=r"whether that is final\.kernel"):
+    with pytest.raises(ValueError, match=r"'final\.kernel': 'adamw'"):
         muon_layouts(shapes(**BLOCKS, final__kernel=(4, 9)), {"h.*": "adamw"})
 
 

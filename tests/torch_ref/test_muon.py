@@ -2,6 +2,7 @@
 
 import muon as source
 import pytest
+import torch
 from torch import nn
 
 import torch_ref
@@ -27,23 +28,38 @@ def test_a_model_is_divided_by_its_layers_classes():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "layout"), [("GPT2", "io"), ("Llama", "oi")])
+@pytest.mark.parametrize(
+    ("name", "layout"), [("GPT2", "io"), ("Llama", "oi"), ("Mixtral", "oi"), ("Qwen3Moe", "oi")]
+)
 def test_a_language_model_from_transformers(name, layout):
     import transformers
 
-    sizes = dict(hidden_size=8, num_hidden_layers=2, num_attention_heads=2, intermediate_size=8)
+    sizes = dict(hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
     config = getattr(transformers, f"{name}Config")(**sizes)
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    is_hidden = {k: x.ndim == 2 and any(map(str.isdigit, k)) for k, x in model.named_parameters()}
-    wanted = {key: layout if x else "adamw" for key, x in is_hidden.items()}
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    wanted = {
+        key: layout.rjust(x.ndim, "b") if x.ndim > 1 and ".0." in key else "adamw"
+        for key, x in model.named_parameters()
+    }
     assert torch_ref.muon_layouts(model) == wanted
+
+
+def test_a_tied_head_needs_no_question_and_a_frozen_layer_hides_no_head():
+    layers = {"table": nn.Embedding(9, 4), "mix": nn.Linear(4, 4), "last": nn.Linear(4, 9)}
+    model = nn.ModuleDict(layers)
+    model.last.weight = model.table.weight
+    assert torch_ref.muon_layouts(model)["mix.weight"] == "oi"
+    model.requires_grad_(False)["actor"] = nn.Linear(4, 6)
+    with pytest.raises(ValueError, match=r"'actor\.weight': 'adamw'"):
+        torch_ref.muon_layouts(model)
 
 
 def test_muon_refuses_to_guess():
     model = nn.Sequential(nn.Conv1d(4, 4, 2), nn.Linear(4, 2))
-    with pytest.raises(ValueError, match=r"layouts={'1\.weight': 'adamw'}"):
+    with pytest.raises(ValueError, match=r"'1\.weight': 'adamw',  # \(2, 4\)"):
         torch_ref.Muon(model)
-    with pytest.raises(ValueError, match="Pass the model itself"):
+    with pytest.raises(ValueError, match=r"Pass the model itself.*In parity_tests\.compare"):
         torch_ref.Muon(model.parameters())
     with pytest.raises(ValueError, match="without a model, layouts must be"):
         torch_ref.Muon(model.parameters(), layouts={"1.weight": "adamw"})

@@ -12,7 +12,7 @@ import torch
 from parity_tests._float64 import Lifting
 
 from .._flat import FlatLayout
-from .._problem import Gradients
+from .._problem import LEAVES, Gradients
 
 GradientAt = Callable[[np.ndarray], np.ndarray]  # From weights to their gradient, for a closure.
 
@@ -81,6 +81,12 @@ class Runner(abc.ABC):
         except Exception as error:
             if self.is_probing:
                 raise OptimizerError(f"{type(error).__name__}: {error}") from error
+            if self.layout.shapes.keys() == LEAVES.keys() and not hasattr(error, "__notes__"):
+                leaves = ", ".join(f"{name} {x}" for name, x in self.layout.shapes.items())
+                error.add_note(
+                    f"The checker used its built-in leaves: {leaves}. If the optimizer does not "
+                    "take such leaves, pass your own as leaves= or model=."
+                )
             raise
 
 
