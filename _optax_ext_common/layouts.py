@@ -26,7 +26,9 @@ _HEAD = re.compile(
 )
 # Hidden layers have these names too, so the shapes must agree.
 _OFTEN_HEAD = re.compile(r"^(output(_layer)?|score|qa_outputs|fc(_out)?|to_logits|final_layer)$")
-_FUSED_OR_ROUTER = re.compile(r"qkv|router|^(gate|dense_[ih])$|^weight_[ih]h", re.IGNORECASE)
+_FUSED_OR_ROUTER = re.compile(
+    r"qkv|key_value|gate_up|router|^(gate|dense_[ih])$|^weight_[ih]h", re.IGNORECASE
+)
 _ATTENTION = re.compile(
     r"\b(query|key|value)\.|(attn|attention)\w*\.(\w*(proj|qkv|attn)\w*|out|w?[qkvo])\b",
     re.IGNORECASE,
@@ -197,6 +199,8 @@ def _widths(path: str, shape: Shape, chosen: str, known: str | None) -> _Widths:
     layout = known if chosen == ADAMW else chosen
     if layout is None or layout == ADAMW:
         return _Widths(shape[-1:] if layout or _is_embedding(path) else shape)
+    if "..." not in layout and len(layout) != len(shape):  # As in some subclasses of Linear.
+        return _Widths(shape)
     layout = spelled_out(layout, len(shape), path)
     channels = shape[layout.index("i") if layout.endswith("i") else layout.rindex("i")]
     return _Widths({channels, size_of(shape, layout, "i")}, size_of(shape, layout, "o"))

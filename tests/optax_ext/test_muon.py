@@ -151,7 +151,10 @@ UP_DOWN = dict(Block_0__Dense_0=(16, 32), Block_0__Dense_1=(32, 16))
         (TABLE | kernels(up=(16, 16), value_head=(16, 1), out_proj=(16, 50)), ["out_proj"]),
         (TABLE | kernels(up=(16, 32), output=(32, 16), final=(16, 50)), ["final"]),
         (kernels(up=(8, 16), policy_head=(16, 4), actor=(16, 6), q=(16, 32)), ["actor", "q"]),
-        (kernels(glu=(16, 64), down=(32, 16), router=(16, 4), last=(16, 5)), ["last"]),
+        (
+            kernels(glu=(16, 64), down=(32, 16), router=(16, 4), qkv=(16, 48), last=(16, 5)),
+            ["last"],
+        ),
     ],
 )
 def test_the_error_proposes_the_heads_and_one_paste_is_enough(params, heads):

@@ -29,7 +29,8 @@ def test_a_model_is_divided_by_its_layers_classes():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "layout"), [("GPT2", "io"), ("Llama", "oi"), ("Mixtral", "oi"), ("Qwen3Moe", "oi")]
+    ("name", "layout"),
+    [("GPT2", "io"), *((x, "oi") for x in ("Llama", "GPTNeoX", "Mixtral", "Qwen3Moe"))],
 )
 def test_a_language_model_from_transformers(name, layout):
     import transformers
