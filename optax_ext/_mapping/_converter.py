@@ -53,7 +53,7 @@ def trace_converter(
         try:
             result = convert(filled(fill))
         except Exception as error:
-            error.add_note("The converter was run on made-up weights, to see where each goes.")
+            error.add_note("The converter was run on made-up weights, in PyTorch's shapes.")
             raise
         if not any(map(is_weight, jax.tree.leaves(result))):
             found = type(result).__name__

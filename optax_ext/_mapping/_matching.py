@@ -69,6 +69,7 @@ class Matcher:
         self.reported: set[str] = set()
         self.patterns = folded(x.stem for tied in tensors for x in tied)
         self.matches: list[Match] = []
+        self.misfits: list[tuple[TensorSpec, str]] = []  # Each with why its leaves do not fit it.
         self.kept: list[str] = []  # The leaves that the user has left out.
         self.free = set(self.shapes)
         self.conv1d_layout = unchanged(2)  # A square Conv1D lies as the one before it does.
@@ -162,7 +163,7 @@ class Matcher:
             if not convention.layouts:
                 return leaf_size == size
             match = self.free.issuperset(paths) and self._arrange((x.name,), x, paths, convention)
-            return isinstance(match, Match)
+            return isinstance(match, Match) and not match.fault()
 
         conventions = self._conventions(x, path in self.equinox)
         for convention in conventions:
@@ -197,13 +198,15 @@ class Matcher:
                 match = self._arrange(tuple(each.name for each in tied), x, paths, convention)
                 if isinstance(match, str):
                     self._report(x, match)
+                elif fault := match.fault():
+                    self.misfits.append((x, fault))
                 else:
                     yield match
 
     def _arrange(
         self, names: tuple[str, ...], x: TensorSpec, paths: tuple[str, ...], convention: Convention
     ) -> Match | str:
-        """How a tensor lies in these leaves, or why that cannot be said."""
+        """How a tensor lies in these leaves, which may not fit it, or why that cannot be said."""
         _, layouts, heads, bias = convention
         leaves = {path: self.shapes[path] for path in paths}
         if x.layer:
@@ -243,7 +246,7 @@ class Matcher:
         for path, shape in leaves.items():
             if heads and len(shape) > x.ndim and heads not in itertools.pairwise(shape):
                 return f"{x.name} has {heads[0]} heads of {heads[1]}, but {path} is {shape}"
-        return match.fault() or self._question(x, paths[0], match, others) or match
+        return match if match.fault() else self._question(x, paths[0], match, others) or match
 
     def _question(self, x: TensorSpec, path: str, match: Match, others: list[Match]) -> str | None:
         """What to ask the user, if a layout that fits may still be wrong."""

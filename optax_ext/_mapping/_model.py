@@ -17,7 +17,7 @@ from ._result import Matched
 from ._stacks import Stacks, with_layers
 from ._traced import follow
 from ._tracing import Trace
-from ._unmatched import Order, proposal, unmatched
+from ._unmatched import Order, misfits, proposal, unmatched
 
 
 def match_model(
@@ -74,7 +74,7 @@ def match_model(
         matcher = run(rename, is_check, result.stacks, problems)
         matcher.check_layers()
         result.kept |= dict.fromkeys(matcher.kept)
-        problems.extend(unmatched(matcher))
+        problems.extend([*misfits(matcher), *unmatched(matcher)])
         if own is weights and matcher.unmatched and matcher.free_leaves() and not callable(rename):
             problems.extend(proposal(matcher, lambda x: run(x, True, Stacks(), []), use_order()))
         return matcher.matches

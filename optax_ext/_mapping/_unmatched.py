@@ -37,6 +37,17 @@ class _NewName(NamedTuple):
     new: list[str]  # What that is to become. Several names split the tensor.
 
 
+def misfits(matcher: Matcher) -> Iterator[str]:
+    """The first few tensors whose leaves have other shapes, with repeated layers folded."""
+    patterns, faults = folded(x.name for x, _ in matcher.misfits), dict[str, str]()
+    for x, fault in matcher.misfits:
+        name = x.stem if x.layer else patterns[x.name]
+        faults.setdefault(name, fault if x.layer else fault.replace(x.name, name, 1))
+    yield from list(faults.values())[:_SHOWN]
+    if rest := list(faults)[_SHOWN:]:
+        yield f"other tensors whose leaves have other shapes: {some(rest)}"
+
+
 def unmatched(matcher: Matcher) -> Iterator[str]:
     """The first few tensors and leaves that have no match, with repeated layers folded."""
     patterns = folded(x[0].name for x in matcher.missing)

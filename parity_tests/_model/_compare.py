@@ -245,6 +245,7 @@ def compare_recording(
         float64: By default, as the recording was made. Any recording can be checked with False.
 
     Raises:
+        FileNotFoundError: If there is no file at `path`.
         ValueError: If the file is damaged, or if the models cannot be compared.
     """
     require("compare_recording", "safetensors")

@@ -13,6 +13,8 @@ from ._runs import ModelPair, ModelTrial, joined, norm
 
 def _initialisation(models: ModelPair) -> Iterator[str]:
     """Say where the two models' own weights differ in size. The given weights must be loaded."""
+    if models.jax.mapping.placed:
+        return  # A converter has overwritten JAX's own.
     given = models.jax.model.params
     if not all(isinstance(x, jax.Array | np.ndarray) for x in jax.tree.leaves(given)):
         return  # An abstract model has no weights of its own.

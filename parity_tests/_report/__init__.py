@@ -4,5 +4,5 @@ from ._model_report import ModelReport
 from ._model_results import Point
 from ._progress import Progress, terminal_progress
 from ._report import Report
-from ._results import Finding, Kind, counted, printable
+from ._results import Finding, Kind, counted, factor_text, printable
 from ._shown import save_plot, versions, write_json

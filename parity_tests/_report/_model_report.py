@@ -9,6 +9,10 @@ from ._results import Finding, Kind, printable
 from ._shown import Shown, tagged, wrapped
 
 
+def _how_near(error: float) -> str:
+    return f"to {error:.0e}" if error else "exactly"
+
+
 def _title(finding: Finding) -> str:
     what = f"step {finding.step}" if finding.stage == "update" else finding.operation
     parts = [finding.module or "outside any submodule", what]
@@ -62,17 +66,20 @@ class ModelReport(ModelResults, Shown):
         worst = max(self.gradient_errors.values())
         stages = {x.stage for x in self.findings if x.kind is not Kind.DROPOUT}  # That was off.
         if not stages & {"forward", "backward"} and (self.float64 or self.ok):
-            text = f"The loss agrees to {self.loss_error:.0e}, and every gradient to {worst:.0e}."
+            loss, gradients = _how_near(self.loss_error), _how_near(worst)
+            text = f"The loss agrees {loss}, and every gradient {gradients}."
             if self.ok and self.update_errors:
                 count, error = len(self.update_errors), max(self.update_errors)
-                text += f" Over {count} steps the weights agree to {error:.0e}"
-                text += " of the distance travelled."
+                text += f" Over {count} steps the weights agree {_how_near(error)}"
+                text += " of the distance travelled." if error else "."
             if self.float64 and self.precision_errors:
                 in_jax, in_torch = map(max, zip(*self.precision_errors.values(), strict=True))
                 text += f" In half precision the worst gradient is off by {in_jax:.0e} in JAX,"
                 text += f" and by {in_torch:.0e} in PyTorch."
             return text
         text = f"The loss is off by {self.loss_error:.0e}, and the worst gradient by {worst:.0e}."
+        if not self.loss_error:
+            text = f"The loss agrees exactly, and the worst gradient is off by {worst:.0e}."
         if self.is_complete:
             return f"{text} With these causes in place, the loss and every gradient agree."
         return f"{text} More faults may show once these are mended."

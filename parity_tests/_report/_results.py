@@ -164,6 +164,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}s" if count > 1 else f"{count} {noun}"
 
 
+def factor_text(factor: float) -> str:
+    """Return a factor with so many digits that one near 1 does not read as 1."""
+    return f"{factor:.6g}" if abs(factor - 1) > 1e-3 else f"{factor:.9g}"
+
+
 def printable(text: str) -> str:
     """Spell out control characters, so that a name cannot steer the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from parity_tests._report import Kind
+from parity_tests._report import Kind, factor_text
 
 from .._locate import Matching, Region
-from .._runs import ModelTrial, Operand, Operation, is_nontrivial, relative_error
+from .._runs import ModelTrial, Operand, Operation, factor_or_offset, is_nontrivial
 from .._torch import TorchSide, map_tensors, tensors_in
 from ._causes import Variant, arguments, on_result, rounding_advice
 from ._relations import arrangements, relation, unlikeness
@@ -33,20 +33,10 @@ def _simple(number: float) -> float | None:
 
 def _fits(ours: np.ndarray, theirs: np.ndarray) -> Iterator[tuple[Kind, float]]:
     """Yield a factor or an offset that takes one fingerprint's extremes and mean to another's."""
-    low, high, mean, size = ours[-4:]
-    factor, offset = theirs[-1] / size, theirs[-2] - mean
-    guesses = (
-        (Kind.SCALE, factor, factor * ours[-4:-1]),
-        (Kind.SCALE, -factor, -factor * np.array([high, low, mean])),
-        (Kind.CONSTANT, offset, offset + ours[-4:-1]),
-    )
-    for kind, number, guess in guesses if relative_error(ours, theirs) > _CLOSE else ():
+    for word, number in factor_or_offset(ours, theirs, _CLOSE):
         # Any two scalars differ by a factor, so there only a simple one is worth a run.
-        if number and relative_error(guess, theirs[-4:-1]) < _CLOSE:
-            if simple := _simple(number):
-                yield kind, simple
-            elif is_nontrivial(ours):
-                yield kind, float(number)
+        if (simple := _simple(number)) or is_nontrivial(ours):
+            yield Kind.SCALE if word == "times" else Kind.CONSTANT, simple or number
 
 
 def _rounded_factor(operation: Operation, factor: float) -> str:
@@ -67,7 +57,7 @@ def factors_and_offsets(matching: Matching, region: Region) -> Iterator[Variant]
         fits = dict.fromkeys(fit for value in near for fit in _fits(ours, value.fingerprint))
         for kind, number in itertools.islice(fits, _MAX_FITS):
             word, function = ("times", torch.mul) if kind is Kind.SCALE else ("plus", torch.add)
-            tried = f"with the result of this {operation.name} {word} {number:.6g}"
+            tried = f"with the result of this {operation.name} {word} {factor_text(number)}"
             advice = _rounded_factor(operation, number) if kind is Kind.SCALE else ""
             yield Variant(kind, tried, {operation: on_result(function, number)}, 2, advice)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from _optax_ext_common import some
+from parity_tests._report import factor_text
 
 
 def arrangements(array: np.ndarray, shape: tuple[int, ...]) -> list[np.ndarray]:
@@ -77,12 +78,12 @@ def relation(in_torch: np.ndarray, in_jax: np.ndarray) -> str:
         return bool(np.abs(guess - b).max() <= tolerance)
 
     if fits(a * (factor := np.vdot(a, b) / np.vdot(a, a))):
-        return f"is {factor:.6g} times PyTorch's"
+        return f"is {factor_text(factor)} times PyTorch's"
     if fits(a + (offset := (b - a).mean())):
         return f"is PyTorch's plus {offset:.6g}"
     slope = np.vdot(a - a.mean(), b) / a.var() / a.size
     if a.size > 3 and fits(slope * a + (offset := (b - slope * a).mean())):
-        return f"is {slope:.6g} times PyTorch's, plus {offset:.6g}"
+        return f"is {factor_text(slope)} times PyTorch's, plus {offset:.6g}"
     if np.abs(np.sort(a, None) - np.sort(b, None)).max() <= tolerance:
         return _other_order(a, b, tolerance)
     # Near a zero, even entries that differ are within the tolerance.

@@ -10,7 +10,7 @@ cause of the first suspect. If none is proven, `_difference` says what each side
 suspect at all, `_gradients` searches the backward pass. Causes come from a subclass of `Search`.
 """
 
-from ._difference import first_difference
+from ._difference import destinations, first_difference
 from ._errors import NO_ERROR, activations_in, adds_no_error, allowed_error, inherited_error
 from ._fault import Fault, call_site, edits_of, fault_at, is_in_caller, merged_findings, repeated_at
 from ._gradients import gradient_fault

@@ -2,13 +2,13 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from _optax_ext_common import some
-from optax_ext._runs import Piece, positions
+from optax_ext._runs import positions
 from parity_tests._report import Kind
 
 from .._runs import Edit, Operation, Value, relative_error
@@ -59,8 +59,9 @@ def _next_selection(matching: Matching, start: int) -> int:
     return next((i for i, x in near if x.site.name in _SELECTING and i not in matched), start)
 
 
-def _destinations(pieces: Sequence[Piece], operation: Operation) -> str:
+def destinations(matching: Matching, operation: Operation) -> str:
     """Say where a converter puts the weights of an operation, or of the last layers before it."""
+    pieces = matching.comparison.trial.models.jax.mapping.placed
     results = filter(is_layer_result, ancestors(operation.outputs, is_layer_result))
     inputs = (x for result in results if result.operation for x in result.operation.inputs)
     weights = [x for x in ancestors(x for x in inputs if x.is_weight) if not x.operation]
@@ -104,7 +105,7 @@ class Difference(NamedTuple):
         if not any(each.applies_weights for each in matching.operations[first.position :]):
             text += f" The loss is {in_torch:.9g} in PyTorch and {in_jax:.9g} in JAX."
             size = relative_error(in_torch, in_jax)
-        seen += _destinations(matching.comparison.trial.models.jax.mapping.placed, place)
+        seen += destinations(matching, place)
         line = matching.jax_line(jax_position)
         fault = fault_at(place, "forward", Kind.UNKNOWN, text + seen, size, line, edits)
         start = min(start, matching.last_match_before(place) + 1)

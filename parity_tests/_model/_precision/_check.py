@@ -187,9 +187,11 @@ class PrecisionCheck:
         ]
         if not texts:
             return []
-        harm = "" if self.findings else ", but no harm was measured"
+        harm = "" if self.findings else ", but no harm was measured on this batch"
         return [
-            f"Narrower: JAX has half precision where PyTorch has float32{harm}: {'; '.join(texts)}."
+            f"Narrower: JAX has half precision where PyTorch has float32{harm}: "
+            f"{'; '.join(texts)}. Sums in half precision lose more as the batch grows, so check "
+            "with a batch of the size that you train with."
         ]
 
     def _limits(self) -> str:

@@ -4,12 +4,13 @@ A stored cause has *witnesses*: the fingerprints of a few results that it change
 on two draws of the weights. It is proven if JAX has one of them, on both draws.
 """
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from parity_tests._report import Kind
+from parity_tests._report import Kind, factor_text
 
 from .._locate import (
     Fault,
@@ -18,7 +19,9 @@ from .._locate import (
     Search,
     adds_no_error,
     allowed_error,
+    destinations,
     fault_at,
+    first_difference,
     gradient_fault,
     place_of,
     region_of,
@@ -29,6 +32,7 @@ from .._runs import (
     Operation,
     TorchTrial,
     Value,
+    factor_or_offset,
     is_nontrivial,
     norm,
     relative_error,
@@ -40,6 +44,8 @@ from ._trials import is_kept_whole
 _SUMMARY_LENGTH = 3
 # The most error that constants in float32 may leave. One number can agree by chance more easily.
 _MOST_LEFT, _MOST_LEFT_OF_LOSS = 1e-5, 1e-6
+_CLOSE = 3e-7  # A factor or an offset may have been rounded to float32.
+_NEAR = 32  # So many of JAX's results after the last match may be a suspect's counterpart.
 Trial = TypeVar("Trial", bound=TorchTrial)
 Cause = Mapping[str, Any]
 
@@ -61,6 +67,12 @@ def _kind(cause: Cause) -> Kind:
 
 def _nearest(trial: ModelTrial, fingerprint: np.ndarray | None) -> tuple[int, float]:
     return (-1, 1.0) if fingerprint is None else trial.jax_run.forward.nearest(fingerprint, 0)
+
+
+def _is_of_order(cause: Cause) -> bool:
+    """Whether a converter that lays weights in another order can have the same effect."""
+    is_rotary = _kind(cause) is Kind.POSITIONS and "pairs of" in cause["text"]
+    return is_rotary or _kind(cause) in (Kind.ORDER, Kind.LAYOUT, Kind.AXES)
 
 
 class RecordedSearch(Search):
@@ -87,6 +99,31 @@ class RecordedSearch(Search):
         self._operations = trials[0].torch_run.operations
         self._keys = list(trials[0].torch_run.activations)
 
+    def run(self) -> None:
+        super().run()
+        for i, fault in enumerate(self.faults):
+            if fault.finding.kind is Kind.UNKNOWN:
+                text = f"{fault.finding.evidence} A live compare_models knows more causes."
+                finding = dataclasses.replace(fault.finding, evidence=text)
+                self.faults[i] = fault._replace(finding=finding)
+
+    def _unexplained(self, matching: Matching, first: Value) -> Fault:
+        found = first_difference(matching, first)
+        value, matched = found.place.outputs[0], {x.jax_position for x in matching.matches.values()}
+        ours = value.fingerprint
+        if ours is None or value in matching.matches or not is_nontrivial(ours):
+            return found.fault()
+        near = enumerate(matching.jax_run.activations[found.start :][:_NEAR], found.start)
+        # The latest comes first, since a port may apply a factor in several steps.
+        for position, x in reversed([each for each in near if each[0] not in matched]):
+            for word, number in factor_or_offset(ours, x.fingerprint, _CLOSE):
+                size = relative_error(ours, x.fingerprint)
+                return found._replace(jax_position=position, size=size).fault(
+                    f" Going by its extremes and its mean, JAX's value, from {x.site.line}, is "
+                    f"PyTorch's {word} {factor_text(number)}."
+                )
+        return found.fault()
+
     def _found_in(self, matching: Matching, positions: Sequence[int]) -> list[Operation]:
         values = (matching.activations.get(self._operations[x].outputs[0].key) for x in positions)
         return [x.operation for x in values if x and x.operation]
@@ -105,7 +142,10 @@ class RecordedSearch(Search):
 
     def _fault(self, matching: Matching, cause: Cause, place: Operation, position: int) -> Fault:
         size, line = cause["sizes"][self._order(matching, cause)[0]], matching.jax_line(position)
-        return fault_at(place, "forward", _kind(cause), cause["text"], size, line)
+        text = cause["text"]
+        if _is_of_order(cause) and (leaves := destinations(matching, place)):
+            text += f" The converter may be what differs, and not these lines.{leaves}"
+        return fault_at(place, "forward", _kind(cause), text, size, line)
 
     def _explain_eps(self, matching: Matching, operation: Operation, goal: float) -> Fault | None:
         if matching.comparison.trial not in self._draws[:2]:

@@ -8,13 +8,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from parity_tests._lifting import OptaxLifting
-from parity_tests._report import Finding, Kind
+from parity_tests._report import Finding, Kind, factor_text
 
 from .._runs import GIVEN, host, norm, uniform
 from .._update_stage import Steps, UpdateStage, by_torch_name, whole_steps
@@ -50,6 +50,18 @@ class StandIns:
     def kept(self, update: Mapping[str, Any]) -> np.ndarray:
         """Return a row for each moving tensor: the norm of its update, and then a summary."""
         return np.array([[norm(update[x]), *summary(np.asarray(update[x]))] for x in self.moving])
+
+
+class _Difference(NamedTuple):
+    """A step at which the updates differ."""
+
+    step: int
+    agreed: int  # The last step before it at which both sides moved alike, or 0.
+    gradient_norm: float
+    leaves: list[str]  # Empty if all differ.
+    error: float
+    distance: float
+    factor: float | None
 
 
 def _scalars(state: Any) -> dict[int, Any]:
@@ -137,8 +149,8 @@ class RecordedUpdate(UpdateStage):
     def _not_reached(self, what: str) -> None:
         self.notes.append(f"The optimizers' check did not reach {what}.")
 
-    def _first_difference(self, kind: str, run: Mapping[str, Any]) -> Finding | None:
-        moving, longest = self._stand_ins.moving, 0.0
+    def _differences(self, kind: str, run: Mapping[str, Any]) -> Iterator[_Difference]:
+        moving, longest, agreed = self._stand_ins.moving, 0.0, 0
         for i, update in enumerate(self._jax_updates(run)):
             step, size, ours = run["steps"][i], run["norms"][i], run["updates"][i]
             is_held = np.array([name in update for name in moving])
@@ -153,13 +165,12 @@ class RecordedUpdate(UpdateStage):
                 gaps = np.nan_to_num(distances / (sizes + _SHORT * longest + 1e-300), nan=np.inf)
             if (is_bad := (gaps > tolerance) & is_held).any() and np.isfinite(ours).all():
                 leaves = [] if is_bad.all() else [moving[i] for i in np.flatnonzero(is_bad)]
-                factor = _factor(ours[is_bad], theirs[is_bad])
-                before = run["steps"][i - 1] if i else 0
-                found = _described(kind, step, before, size, factor)
-                return dataclasses.replace(
-                    found, leaves=leaves, step=step, size=min(gaps[is_bad].max(), 2.0)
-                )
-        return None
+                yield _Difference(
+                    step, agreed, size, leaves, min(gaps[is_bad].max(), 2.0),
+                    norm(distances[is_bad]), _factor(ours[is_bad, 1:], theirs[is_bad, 1:]),
+                )  # fmt: skip
+            elif ours.any():
+                agreed = step
 
     def _on_shared_gradients(self) -> None:
         for what in self._data["not_reached"]:
@@ -168,32 +179,60 @@ class RecordedUpdate(UpdateStage):
             self._not_reached("later steps, since the converter does more than move weights")
             return
         with host():
-            found = (self._first_difference(*each) for each in self._data["runs"].items())
-            if finding := next(filter(None, found), None):
-                self._add(finding, self.models.trained[0].name, finding.step, finding.size)
+            for kind, run in self._data["runs"].items():
+                differences = self._differences(kind, run)
+                if first := next(differences, None):
+                    found = dataclasses.replace(
+                        _described(kind, first, differences), leaves=first.leaves
+                    )
+                    self._add(found, self.models.trained[0].name, first.step, first.error)
+                    return
 
 
+@np.errstate(all="ignore")
 def _factor(ours: np.ndarray, theirs: np.ndarray) -> float | None:
     """Return JAX's update over PyTorch's, if one factor is all that differs."""
-    with np.errstate(all="ignore"):
-        factor = np.vdot(ours[:, 1:], theirs[:, 1:]) / np.vdot(ours[:, 1:], ours[:, 1:])
-        left, gap = (norm(theirs[:, 1:] - x * ours[:, 1:]) for x in (factor, 1))
-    return float(factor) if left < 1e-2 * gap else None
+    if norm(ours) < 1e-9 * norm(theirs) < np.inf:
+        return np.inf
+    factor = np.vdot(ours, theirs) / np.vdot(ours, ours)
+    left, gap = (norm(theirs - x * ours) for x in (factor, 1))
+    return float(factor) if left < 1e-2 * gap and np.count_nonzero(ours) > 1 else None
 
 
-def _described(kind: str, step: int, before: int, size: float, factor: float | None) -> Finding:
-    seen = "" if factor is None else f" Optax's step is PyTorch's times {factor:.6g}."
+def _factors(*differences: _Difference) -> str:
+    return "".join(
+        f" At step {x.step}, only Optax moves."
+        if x.factor == np.inf
+        else f" At step {x.step}, Optax's step is PyTorch's times {factor_text(x.factor)}."
+        for x in differences
+        if x.factor is not None
+    )
+
+
+def _described(kind: str, first: _Difference, rest: Iterator[_Difference]) -> Finding:
+    """Describe a run's first difference. If that is a factor, the later ones are read too."""
     if kind == "huge":
-        text = f"the sides differ by the time the gradient's norm is {size:.2g}."
+        text = f"the sides differ by the time the gradient's norm is {first.gradient_norm:.2g}."
         return Finding(Kind.THRESHOLD, f"{text} Look for a clip, or a step that one side skips.")
-    if step <= _FIRST_STEPS:
+    later = [] if first.factor is None else list(rest)
+    parallel = [x for x in later if x.factor is not None]
+    seen = _factors(first, *sorted(parallel, key=lambda x: x.distance)[-1:])
+    since = f"the sides agree at step {first.agreed}, and" if first.agreed else "the sides"
+    if first.step > _FIRST_STEPS:
+        return Finding(
+            Kind.LATE_STEPS if first.factor is None else Kind.SCHEDULE,
+            f"{since} differ at step {first.step}.{seen} If your run ends before step "
+            f"{first.step}, record with its length as horizon.",
+        )
+    if first.factor is None or parallel != later:
         return Finding(
             Kind.UNKNOWN,
-            f"on the same made-up gradients, the optimizers differ at step {step}.{seen} For the "
-            "cause, give both to parity_tests.compare, which needs PyTorch.",
+            f"on the same made-up gradients, the optimizers differ at step {first.step}."
+            f"{_factors(first)} For the cause, give both to parity_tests.compare, which needs "
+            "PyTorch.",
         )
-    return Finding(
-        Kind.LATE_STEPS if factor is None else Kind.SCHEDULE,
-        f"the sides agree at step {before}, and differ at step {step}.{seen} If your run ends "
-        "before then, record with its length as horizon.",
-    )
+    text = f"{since} from step {first.step} on differ only in the length of their steps.{seen}"
+    if first.agreed:
+        return Finding(Kind.SCHEDULE, f"{text} Compare the schedules' lengths and shapes.")
+    advice = "Compare the learning rates and warm-ups, and what else scales a step, like a clip."
+    return Finding(Kind.STEP_SIZE, f"{text} {advice}")

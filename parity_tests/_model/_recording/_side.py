@@ -83,8 +83,10 @@ class RecordedSide(Reference):
         try:
             return trace_converter(convert, self._known, filled, split)
         except Exception as error:
-            error.add_note("From a recording it gets a dict of NumPy arrays, by PyTorch's names.")
-            if names := [x.name for x in self.tensors if x not in self._known]:
+            if isinstance(error, AttributeError | KeyError | TypeError):
+                error.add_note("From a recording it gets a dict of NumPy arrays by name.")
+            lacking = (x.name for x in self.tensors if x not in self._known)
+            if names := [name for name in lacking if name in str(error)]:
                 error.add_note(f"Only with own_weights=True would that hold {some(names)}.")
             raise
 

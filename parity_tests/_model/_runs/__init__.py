@@ -11,6 +11,7 @@ from ._fingerprints import (
     LARGE_WEIGHT,
     QUANTILES,
     FingerprintIndex,
+    factor_or_offset,
     fingerprint,
     is_nontrivial,
     is_rounded,

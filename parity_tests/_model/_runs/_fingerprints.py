@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -83,6 +83,22 @@ def relative_error(reference: Any, other: Any, least: float = 0.0) -> float:
     with np.errstate(all="ignore"):
         distance, size = norm(reference - other), max(norm(reference), norm(other), least)
     return distance / size if 0 < distance < np.inf else distance
+
+
+def factor_or_offset(
+    ours: np.ndarray, theirs: np.ndarray, tolerance: float
+) -> Iterator[tuple[str, float]]:
+    """Yield "times" or "plus" a number, if that turns our extremes and mean into theirs."""
+    low, high, mean, size = ours[-4:]
+    factor, offset = theirs[-1] / size, theirs[-2] - mean
+    guesses = (
+        ("times", factor, factor * ours[-4:-1]),
+        ("times", -factor, -factor * np.array([high, low, mean])),
+        ("plus", offset, offset + ours[-4:-1]),
+    )
+    for word, number, guess in guesses if relative_error(ours, theirs) > tolerance else ():
+        if number and relative_error(guess, theirs[-4:-1]) < tolerance:
+            yield word, float(number)
 
 
 def is_rounded(numbers: Any) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 import optax_ext
 from optax_ext._core import SMALL
-from parity_tests._report import Finding, Kind, Progress
+from parity_tests._report import Finding, Kind, Progress, factor_text
 from parity_tests._torch_objects import metric_of, watches_a_metric
 
 from .._diagnose import Probes, clipping, find_eight_bit_storage, find_lost_steps
@@ -70,7 +70,7 @@ def _later_steps(check: StepCheck, outlook: Outlook, horizon: int | None, steps_
             leaves=leaves,
         )
     elif clear.is_parallel:
-        size = f"Optax's step is PyTorch's times {clear.factor:.6g}"
+        size = f"Optax's step is PyTorch's times {factor_text(clear.factor)}"
         outlook.findings += Kind.SCHEDULE.found(
             f"the rates first differ at step {step}. At step {clear.step}, "
             f"{size if np.isfinite(clear.factor) else 'only Optax moves'}.{remedy}",

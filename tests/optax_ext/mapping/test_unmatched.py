@@ -32,6 +32,15 @@ def blocks(depth, **parts):
     )
 
 
+def test_a_model_of_another_width_gets_a_short_error():
+    model = nn.ModuleDict({"h": blocks(12, **dict.fromkeys("abc", lambda: nn.Linear(3, 3)))})
+    like = {"h": [dict.fromkeys("abc", small.like(4, 4))] * 12}
+    with pytest.raises(ValueError, match=r"h\.\*\.a\.weight \(3, 3\) becomes") as caught:
+        interop.to_optax(model, like=like)
+    assert str(caught.value).count("\n") == 4
+    assert "other shapes: h.*.b.bias, h.*.c.weight, h.*.c.bias" in str(caught.value)
+
+
 def test_repeated_layers_are_folded_and_similar_names_are_paired():
     square = dict.fromkeys(["k_proj", "v_proj", "q_proj", "out_proj"], lambda: nn.Linear(3, 3))
     model = nn.ModuleDict({"h": blocks(12, **square, fc=lambda: nn.Linear(3, 5))})

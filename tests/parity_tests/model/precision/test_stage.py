@@ -86,7 +86,8 @@ def test_a_narrower_place_and_the_sums_of_a_cpu_are_only_noted():
     in_jax, in_torch = report.precision_errors["head.bias"]
     assert in_jax > 5 * in_torch
     assert "head.bias" in note(report, "Sums on a CPU")
-    assert "no harm was measured" in note(report, "Narrower")
+    assert "no harm was measured on this batch" in note(report, "Narrower")
+    assert "lose more as the batch grows" in note(report, "Narrower")
     assert "add in blocks.0 (tests/parity_tests/model/ports/mixed.py" in note(report, "Narrower")
 
 

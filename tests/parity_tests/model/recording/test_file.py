@@ -29,6 +29,7 @@ def recording(tmp_path_factory):
 def test_it_guards_a_port(recording):
     report = assert_models_match(recording, **of_jax(mlp()))
     assert report.max_error < 1e-14
+    assert "The loss agrees exactly, and" in str(dataclasses.replace(report, loss_error=0.0))
     assert report.versions["torch"] == torch.__version__
     assert report.notes[-1].startswith("No batch after number 1 was read")
     with pytest.raises(AssertionError, match="with sigmoid in place of this tanh"):

@@ -1,5 +1,6 @@
 """Converters, tensors that the port lacks, dropout and the optimizers, all from a recording."""
 
+import re
 from functools import partial
 
 import jax
@@ -41,6 +42,80 @@ def test_a_converter_gets_arrays_by_name(tmp_path):
     assert "puts a.bias in no leaf" in str(check(path, mlp(jax_model=without_bias)).findings[1])
     with pytest.raises(KeyError, match="own_weights=True would that hold codebook"):
         check(path, mlp(jax_model=lambda arrays: arrays["codebook"]))
+    with pytest.raises(ValueError, match="cannot reshape") as caught:
+        check(path, mlp(jax_model=lambda arrays: arrays["a.bias"].reshape(5)))
+    assert caught.value.__notes__ == [
+        "The converter was run on made-up weights, in PyTorch's shapes."
+    ]
+
+
+def test_a_converter_that_exchanges_parts_is_named_with_its_leaves(tmp_path):
+    def convert(order, arrays):
+        parts = np.split(arrays["weight"], 2)
+        return {name: part.T for name, part in zip(order, parts, strict=True)}
+
+    def torch_loss(model, x):
+        gate, up = model(x).chunk(2, -1)
+        return (gate.tanh() * up).square().mean()
+
+    def jax_loss(p, x):
+        return jnp.square(jnp.tanh(x @ p["gate"]) * (x @ p["up"])).mean()
+
+    arguments = mlp(torch_model=nn.Linear(3, 8, False), torch_loss=torch_loss, jax_loss=jax_loss)
+    path = record(tmp_path / "file", arguments)
+    assert check(path, arguments | {"jax_model": partial(convert, ["gate", "up"])}).ok
+    (finding,) = check(path, arguments | {"jax_model": partial(convert, ["up", "gate"])}).findings
+    assert finding.kind == "Order of parts"
+    assert "The converter may be what differs" in finding.cause
+    assert "puts weight in up + gate" in finding.cause
+
+
+def test_a_converter_gets_no_note_on_initialisation(tmp_path):
+    losses = dict(
+        torch_loss=lambda model, ids: model(ids).sin().mean(),
+        jax_loss=lambda p, ids: jnp.sin(p["embedding"][ids]).mean(),
+    )
+    arguments = dict(torch_model=nn.Embedding(50, 64), batches=[np.arange(50)], **losses)
+    path = record(tmp_path / "file", arguments)
+    report = check(path, arguments | {"jax_model": lambda x: {"embedding": x["weight"]}})
+    assert (report.ok, report.notes) == (True, [])
+
+
+def test_an_unknown_difference_gives_its_factor_or_offset(tmp_path):
+    path = record(tmp_path / "file", block(lambda m, x: m.b((m.a(x) / 3).sin()), None))
+    for change, words in (
+        (lambda x: x / 4.1, "PyTorch's times 0.731707."),
+        (lambda x: x / -4.1, "PyTorch's times -0.731707."),
+        (lambda x: (x + 0.39) / 3, "PyTorch's plus 0.13."),
+        (lambda x: x**3, "further on. A live"),
+    ):
+        arguments = block(None, lambda m, x, change=change: m.b(jnp.sin(change(m.a(x)))))
+        (finding,) = check(path, arguments).findings
+        assert (finding.kind, finding.operation) == ("Unknown", "div")
+        assert words in finding.evidence
+        assert finding.evidence.endswith("A live compare_models knows more causes.")
+
+
+def test_steps_that_differ_only_in_length_point_to_the_rate(tmp_path):
+    def make(params):
+        optimizer = torch.optim.Adam(params, lr=1e-3)
+        return optimizer, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 1000)
+
+    def finding(peak, length, **options):
+        tx = optax.adam(optax.cosine_decay_schedule(peak, length), **options)
+        return check(path, mlp(tx=tx)).findings[0]
+
+    path = record(tmp_path / "file", mlp(make_torch=make))
+    longer = finding(1e-3, 2000)
+    assert (longer.kind, longer.step) == ("Schedule", 2)
+    factors = re.findall(r"At step (\d+), Optax's step is PyTorch's times (\S+)\.", longer.cause)
+    steps, values = np.array(factors, float).T
+    cosines = [1 + np.cos(np.pi * (steps - 1) / length) for length in (2000, 1000)]
+    np.testing.assert_allclose(values - 1, cosines[0] / cosines[1] - 1, rtol=0.1)
+    assert values[1] > 2
+    higher = finding(2e-3, 1000)
+    assert (higher.kind, higher.cause.count("times 2.")) == ("Step size", 2)
+    assert finding(1e-3, 1000, b2=0.99).kind == "Unknown"
 
 
 def test_a_tensor_that_the_port_holds_itself_must_not_be_drawn(tmp_path):
