@@ -15,7 +15,6 @@ import torch
 
 from parity_tests import Case, Pair
 from parity_tests.__main__ import main
-from parity_tests._cli import _targets
 from parity_tests.pairs import load_pairs
 
 PORTS = """
@@ -101,7 +100,7 @@ def test_all_pairs_show_the_strict_error_and_fold_the_twins_that_match(run, monk
         "library.c": sgd_pair(0, 1e-2),
         "lion": sgd_pair(0, 1e-6),
     }
-    monkeypatch.setattr(_targets, "load_pairs", lambda: pairs)
+    monkeypatch.setattr("parity_tests.pairs.load_pairs", lambda: pairs)
     code, out, _ = run("check --steps 1 --horizon 0 --json r.json")
     report, table = out.split("optimizer   ")
     assert (code, "library.c (0.01)\nMISMATCH" in report) == (1, True)
