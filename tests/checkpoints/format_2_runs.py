@@ -1,4 +1,4 @@
-"""A folder that `Run.save` wrote in format 2, as a zip file."""
+"""Folders that `Run.save` wrote in format 2, as zip files."""
 
 import io
 import tempfile
@@ -10,11 +10,13 @@ import jax
 import numpy as np
 
 import torch_ref
+from benchmarks.timm_files import from_timm
 from optax_ext import interop
 from tests.checkpoints import FORMAT_2
 from tests.optax_ext.interop import small
 
-CASES = ("in_pieces", "converted")
+TIMM = {"timm_adamw": ("optim.adamw", "AdamWLegacy"), "timm_lion": ("optim.lion", "Lion")}
+CASES = ("in_pieces", "converted", *TIMM)
 
 
 def later(run):
@@ -33,7 +35,12 @@ def fused(model):
 
 def contents(name):
     model, archive = small.linear(6, 2), io.BytesIO()
-    small.train(model, optimizer := torch_ref.Prodigy(model.parameters(), d0=0.01), None, range(3))
+    if name in TIMM:
+        options = dict(lr=0.01, weight_decay=0.1, caution=True, corrected_weight_decay=True)
+        optimizer = from_timm(*TIMM[name])(model.parameters(), **options)
+    else:
+        optimizer = torch_ref.Prodigy(model.parameters(), d0=0.01)
+    small.train(model, optimizer, None, range(3))
     run = interop.to_optax(model, optimizer, like=fused if name == "converted" else None)
     with (
         tempfile.TemporaryDirectory() as folder,

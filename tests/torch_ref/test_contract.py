@@ -219,9 +219,10 @@ def test_half_precision_has_float32_state_and_stays_finite(make, dtype):
 def test_mixed_dtypes_share_an_optimizer(make):
     dtypes = [torch.bfloat16, torch.float64, torch.float16, torch.float32]
     params = [make_params(dtype)[i] for i, dtype in enumerate(dtypes)]
-    end = train(make(params, rounding="nearest"), range(3))
+    steps = range(1, 4)  # The gradient of step 0 has low rank, so rounding would pick SOAP's basis.
+    end = train(make(params, rounding="nearest"), steps)
     assert [p.dtype for p in end] == dtypes
-    expected = train(make(make_params()), range(3))
+    expected = train(make(make_params()), steps)
     torch.testing.assert_close([p.double() for p in end], expected, atol=0.01, rtol=0)
 
 

@@ -64,7 +64,7 @@ IDENTITIES = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
 @pytest.mark.parametrize("name", IDENTITIES)
 def test_a_right_port_passes(name):
     report = assert_models_match(**mlp(jnp.tanh, ("c", IDENTITIES[name]()), steps=1))
@@ -146,7 +146,7 @@ def test_the_default_experts_of_transformers():
     assert not compare_models(**arguments, jax_loss=lambda p, x: jax_loss(p, x, top=1))
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
 def test_a_traced_layer_has_weights_of_its_own():
     arguments = mlp(steps=1, rename={"a.weight": "a.kernel"}, layouts={"a.weight": (1, 0)})
     net = arguments["torch_model"]
