@@ -190,9 +190,9 @@ def test_a_loss_that_holds_a_gradient():
     [
         (dict(jax_loss=lambda p, x: x.mean()), "jax_loss does not depend on the model"),
         (dict(batches=(np.ones((5, 3)), np.ones(5))), "seems to be one batch"),
-        (dict(make_torch=SGD, tx={}), "tx an Optax transformation"),
+        (dict(make_torch=SGD, tx={}), "tx must be an Optax transformation"),
         (dict(make_torch=lambda _: SGD([torch.ones(1)]), tx=optax.sgd(0.1)), "that it is given"),
-        (dict(torch_hook=print), "torch_hook, .* need make_torch and tx"),
+        (dict(torch_hook=print), "torch_hook, .* need make_torch"),
     ],
 )
 def test_a_slip_in_the_call_is_named(changes, text):
