@@ -25,12 +25,12 @@ TIMM = from_timm("optim.muon", "Muon")
 def test_a_run_begun_in_flax_goes_to_pytorch_and_is_saved(tmp_path):
     """NorMuon's means must follow split heads, a convolution, and a Linear after a Flatten."""
     layers = dict(conv=nn.Conv2d(2, 3, 2), query=nn.Linear(4, 6), flat=nn.Linear(12, 13))
-    model = nn.ModuleDict(layers | {"head": nn.Linear(4, 5)}).double()
+    model = nn.ModuleDict(layers | {"head": nn.Linear(13, 5)}).double()
     like = small.shapes(
         conv=dict(kernel=(2, 2, 2, 3), bias=(3,)),
         query=dict(kernel=(4, 2, 3), bias=(2, 3)),
         flat=dict(kernel=(12, 13), bias=(13,)),
-        head=dict(kernel=(4, 5), bias=(5,)),
+        head=dict(kernel=(13, 5), bias=(5,)),
     )
     mapping = {"layouts": {"flat.weight": interop.Layout((2, 3, 1, 0), unflatten=(13, 3, 2, 2))}}
     options = dict(normuon_beta=0.9, weight_decay=0.1, ns_dtype="float32")
