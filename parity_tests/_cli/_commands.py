@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Column
 
 from _optax_ext_common import require, some
-from parity_tests._model import checker_for
+from parity_tests._model import checker_for, compare_recording
 from parity_tests._optimizer import Pair
 from parity_tests._report import (
     ModelReport,
@@ -141,13 +141,14 @@ def check(
     has_pairs = any(isinstance(target.value, Pair) for target in targets.values())
     if not has_pairs and (unused := settings.keys() - {"steps"}):
         raise ValueError(f"--{min(unused)} is for optimizers; of the settings, models take --steps")
-    is_recorded = (not isinstance(x.value, Pair) and "path" in x.value for x in targets.values())
-    if "steps" in settings and any(is_recorded):
+    checkers = [checker_for(x.value) for x in targets.values() if not isinstance(x.value, Pair)]
+    if "steps" in settings and compare_recording in checkers:
         raise ValueError("--steps does not apply to a recording, which has its own")
     _prepare(json, plot)
-    results, models, errors = _run(targets if jobs == 1 else {}, settings)
-    if jobs > 1:
-        results += _run_in_processes(list(targets), settings, jobs)
+    if jobs == 1:
+        results, models, errors = _run(targets, settings)
+    else:
+        results, models, errors = list(_run_in_processes(list(targets), settings, jobs)), {}, []
     errors += [result.error for result in results if result.error]
     for name, report in models.items():
         _print_report(name, report)

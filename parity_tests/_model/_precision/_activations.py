@@ -117,10 +117,8 @@ class _OnDevices(Interpreter):
     def _scan(self, equation: Any, inputs: list[Any], path: tuple[Any, ...]) -> list[Any]:
         params, steps = equation.params, []
         constants, carry, rows = scan_inputs(params, inputs)
-        arrays, order = (
-            [self._array(x) for x in rows],
-            slice(None, None, -1 if params["reverse"] else 1),
-        )
+        arrays = [self._array(x) for x in rows]
+        order = slice(None, None, -1 if params["reverse"] else 1)
         for i in range(params["length"])[order]:
             row = (lax.dynamic_index_in_dim(x, i, keepdims=False) for x in arrays)
             values = (_Value(x, whole.sources) for x, whole in zip(row, rows, strict=True))
@@ -129,8 +127,8 @@ class _OnDevices(Interpreter):
             steps.append(outputs[len(carry) :])
         columns = []
         for column in zip(*steps[order], strict=True):
-            x = jnp.stack(list(map(self._array, column)))
-            columns.append(self._summarised(x, JaxActivation(Site(path), bits_of(x), column[0][1])))
+            x, sources = jnp.stack(list(map(self._array, column))), column[0].sources
+            columns.append(self._summarised(x, JaxActivation(Site(path), bits_of(x), sources)))
         return [*carry, *columns]
 
     def _shard_map(self, params: Any, inputs: list[Any], path: tuple[Any, ...]) -> list[Any]:
@@ -147,7 +145,8 @@ class _OnDevices(Interpreter):
             body, mesh=params["mesh"], in_specs=tuple(params["in_specs"]), axis_names=names,
             out_specs=(tuple(params["out_specs"]), P()), check_vma=params["check_vma"],
         )  # fmt: skip
-        arrays, summaries = jax.jit(lambda xs: mapped(*map(_evaluated, xs)))([x[0] for x in inputs])
+        run = jax.jit(lambda xs: mapped(*map(_evaluated, xs)))
+        arrays, summaries = run([x.array for x in inputs])
         self.summaries += summaries
         return list(map(_Value, arrays, sources))
 

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from .._runs import uniform
+from .._runs import MASKED, uniform
 
 FEWEST_ENTRIES = 8  # An activation with fewer gets no summary, since it may match by chance.
 FREQUENCIES = 0.15 * np.arange(1, 9, dtype=np.float32)
 SUMMARY_LENGTH = 1 + len(FREQUENCIES)
-_MASKED = 1e8  # An entry this large stands for a mask's infinity.
 
 
 @functools.lru_cache(16)
@@ -47,7 +46,7 @@ def summary(x: Any, xp: ModuleType, total: Callable[..., Any], each: Callable[..
         total: Sums all the entries of an array.
         each: Maps a function over an array, and stacks the results.
     """
-    x = xp.where(abs(x) >= _MASKED, 0, x)
+    x = xp.where(abs(x) >= MASKED, 0, x)
     mass = total(abs(x))
     scale = total(x * x) / mass
 

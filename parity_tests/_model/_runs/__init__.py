@@ -9,6 +9,7 @@ from ._batches import first_batches, is_numeric, map_batch
 from ._comparison import LOOSE, TIGHT, Comparison
 from ._fingerprints import (
     LARGE_WEIGHT,
+    MASKED,
     QUANTILES,
     FingerprintIndex,
     factor_or_offset,

@@ -9,7 +9,7 @@ import numpy as np
 
 QUANTILES, SKETCH_LENGTH = 64, 4099
 LARGE_WEIGHT = 2**16  # A weight with more entries gets no fingerprint, since sorting it is slow.
-_MASKED = 1e8  # An entry this large stands for a mask's infinity.
+MASKED = 1e8  # An entry this large stands for a mask's infinity.
 _NEIGHBOURS, _SAMPLE = 32, 4096
 
 
@@ -22,7 +22,7 @@ def fingerprint(values: np.ndarray, quantiles: int = QUANTILES) -> np.ndarray | 
     values = np.sort(values, axis=None)
     if values.size and np.isnan(values[-1]):
         return np.full(quantiles + 4, np.nan)
-    values = values[slice(*values.searchsorted([-_MASKED, _MASKED]))]
+    values = values[slice(*values.searchsorted([-MASKED, MASKED]))]
     if not values.size or not (largest := max(-values[0], values[-1])):
         return None
     # The entries from `low` to `high` are the zeros, which the ranks skip.
